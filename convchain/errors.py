@@ -1,0 +1,33 @@
+"""The one exception that users are meant to see."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class ConvchainError(Exception):
+    """A refusal. The message names the place, the cause and what to do about it."""
+
+
+class CannotRunHere(ConvchainError):
+    """The artifact may be sound, but it is for another machine."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"Cannot run {path}: {reason}.")
+        self.reason = reason
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no choice is close."""
+    close = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+@contextmanager
+def file_errors(action: str, path: Path) -> Iterator[None]:
+    """Turn the operating system's complaints about `path` into refusals."""
+    try:
+        yield
+    except OSError as error:
+        raise ConvchainError(f"Cannot {action} {path}: {error.strerror or error}.") from error

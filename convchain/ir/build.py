@@ -1,0 +1,58 @@
+"""Shorthands for compositions that importers and rewrites often need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convchain.ir import ops
+from convchain.ir.dims import Dim, volume
+from convchain.ir.graph import Node, constant
+
+
+def reshape(x: Node, *shape: Dim) -> Node:
+    return ops.Reshape(shape)(x)
+
+
+def flatten(x: Node) -> Node:
+    """[N, everything else]."""
+    return reshape(x, x.shape[0], volume(x.shape[1:]))
+
+
+def transpose(x: Node, *order: int) -> Node:
+    return ops.Transpose(order)(x)
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    return ops.Concat(axis % parts[0].rank)(*parts)
+
+
+def narrow(x: Node, axis: int, start: Dim, length: Dim, step: int = 1) -> Node:
+    return ops.Slice(axis % x.rank, start, length, step)(x)
+
+
+def take(x: Node, axis: int, indices: ArrayLike) -> Node:
+    return ops.Gather(axis % x.rank)(x, constant(indices, "int64"))
+
+
+def pad_axis(x: Node, axis: int, before: int, after: int, value: float = 0.0) -> Node:
+    pads = tuple((before, after) if other == axis % x.rank else (0, 0) for other in range(x.rank))
+    return ops.Pad(pads, value)(x)
+
+
+def along(vector: Node, axis: int, rank: int) -> Node:
+    """A vector reshaped so that it broadcasts along one axis."""
+    return reshape(vector, *(vector.shape[0] if other == axis % rank else 1 for other in range(rank)))
+
+
+def per_channel(values: np.ndarray, like: Node) -> Node:
+    return constant(values.reshape(1, -1, *[1] * (like.rank - 2)), like.dtype)
+
+
+def extents(*dims: Dim) -> Node:
+    """Extents, symbolic or not, as a vector of floats."""
+    return concat([ops.Range(dim, 1)() for dim in dims], 0)
+
+
+def step(x: Node, threshold: float, above: float, otherwise: float) -> Node:
+    return ops.Where()(ops.Greater()(x, threshold), constant(above, x.dtype), constant(otherwise, x.dtype))

@@ -1,0 +1,78 @@
+"""From scored boxes to final detections, composed around the Nms op."""
+
+from dataclasses import dataclass
+
+from convchain.ir import ops
+from convchain.ir.build import concat, flatten, narrow, pad_axis, reshape
+from convchain.ir.dims import static
+from convchain.ir.graph import Node
+
+# Only this many of a picture's best (box, class) pairs enter NMS, or `max_det` if that is more.
+MAX_CANDIDATES = 4096
+
+
+@dataclass(frozen=True)
+class NmsRule:
+    """Scores must exceed `conf`. `iou` and `distance_power` are as in the Nms op."""
+
+    conf: float = 0.25
+    iou: float = 0.45
+    max_det: int = 300
+    distance_power: float | None = None
+
+    @property
+    def candidates(self) -> int:
+        return max(MAX_CANDIDATES, self.max_det)
+
+
+def corners(boxes: Node) -> Node:
+    """Centre x, centre y, width, height on the last axis, to left, top, right, bottom."""
+    centre, half = narrow(boxes, -1, 0, 2), narrow(boxes, -1, 2, 2) * 0.5
+    return concat([centre - half, centre + half], -1)
+
+
+def detections(boxes: Node, scores: Node, rule: NmsRule) -> Node:
+    """[N, max_det, 6] rows of left, top, right, bottom, score, class; best first, then rows of zeros.
+
+    `boxes` are corners, [N, A, 4], and `scores` are [N, A, classes].
+    """
+    (classes,) = static(scores.shape[2:])
+    unused = rule.conf - 1
+    pairs = flatten(ops.Where()(ops.Greater()(scores, rule.conf), scores, unused))
+    score, pair = _best(pairs, rule.candidates, unused)
+
+    # Exact in float32 only below 2**24, so a first estimate of `pair // classes` is corrected in integers.
+    estimate = _to_int(ops.Floor()(_to_float(pair) / classes))
+    anchor = estimate + _to_int(ops.Floor()((_to_float(pair - estimate * classes) + 0.5) / classes))
+    label = ops.Where()(ops.Greater()(score, rule.conf), _to_float(pair - anchor * classes), -1)
+    box = _pick_rows(boxes, anchor * _to_int(ops.Greater()(score, rule.conf)))
+
+    low, high = narrow(box, 2, 0, 2), narrow(box, 2, 2, 2)
+    never_inside_out = concat([low, ops.Max()(low, high)], 2)
+    survives = ops.Nms(classes, rule.iou, rule.distance_power)(never_inside_out, label)
+
+    final_score, slot = _best(ops.Where()(survives, score, unused), rule.max_det, unused)
+    found = ops.Greater()(final_score, rule.conf)
+    columns = [reshape(column, *column.shape, 1) for column in (score, label)]
+    rows = _pick_rows(concat([box, *columns], 2), slot * _to_int(found))
+    rows = ops.Where()(reshape(found, *found.shape, 1), rows, 0)
+    return pad_axis(rows, 1, 0, rule.max_det - static(rows.shape[1:])[0])
+
+
+def _best(values: Node, count: int, filler: float) -> tuple[Node, Node]:
+    """Up to `count` of the largest of [N, length] values, and their places. A filler's place is no index."""
+    length = values.shape[1]
+    if isinstance(length, int):
+        count = min(count, length)
+    else:
+        values = pad_axis(values, 1, 0, count, filler)
+    places = ops.TopK(1, count)(values)
+    return ops.GatherElements(1)(values, places), places
+
+
+def _pick_rows(table: Node, rows: Node) -> Node:
+    indices = ops.Expand((*rows.shape, table.shape[2]))(reshape(rows, *rows.shape, 1))
+    return ops.GatherElements(1)(table, indices)
+
+
+_to_int, _to_float = ops.Cast("int64"), ops.Cast("float32")

@@ -1,0 +1,32 @@
+"""Runs a graph in NumPy. This defines what a graph means; every artifact is checked against it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from convchain.ir.graph import Graph, Node
+from convchain.ir.signature import Arrays, checked_inputs
+
+# Sees each computed tensor, and returns the one to carry on with.
+Observer = Callable[[Node, np.ndarray], np.ndarray]
+
+
+def run(graph: Graph, inputs: Mapping[str, ArrayLike], observe: Observer | None = None) -> Arrays:
+    types = {name: node.type for name, node in graph.inputs.items()}
+    arrays, sizes = checked_inputs(inputs, types, graph.size_rules)
+    values = {node: arrays[name] for name, node in graph.inputs.items()}
+    unread = Counter({node: graph.uses(node) for node in graph.nodes})
+    for node in graph.nodes:
+        if node in values:
+            continue
+        with np.errstate(all="ignore"):  # overflow to infinity is part of what exp and sigmoid mean
+            op = node.op.bound(sizes) if sizes else node.op
+            value = np.asarray(op.evaluate(*(values[x] for x in node.inputs)), node.dtype)
+        values[node] = observe(node, value) if observe else value
+        for x in set(node.inputs):
+            unread[x] -= 1
+            if not unread[x]:
+                del values[x]
+    return {name: np.array(values[node], order="C") for name, node in graph.outputs.items()}

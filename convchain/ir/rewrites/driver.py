@@ -1,0 +1,52 @@
+"""Applies rules to a graph until none fires."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from convchain.ir.dims import is_static
+from convchain.ir.graph import Graph, Node, at
+
+Uses = Mapping[Node, int]
+# Returns a replacement for the node, or None to decline. `Uses` counts the readers of earlier nodes.
+Rule = Callable[[Node, Uses], Node | None]
+
+_MAX_PASSES = 32
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    for _ in range(_MAX_PASSES):
+        rewritten = _one_pass(graph, rules)
+        if rewritten.outputs == graph.outputs:
+            return graph
+        graph = rewritten
+    raise RuntimeError(f"these rules keep undoing each other: {[rule.__name__ for rule in rules]}")
+
+
+def map_nodes(graph: Graph, transform: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:
+    """Rebuild the graph once. `transform` gets each old node with its new inputs."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        with at(node.origin):
+            new[node] = transform(node, tuple(new[x] for x in node.inputs))
+    inputs = {name: new[node] for name, node in graph.inputs.items()}
+    return Graph(inputs, {name: new[node] for name, node in graph.outputs.items()})
+
+
+def with_inputs(node: Node, inputs: tuple[Node, ...]) -> Node:
+    return node if inputs == node.inputs else Node(node.op, inputs, node.origin)
+
+
+def _one_pass(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    uses: Counter[Node] = Counter()
+
+    def transform(old: Node, inputs: tuple[Node, ...]) -> Node:
+        node = with_inputs(old, inputs)
+        for rule in rules:
+            replacement = rule(node, uses) or node
+            if is_static(node.shape) and replacement.type != node.type:
+                raise RuntimeError(f"{rule.__name__} turned {node} into {replacement}")
+            node = replacement
+        uses[node] += graph.uses(old) - (node in inputs)
+        return node
+
+    return map_nodes(graph, transform)
