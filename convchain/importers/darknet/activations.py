@@ -1,0 +1,75 @@
+"""Darknet's activations, composed from the IR's ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from convchain.importers.darknet.cfg import Section
+from convchain.importers.darknet.network import Network
+from convchain.ir import Node, ops
+
+_CHANNELS = (1,)
+
+
+@dataclass(frozen=True)
+class Activation:
+    apply: Callable[[Node], Node]
+    in_pjreddie: bool = True
+    only_in: tuple[str, ...] = ()  # elsewhere Darknet's whole output is zero
+
+
+def _bent(x: Node, low: float, high: float, inner_slope: float, outer_slope: float) -> Node:
+    """A line through the origin whose slope changes outside `low` to `high`."""
+    return ops.Clip(low, high)(x) * (inner_slope - outer_slope) + x * outer_slope
+
+
+def _stair(x: Node) -> Node:
+    pairs = ops.Floor()(x * 0.5)
+    return pairs + ops.LeakyRelu()(x - pairs * 2 - 1)
+
+
+def _share_of_channels(x: Node) -> Node:
+    return x / (ops.ReduceSum(_CHANNELS)(x) + 1e-4)
+
+
+def _modern(apply: Callable[[Node], Node], *only_in: str) -> Activation:
+    return Activation(apply, in_pjreddie=False, only_in=only_in)
+
+
+ACTIVATIONS = {
+    "linear": Activation(lambda x: x),
+    "logistic": Activation(ops.Sigmoid()),
+    "loggy": Activation(lambda x: ops.Sigmoid()(x) * 2 - 1),
+    "tanh": Activation(ops.Tanh()),
+    "relu": Activation(ops.LeakyRelu()),
+    "leaky": Activation(ops.LeakyRelu(0.1)),
+    "relie": Activation(ops.LeakyRelu(0.01)),
+    "ramp": Activation(lambda x: ops.LeakyRelu(0.1 / 1.1)(x * 1.1)),
+    "elu": Activation(ops.Elu()),
+    "selu": Activation(lambda x: ops.Elu(1.6732)(x) * 1.0507),
+    "hardtan": Activation(ops.Clip(-1, 1)),
+    "lhtan": Activation(lambda x: _bent(x, 0, 1, 1, 0.001)),
+    "plse": Activation(lambda x: _bent(x, -4, 4, 0.125, 0.01) + 0.5),
+    "stair": Activation(_stair),
+    "relu6": _modern(ops.Clip(0, 6)),
+    "revleaky": _modern(ops.LeakyRelu(0.1)),
+    "gelu": _modern(lambda x: x * (ops.Tanh()(x * (x * x * 0.035677 + 0.797885)) * 0.5 + 0.5)),
+    "swish": _modern(lambda x: x * ops.Sigmoid()(x), "convolutional", "shortcut"),
+    "mish": _modern(ops.Mish(), "convolutional", "shortcut"),
+    "hard_mish": _modern(lambda x: x * (ops.Clip(-2, 0)(x) * 0.5 + 1), "convolutional"),
+    "normalize_channels": _modern(lambda x: _share_of_channels(ops.LeakyRelu()(x)), "convolutional"),
+    "normalize_channels_softmax": _modern(lambda x: _share_of_channels(ops.Exp()(x)), "convolutional"),
+    "normalize_channels_softmax_maxval": _modern(
+        lambda x: _share_of_channels(ops.Exp()(x - ops.ReduceMax(_CHANNELS)(x))), "convolutional"
+    ),
+}
+
+
+def activate(cfg: Section, net: Network, x: Node, default: str = "linear", kind: str = "") -> Node:
+    """Apply the section's activation. `kind` is given by the sections that can run the special ones."""
+    known = [name for name, activation in ACTIVATIONS.items() if activation.in_pjreddie or not net.is_pjreddie]
+    name = cfg.word("activation", default, known, unknown="relu")
+    activation = ACTIVATIONS[name]
+    if activation.only_in and kind not in activation.only_in:
+        places = " and ".join(f"[{place}]" for place in activation.only_in)
+        raise cfg.error("activation", f"{name} works only in {places}; here Darknet would output zeros.")
+    return activation.apply(x)

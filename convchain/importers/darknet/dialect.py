@@ -1,0 +1,56 @@
+"""Which Darknet fork a cfg was written for, and which of its sections can be read at all."""
+
+from collections.abc import Iterator
+
+from convchain.errors import ConvchainError, did_you_mean
+from convchain.importers.darknet.activations import ACTIVATIONS
+from convchain.importers.darknet.cfg import PICK_A_FORK, Block
+from convchain.importers.darknet.kinds import KINDS, RECURRENT, TRAINING_AIDS
+
+
+def check_sections(file: str, blocks: list[Block], dialect: str | None) -> None:
+    """Refuse all the sections that cannot be converted, at once."""
+    lines: dict[str, list[int]] = {}
+    for block in blocks:
+        if problem := _problem(block.name, dialect):
+            lines.setdefault(problem, []).append(block.line)
+    if lines:
+        raise ConvchainError(
+            "\n".join(f"{file}, line {', '.join(map(str, found[:10]))}: {problem}" for problem, found in lines.items())
+        )
+
+
+def evidence(blocks: list[Block], pjreddie: bool) -> Iterator[str]:
+    """What the cfg has that only pjreddie's fork reads, or that only the others read."""
+    for block in blocks:
+        kind = KINDS[block.name]
+        if kind.forks == ("pjreddie",) if pjreddie else "pjreddie" not in kind.forks:
+            yield f"[{kind.name}] on line {block.line}"
+        for entry in block.entries:
+            activation = ACTIVATIONS.get(entry.value or "") if entry.key == "activation" else None
+            if entry.key in (kind.pjreddie_keys if pjreddie else kind.modern_keys) or (
+                not pjreddie and activation and not activation.in_pjreddie
+            ):
+                yield f"{entry.key}={entry.value} on line {entry.line}"
+
+
+def check_could_be_pjreddie(file: str, blocks: list[Block], because: str) -> None:
+    if modern := next(evidence(blocks, pjreddie=False), None):
+        raise ConvchainError(
+            f"{file}: only pjreddie's Darknet has {because}, and only the later forks have {modern}. "
+            f"Correct the cfg, or {PICK_A_FORK}."
+        )
+
+
+def _problem(name: str, dialect: str | None) -> str | None:
+    if name in RECURRENT:
+        return f"[{name}] is recurrent: it keeps state between frames. Only feed-forward networks convert."
+    if name in TRAINING_AIDS:
+        return f"[{name}] is a training aid. Remove it, and any layers that only it reads."
+    if name in ("net", "network"):
+        return f"[{name}] may only be the first section."
+    if name not in KINDS:
+        return f"no Darknet fork knows the section [{name[:80]}].{did_you_mean(name, KINDS)}"
+    if dialect and dialect not in KINDS[name].forks:
+        return f"the {dialect} fork has no [{name}]. Use --dialect {' or '.join(KINDS[name].forks)}."
+    return None

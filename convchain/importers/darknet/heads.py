@@ -1,0 +1,229 @@
+"""Detection heads: from a layer's raw values to boxes and scores."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from convchain.importers.darknet.cfg import Section
+from convchain.importers.darknet.kinds import MODERN, ORIGINAL, layer
+from convchain.importers.darknet.network import Head, Network
+from convchain.importers.darknet.tree import Tree, read_tree
+from convchain.ir import Dim, Node, constant, ops
+from convchain.ir.build import along, concat, extents, flatten, narrow, reshape, step, transpose
+
+_TRAINING_KEYS = (
+    "jitter resize random ignore_thresh truth_thresh iou_thresh iou_thresh_kind iou_loss iou_normalizer "
+    "cls_normalizer obj_normalizer delta_normalizer uc_normalizer objectness_smooth max_delta max focal_loss "
+    "label_smooth_eps counters_per_class map embedding_layer track_history_size sim_thresh dets_for_track "
+    "dets_for_show track_ciou_norm show_details thresh absolute bias_match rescore object_scale noobject_scale "
+    "class_scale coord_scale mask_scale log forced reorg"
+)
+_NMS_KEYS = "nms_kind beta_nms"
+_TREE_THRESHOLD = 0.5
+
+_sigmoid = ops.Sigmoid()
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A head's input as [N, cells, anchors, fields]."""
+
+    values: Node
+    rows: Dim
+    columns: Dim
+
+    def field(self, start: int, count: int = 1, step: int = 1) -> Node:
+        return narrow(self.values, 3, start, count, step)
+
+    @property
+    def size(self) -> Node:
+        return extents(self.columns, self.rows)
+
+    def centres(self, offsets: Node, scale: float = 1) -> Node:
+        """Offsets within each cell, stretched by `scale` about its middle, as fractions of the input."""
+        shape = (self.rows, self.columns, 1)
+        indices = [ops.Expand(shape)(along(ops.Range(0, shape[axis])(), axis, 3)) for axis in (1, 0)]
+        cells = reshape(concat(indices, 2), 1, self.rows * self.columns, 1, 2)
+        return offsets * (scale / self.size) + (cells - (scale - 1) / 2) / self.size
+
+
+@layer(
+    "yolo",
+    "classes num mask anchors",
+    modern_keys=f"scale_x_y new_coords {_NMS_KEYS}",
+    inert_keys=_TRAINING_KEYS,
+)
+def yolo(cfg: Section, net: Network, x: Node) -> Node:
+    """The head of YOLOv3 and later."""
+    classes, anchors = cfg.count("classes", 20), _masked_anchors(cfg, comment_ends_list=True)
+    grid = _grid(cfg, net, x, len(anchors), classes, 5)
+    new_coords, scale = cfg.flag("new_coords"), cfg.number("scale_x_y", 1)
+
+    def squashed(start: int, count: int) -> Node:
+        return grid.field(start, count) if new_coords else _sigmoid(grid.field(start, count))
+
+    offsets, sizes, objectness, chances = (
+        squashed(0, 2),
+        grid.field(2, 2),
+        squashed(4, 1),
+        squashed(5, classes),
+    )
+    factors, unit = (sizes * sizes, anchors * 4) if new_coords else (ops.Exp()(sizes), anchors)
+    boxes = [grid.centres(offsets, scale), factors * (unit / _input_size(net))]
+    _add_head(cfg, net, x, boxes, chances * objectness)
+
+    fields = concat([offsets * scale - (scale - 1) / 2, sizes, objectness, chances], 3)
+    return reshape(transpose(fields, 0, 2, 3, 1), *x.shape)
+
+
+@layer(
+    "Gaussian_yolo",
+    f"classes num mask anchors scale_x_y yolo_point {_NMS_KEYS}",
+    inert_keys=_TRAINING_KEYS,
+    forks=MODERN,
+)
+def gaussian_yolo(cfg: Section, net: Network, x: Node) -> Node:
+    """YOLOv3 with uncertainties, which lower the scores."""
+    classes, anchors = cfg.count("classes", 20), _masked_anchors(cfg, comment_ends_list=False)
+    grid = _grid(cfg, net, x, len(anchors), classes, 9)
+    sizes = ops.Exp()(grid.field(4, 2, step=2)) * (anchors / _input_size(net))
+    centres = grid.centres(_sigmoid(grid.field(0, 2, step=2)), cfg.number("scale_x_y", 1))
+    shifts = {"center": 0, "left_top": 0.5, "right_bottom": -0.5}
+    if shift := shifts[cfg.word("yolo_point", "center", shifts, unknown="center")]:
+        centres += sizes * shift
+    certainty = 1 - ops.ReduceMean((3,))(_sigmoid(grid.field(1, 4, step=2)))
+    _add_head(
+        cfg,
+        net,
+        x,
+        [centres, sizes],
+        _sigmoid(grid.field(9, classes)) * (_sigmoid(grid.field(8)) * certainty),
+    )
+    return _unreadable(cfg, net, x)
+
+
+@layer(
+    "region",
+    "classes num coords anchors softmax tree",
+    modern_keys="classfix",
+    pjreddie_keys="background",
+    inert_keys=f"{_TRAINING_KEYS} sqrt",
+)
+def region(cfg: Section, net: Network, x: Node) -> Node:
+    """The head of YOLOv2 and YOLO9000."""
+    classes, count = cfg.count("classes", 20), cfg.count("num", 1)
+    if cfg.integer("coords", 4) != 4:
+        raise cfg.error("coords", "only coords=4, a plain box, is supported.")
+    grid = _grid(cfg, net, x, count, classes, 5)
+    anchors = _anchors(cfg, count, list(range(count)), comment_ends_list=False)
+    boxes = [grid.centres(_sigmoid(grid.field(0, 2))), ops.Exp()(grid.field(2, 2)) * (anchors / grid.size)]
+    objectness, logits = _sigmoid(grid.field(4)), grid.field(5, classes)
+    if cfg.integer("classfix", 0) == -1:
+        objectness = ops.Where()(ops.Greater()(0.5, objectness), 0, objectness)
+
+    if "tree" in cfg:
+        tree = read_tree(cfg, net, classes)
+        chances = tree.path_products(tree.softmax(logits))
+        if net.is_pjreddie:
+            _add_head(cfg, net, x, boxes, _walk_down(tree, chances) * objectness)
+        else:
+            _add_head(cfg, net, x, boxes, _last_likely(chances) * chances, objectness)
+    elif cfg.flag("background"):
+        if not cfg.flag("softmax"):
+            raise cfg.error("background", "background=1 is supported only with softmax=1.")
+        _add_head(cfg, net, x, boxes, narrow(ops.Softmax(3)(grid.field(4, classes + 1)), 3, 1, classes))
+    elif cfg.flag("softmax"):
+        _add_head(cfg, net, x, boxes, ops.Softmax(3)(logits) * objectness)
+    else:
+        net.require_dialect(cfg, "softmax", "without softmax=1 AlexeyAB uses raw class values and pjreddie sigmoids")
+        _add_head(cfg, net, x, boxes, (_sigmoid(logits) if net.is_pjreddie else logits) * objectness)
+    return _unreadable(cfg, net, x)
+
+
+@layer("detection", "classes coords num side sqrt softmax", inert_keys=_TRAINING_KEYS, forks=ORIGINAL)
+def detection(cfg: Section, net: Network, x: Node) -> Node:
+    """The head of YOLOv1."""
+    classes, count = cfg.count("classes", 1), cfg.count("num", 1)
+    side, flat = cfg.integer("side", 7, least=1), flatten(x)
+    needed = side**2 * (classes + 5 * count)
+    if cfg.integer("coords", 1) != 4 or flat.shape[1] != needed:
+        raise cfg.error("classes", f"it needs coords=4 and {needed} inputs for its classes, and has {flat.shape[1]}.")
+
+    def block(start: int, anchors: int, fields: int) -> Node:
+        values = narrow(flat, 1, start * side**2, side**2 * anchors * fields)
+        return reshape(values, x.shape[0], side**2, anchors, fields)
+
+    chances = ops.Softmax(3)(block(0, 1, classes)) if cfg.flag("softmax") else block(0, 1, classes)
+    grid = Grid(block(classes + count, count, 4), side, side)
+    sizes = grid.field(2, 2)
+    boxes = [grid.centres(grid.field(0, 2)), sizes * sizes if cfg.flag("sqrt") else sizes]
+    _add_head(cfg, net, flat, boxes, chances * block(classes, count, 1))
+    return _unreadable(cfg, net, x)
+
+
+def _grid(cfg: Section, net: Network, x: Node, anchors: int, classes: int, box_fields: int) -> Grid:
+    batch, channels, rows, columns = net.image(cfg, x)
+    fields = box_fields + classes
+    if channels != anchors * fields:
+        raise cfg.error(
+            "classes",
+            f"classes={classes} with {anchors} anchors needs ({classes} + {box_fields}) * {anchors} = "
+            f"{anchors * fields} channels, but gets {channels}. Correct classes, or filters in the layer before.",
+        )
+    return Grid(reshape(transpose(x, 0, 2, 3, 1), batch, rows * columns, anchors, fields), rows, columns)
+
+
+def _masked_anchors(cfg: Section, comment_ends_list: bool) -> np.ndarray:
+    count = cfg.count("num", 1)
+    mask = cfg.integers("mask", comment_ends_list=True) or list(range(count))
+    if not all(0 <= index < count for index in mask):
+        raise cfg.error("mask", f"mask is {mask}, but with num={count} the anchors are 0 to {count - 1}.")
+    return _anchors(cfg, count, mask, comment_ends_list)
+
+
+def _anchors(cfg: Section, count: int, used: list[int], comment_ends_list: bool) -> np.ndarray:
+    given = cfg.numbers("anchors", 2 * count, comment_ends_list=comment_ends_list)
+    if len(given) < 2 * max(used) + 2:
+        cfg.note("anchors", f"anchors has {len(given)} values for num={count}", "the rest are 0.5, as in Darknet")
+    return np.array(given + [0.5] * (2 * count - len(given)), "f4").reshape(count, 2)[used]
+
+
+def _input_size(net: Network) -> Node:
+    return extents(net.input.shape[-1], net.input.shape[-2])
+
+
+def _last_likely(chances: Node) -> Node:
+    """1 for the last class whose chance is above the threshold, if any is; 0 for the others."""
+    ranks = step(chances, _TREE_THRESHOLD, 1, 0) * ops.Range(1, chances.shape[3])()
+    return step(ranks - ops.Max()(ops.ReduceMax((3,))(ranks), 1), -0.5, 1, 0)
+
+
+def _walk_down(tree: Tree, chances: Node) -> Node:
+    """1 for the class at which pjreddie's walk stops. It multiplies the path products once more on its way."""
+    reached = _last_likely(tree.path_products(chances))
+    best_root = ops.Cast("float32")(ops.TopK(3, 1)(narrow(chances, 3, 0, len(tree.groups[0]))))
+    fallback = ops.Where()(ops.Equal()(best_root, ops.Range(0, chances.shape[3])()), constant(1), 0)
+    return reached + fallback * (1 - ops.ReduceMax((3,))(reached))
+
+
+def _add_head(
+    cfg: Section, net: Network, raw: Node, box_parts: list[Node], scores: Node, objectness: Node | None = None
+) -> None:
+    """The tensors are [N, cells, anchors, fields]."""
+    batch, cells, anchors, _ = scores.shape
+
+    def listed(x: Node) -> Node:
+        return reshape(x, batch, cells * anchors, x.shape[3])
+
+    nms_kind = cfg.word("nms_kind", "default", ("default", "greedynms", "diounms", "cornersnms"), unknown="default")
+    power = {"greedynms": 0.6, "diounms": cfg.number("beta_nms", 0.6)}.get(nms_kind)
+    boxes = listed(concat(box_parts, 3))
+    net.heads.append(
+        Head(cfg, raw, boxes, listed(scores), net.nominal(anchors), power, objectness and listed(objectness))
+    )
+
+
+def _unreadable(cfg: Section, net: Network, x: Node) -> Node:
+    y = reshape(x, *x.shape)
+    net.undefined[y] = cfg.error(None, f"an output reads [{cfg.block.name}] as a layer; route around it.")
+    return y

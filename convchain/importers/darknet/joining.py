@@ -1,0 +1,145 @@
+"""Sections that read earlier layers."""
+
+import numpy as np
+
+from convchain.importers.darknet.activations import activate
+from convchain.importers.darknet.cfg import Section
+from convchain.importers.darknet.kinds import MODERN, layer
+from convchain.importers.darknet.network import Network, OnlyPjreddie
+from convchain.ir import Node, Window, ops
+from convchain.ir.build import concat, flatten, narrow, per_channel
+from convchain.ir.dims import ceil_div, exact_quotient, is_static, shape_text, static
+
+_CHANGE_SIZE = "Most YOLOs need a width and height that are multiples of 32; change them in [net] or with --size"
+
+
+@layer("route", "layers", modern_keys="groups group_id")
+def route(cfg: Section, net: Network, x: Node) -> Node:
+    """Joins layers, or one group of each. Maps of different sizes give a flat vector."""
+    groups, group = cfg.integer("groups", 1, least=1), cfg.integer("group_id", 0, least=0)
+    if group >= groups:
+        raise cfg.error("group_id", f"group_id={group} must be below groups={groups}; it counts from 0.")
+    parts = []
+    for source in net.sources(cfg, "layers"):
+        length = exact_quotient(source.shape[1], groups)
+        if length is None:
+            raise cfg.error("groups", f"groups={groups} does not divide {source.shape[1]} channels.")
+        parts.append(narrow(source, 1, group * length, length))
+    sizes = dict.fromkeys(_map_size(net, part) for part in parts)
+    if len(sizes) == 1:
+        return concat(parts, 1)
+    y = concat([flatten(part) for part in parts], 1)
+    net.flattened[y] = f"the route on line {cfg.block.line} joins maps of {' and '.join(sizes)}. {_CHANGE_SIZE}"
+    return y
+
+
+@layer(
+    "shortcut",
+    "from activation dontload",
+    modern_keys="weights_type weights_normalization",
+    pjreddie_keys="alpha beta",
+)
+def shortcut(cfg: Section, net: Network, x: Node) -> Node:
+    """A sum, plain or weighted. Only pjreddie's may join maps of different sizes."""
+    channels = net.image(cfg, x)[1]
+    sources = net.sources(cfg, "from", only_first=net.is_pjreddie)
+    widths = [min(channels, net.image(cfg, source)[1]) for source in sources]
+    sources = [narrow(source, 1, 0, width) for source, width in zip(sources, widths, strict=True)]
+    if net.is_pjreddie:
+        return activate(cfg, net, _pjreddie_shortcut(cfg, net, x, sources[0]))
+
+    weights = _shortcut_weights(cfg, net, 1 + len(sources), channels)
+    y = x * per_channel(weights[0], x)
+    for source, width, row in zip(sources, widths, weights[1:], strict=True):
+        if _map_size(net, source) != _map_size(net, x):
+            raise _unequal_maps(cfg, net, x, source)
+        y = _add_to_leading(y, source * per_channel(row[:width], source))
+    return activate(cfg, net, y, kind="shortcut")
+
+
+@layer("scale_channels", "from scale_wh activation", forks=MODERN)
+def scale_channels(cfg: Section, net: Network, x: Node) -> Node:
+    """Multiplies a layer by one factor per channel, or per pixel."""
+    (source,) = net.sources(cfg, "from", only_first=True)
+    _, channels, height, width = net.image(cfg, source)
+    return _product(cfg, net, source, x, (1, height, width) if cfg.flag("scale_wh") else (channels, 1, 1))
+
+
+@layer("sam", "from activation", forks=MODERN)
+def sam(cfg: Section, net: Network, x: Node) -> Node:
+    """The product of two layers."""
+    (source,) = net.sources(cfg, "from", only_first=True)
+    return _product(cfg, net, source, x, net.image(cfg, source)[1:])
+
+
+def _product(cfg: Section, net: Network, source: Node, factor: Node, wanted: tuple) -> Node:
+    if [net.nominal(dim) for dim in factor.shape[1:]] != [net.nominal(dim) for dim in wanted]:
+        raise cfg.error("from", f"the layer before must be {shape_text(wanted)}, not {shape_text(factor.shape[1:])}.")
+    return activate(cfg, net, source * factor)
+
+
+def _map_size(net: Network, x: Node) -> str:
+    return "x".join(str(net.nominal(dim)) for dim in x.shape[:1:-1]) or "no shape"
+
+
+def _add_to_leading(x: Node, addend: Node) -> Node:
+    channels, width = x.shape[1], addend.shape[1]
+    if width == channels:
+        return x + addend
+    return concat([narrow(x, 1, 0, width) + addend, narrow(x, 1, width, channels - width)], 1)
+
+
+def _shortcut_weights(cfg: Section, net: Network, terms: int, channels: int) -> np.ndarray:
+    """[terms, channels], normalised."""
+    kind = cfg.word("weights_type", "none", ("none", "per_feature", "per_layer", "per_channel"))
+    normalisation = cfg.word("weights_normalization", "none", ("none", "relu", "avg_relu", "softmax"))
+    if kind == "none":
+        return np.ones((terms, channels))
+    shape = (terms, channels if kind == "per_channel" else 1)
+    weights = np.ones(shape) if cfg.flag("dontload") else net.weights.take("scale", *shape).astype("f8")
+    if normalisation != "none":
+        weights = np.exp(weights - weights.max(0)) if normalisation == "softmax" else np.maximum(weights, 0.001)
+        weights = weights / (1e-4 + weights.sum(0))
+    return np.broadcast_to(weights, (terms, channels))
+
+
+def _ratios(net: Network, x: Node, source: Node) -> tuple[int, int] | None:
+    """How many times larger the source is, and how many times smaller, if both axes agree."""
+    pairs = [
+        (net.nominal(ours), net.nominal(theirs)) for ours, theirs in zip(x.shape[2:], source.shape[2:], strict=True)
+    ]
+    ratios = {(max(1, theirs // ours), max(1, ours // theirs)) for ours, theirs in pairs}
+    return ratios.pop() if len(ratios) == 1 else None
+
+
+def _unequal_maps(cfg: Section, net: Network, x: Node, source: Node) -> Exception:
+    problem = f"the shortcut adds a map of {_map_size(net, source)} to one of {_map_size(net, x)}"
+    if _ratios(net, x, source) in (None, (1, 1)):
+        return cfg.error("from", f"{problem}. {_CHANGE_SIZE}.")
+    return OnlyPjreddie(str(cfg.error("from", f"{problem}, which only --dialect pjreddie allows.")))
+
+
+def _pjreddie_shortcut(cfg: Section, net: Network, x: Node, source: Node) -> Node:
+    """`alpha * x + beta * source` in the cells where the two meet, and `x` elsewhere."""
+    ratios = _ratios(net, x, source)
+    if ratios is None:
+        raise _unequal_maps(cfg, net, x, source)
+    down, up = ratios
+    met = narrow(x, 1, 0, source.shape[1])
+    for axis in (2, 3):
+        ours, theirs = x.shape[axis], source.shape[axis]
+        count = min(static((ours, theirs))) if is_static((ours, theirs)) else ceil_div(theirs, down)
+        source = narrow(source, axis, 0, count, down)
+        met = narrow(met, axis, 0, count, up)
+    change = source * cfg.number("beta", 1)
+    if (alpha := cfg.number("alpha", 1)) != 1:
+        change += met * (alpha - 1)
+    if up > 1:
+        channels = net.image(cfg, change)[1]
+        first_cell = np.zeros((channels, 1, up, up), "f4")
+        first_cell[..., 0, 0] = 1
+        change = ops.ConvTranspose(first_cell, np.zeros(channels, "f4"), Window.square(up, up), channels)(change)
+    if is_static(x.shape[2:]):
+        missing = static(ours - theirs for ours, theirs in zip(x.shape[2:], change.shape[2:], strict=True))
+        change = ops.Pad(((0, 0), (0, 0), *((0, count) for count in missing)))(change)
+    return _add_to_leading(x, change)

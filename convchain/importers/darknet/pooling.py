@@ -1,0 +1,210 @@
+"""Sections that pool, resample or normalise one layer."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from convchain.importers.darknet.activations import activate
+from convchain.importers.darknet.cfg import Section
+from convchain.importers.darknet.kinds import MODERN, ORIGINAL, layer
+from convchain.importers.darknet.network import Network
+from convchain.importers.darknet.tree import read_tree
+from convchain.ir import Node, Window, ops
+from convchain.ir.build import flatten, narrow, pad_axis, reshape, transpose
+from convchain.ir.dims import exact_quotient
+
+
+def strides(cfg: Section) -> tuple[int, int]:
+    stride = cfg.integer("stride", 1, least=1)
+    down, across = (cfg.integer(key, 0) for key in ("stride_y", "stride_x"))
+    return down if down > 0 else stride, across if across > 0 else stride
+
+
+def antialiased(cfg: Section, net: Network, window: Window, apply: Callable[[Window], Node]) -> Node:
+    """`apply(window)`, or with `antialiasing` that at stride 1 and then a blur at the stride."""
+    mode = cfg.integer("antialiasing", 0)
+    if not mode:
+        return apply(window)
+    sharp = apply(replace(window, strides=(1, 1)))
+    channels = net.image(cfg, sharp)[1]
+    taps = np.array([1, 1], "f4") / 2 if mode == 2 else np.array([1, 2, 1], "f4") / 4
+    blur = replace(Window.square(len(taps), pad=0 if mode == 2 else 1), strides=window.strides)
+    kernel = np.tile(np.outer(taps, taps), (channels, 1, 1, 1))
+    y = ops.Conv(kernel, np.zeros(channels, "f4"), blur, channels)(sharp)
+    if y.shape != sharp.shape:
+        net.unreferenceable[net.index] = "Darknet reads an antialiased layer with the shape from before its blur"
+    return y
+
+
+@layer(
+    "maxpool max",
+    "size stride padding",
+    modern_keys="stride_x stride_y maxpool_depth out_channels antialiasing maxpool_zero_nonmax",
+)
+def maxpool(cfg: Section, net: Network, x: Node) -> Node:
+    """Over a window or across channels. `maxpool_zero_nonmax` is refused."""
+    batch, channels, height, width = net.image(cfg, x)
+    if cfg.flag("maxpool_zero_nonmax"):
+        raise cfg.error("maxpool_zero_nonmax", "maxpool_zero_nonmax acts only on Darknet's GPU path.")
+    if not cfg.flag("maxpool_depth"):
+        return antialiased(cfg, net, _pooling_window(cfg), lambda window: ops.MaxPool(window)(x))
+    kept = cfg.count("out_channels", 1)
+    if cfg.flag("antialiasing") or kept > channels:
+        raise cfg.error("maxpool_depth", "with antialiasing, or too many out_channels, the result is meaningless.")
+    padded = pad_axis(x, 1, 0, -channels % kept, float(np.finfo("f4").min))
+    rounds = reshape(padded, batch, -(-channels // kept), kept, height * width)
+    return reshape(ops.ReduceMax((1,))(rounds), batch, kept, height, width)
+
+
+@layer("local_avgpool local_avg", "size stride stride_x stride_y padding", forks=MODERN)
+def local_avgpool(cfg: Section, net: Network, x: Node) -> Node:
+    """The mean of each window's real pixels."""
+    net.image(cfg, x)
+    return ops.AvgPool(_pooling_window(cfg))(x)
+
+
+@layer("avgpool avg")
+def avgpool(cfg: Section, net: Network, x: Node) -> Node:
+    """Always global."""
+    net.image(cfg, x)
+    return ops.ReduceMean((2, 3))(x)
+
+
+@layer("upsample", "stride scale")
+def upsample(cfg: Section, net: Network, x: Node) -> Node:
+    """Nearest neighbour. A negative stride sums blocks."""
+    batch, channels, height, width = net.image(cfg, x)
+    stride, scale = cfg.integer("stride", 2), cfg.number("scale", 1)
+    if stride > 0:
+        return ops.Upsample((stride, stride))(x) * scale
+    if stride == 0:
+        raise cfg.error("stride", "stride must not be 0.")
+    side = -stride
+    _require_multiples(cfg, net, x, side)
+    whole_blocks = reshape(x, batch, channels, height // side * side, width // side * side)
+    return ops.AvgPool(Window.square(side, side))(whole_blocks) * (scale * side**2)
+
+
+@layer("reorg", "stride reverse", pjreddie_keys="flatten extra", forks=ORIGINAL)
+def reorg(cfg: Section, net: Network, x: Node) -> Node:
+    """YOLOv2's permutation, which is not space-to-depth."""
+    batch, channels, height, width = net.image(cfg, x)
+    stride, reverse = cfg.integer("stride", 1, least=1), cfg.flag("reverse")
+    if extra := cfg.integer("extra", 0, least=0):
+        return pad_axis(flatten(x), 1, 0, extra)
+    shape = _reorg_shape(cfg, net, x, stride, reverse)
+    if cfg.flag("flatten"):
+        pixels = height * width
+        planes = reshape(x, batch, pixels, channels) if reverse else reshape(x, batch, channels, pixels)
+        return reshape(transpose(planes, 0, 2, 1), *shape)
+    if reverse:
+        return ops.DepthToSpace(stride)(x)
+    reread = reshape(x, *_reorg_shape(cfg, net, x, stride, reverse=True))
+    return reshape(ops.SpaceToDepth(stride)(reread), *shape)
+
+
+@layer("reorg3d", "stride reverse", forks=MODERN)
+def reorg3d(cfg: Section, net: Network, x: Node) -> Node:
+    """Space-to-depth."""
+    net.image(cfg, x)
+    stride, reverse = cfg.integer("stride", 1, least=1), cfg.flag("reverse")
+    shape = _reorg_shape(cfg, net, x, stride, reverse)
+    return reshape(ops.DepthToSpace(stride)(reshape(x, *shape)), *shape) if reverse else ops.SpaceToDepth(stride)(x)
+
+
+@layer("crop", "crop_height crop_width noadjust", inert_keys="flip saturation exposure shift", forks=ORIGINAL)
+def crop(cfg: Section, net: Network, x: Node) -> Node:
+    """The centre, mapped to `2x - 1`. An odd margin rounds down, as on Darknet's CPU path."""
+    net.image(cfg, x)
+    for axis, key in ((2, "crop_height"), (3, "crop_width")):
+        kept = cfg.integer(key, 1, least=1)
+        margin = x.shape[axis] - kept
+        if net.nominal(margin) % 2:
+            cfg.note(key, "the margin is odd, where AlexeyAB's GPU path interpolates", "rounded down")
+        x = narrow(x, axis, margin // 2, kept)
+    return x if cfg.flag("noadjust") else x * 2 - 1
+
+
+@layer("softmax soft", "groups temperature tree spatial", inert_keys="noloss")
+def softmax(cfg: Section, net: Network, x: Node) -> Node:
+    """Over the flat input, in groups or along a tree. `spatial` is refused."""
+    if cfg.flag("spatial"):
+        raise cfg.error("spatial", "spatial=1 acts only on Darknet's GPU path, so the model has no one result.")
+    temperature = cfg.number("temperature", 1)
+    if temperature <= 0:
+        raise cfg.error("temperature", "temperature must be positive.")
+    flat = flatten(x) * (1 / temperature)
+    if "tree" in cfg:
+        tree = read_tree(cfg, net, flat.shape[1])
+        y = tree.softmax(flat)
+        net.class_parents[y] = tree.parents
+        return y
+    groups = cfg.integer("groups", 1, least=1)
+    run = exact_quotient(flat.shape[1], groups)
+    if run is None:
+        raise cfg.error("groups", f"groups={groups} does not divide the {flat.shape[1]} inputs.")
+    return flatten(ops.Softmax(2)(reshape(flat, x.shape[0], groups, run))) if groups > 1 else ops.Softmax(1)(flat)
+
+
+@layer("normalization lrn", "size alpha beta kappa", forks=ORIGINAL)
+def normalization(cfg: Section, net: Network, x: Node) -> Node:
+    """Darknet's own LRN, with the slip in its running sum."""
+    channels, size = net.image(cfg, x)[1], cfg.integer("size", 5, least=1)
+    if size // 2 >= channels:
+        raise cfg.error("size", f"size={size} makes Darknet read past the {channels} channels.")
+    distance = np.arange(channels) - np.arange(channels)[:, None]
+    neighbours = ((-((size - 1) // 2) <= distance) & (distance <= size // 2)).astype("f4")
+    neighbours[:, size // 2] -= 1
+    kernel = neighbours[:, :, None, None] * cfg.number("alpha", 0.0001)
+    norms = ops.Conv(kernel, np.full(channels, cfg.number("kappa", 1), "f4"), Window.square(1))(x * x)
+    return x * ops.Pow()(norms, -cfg.number("beta", 0.75))
+
+
+@layer("l2norm", forks=("pjreddie",))
+def l2norm(cfg: Section, net: Network, x: Node) -> Node:
+    """Each pixel over its length across channels."""
+    net.image(cfg, x)
+    return x / ops.Sqrt()(ops.ReduceSum((1,))(x * x))
+
+
+@layer("logistic", forks=("pjreddie",))
+def logistic(cfg: Section, net: Network, x: Node) -> Node:
+    """The sigmoid."""
+    return ops.Sigmoid()(x)
+
+
+@layer("activation", "activation", forks=ORIGINAL)
+def activation(cfg: Section, net: Network, x: Node) -> Node:
+    """An activation on its own."""
+    return activate(cfg, net, x)
+
+
+@layer("dropout", inert_keys="probability dropblock dropblock_size_rel dropblock_size_abs")
+@layer("cost", inert_keys="type scale ratio noobj thresh")
+@layer("empty silence", forks=MODERN)
+def identity(cfg: Section, net: Network, x: Node) -> Node:
+    """Passes its input on."""
+    return x
+
+
+def _pooling_window(cfg: Section) -> Window:
+    size = cfg.integer("size", cfg.integer("stride", 1, least=1), least=1)
+    total = cfg.integer("padding", size - 1, least=0)  # of both sides; an odd cell goes last
+    return Window((size, size), strides(cfg), (1, 1), ((total // 2, total - total // 2),) * 2)
+
+
+def _require_multiples(cfg: Section, net: Network, x: Node, stride: int) -> None:
+    height, width = (net.nominal(dim) for dim in x.shape[2:])
+    if height % stride or width % stride:
+        raise cfg.error("stride", f"the map is {width}x{height}, not multiples of {stride}. Choose another --size.")
+
+
+def _reorg_shape(cfg: Section, net: Network, x: Node, stride: int, reverse: bool) -> tuple:
+    batch, channels, height, width = net.image(cfg, x)
+    if not reverse:
+        _require_multiples(cfg, net, x, stride)
+        return batch, channels * stride**2, height // stride, width // stride
+    if channels % stride**2:
+        raise cfg.error("stride", f"stride={stride} needs a multiple of {stride**2} channels, not {channels}.")
+    return batch, channels // stride**2, height * stride, width * stride

@@ -1,0 +1,207 @@
+"""Sections that read the weights file."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from convchain.importers.darknet.activations import activate
+from convchain.importers.darknet.cfg import Section
+from convchain.importers.darknet.kinds import KINDS, ORIGINAL, layer
+from convchain.importers.darknet.network import Network
+from convchain.importers.darknet.pooling import antialiased, strides
+from convchain.importers.darknet.weights import Tally, Weights
+from convchain.ir import Node, Window, constant, ops
+from convchain.ir.build import flatten, per_channel, reshape, step, transpose
+from convchain.ir.dims import is_static, static
+
+_LOADING_KEYS = "dontload dontloadscales"
+
+
+@layer(
+    "convolutional conv",
+    f"filters size stride pad padding groups batch_normalize activation flipped xnor binary {_LOADING_KEYS}",
+    modern_keys="stride_x stride_y dilation cbn antialiasing share_index bin_output coordconv",
+    pjreddie_keys="numload",
+)
+def convolutional(cfg: Section, net: Network, x: Node) -> Node:
+    """Dense, grouped, dilated, shared or XNOR. `binary`, `coordconv` and `numload` are refused."""
+    for key in ("binary", "coordconv"):
+        if cfg.flag(key):
+            raise cfg.error(key, f"{key}=1 acts only on Darknet's GPU path, so the model has no one result.")
+    channels, filters = net.image(cfg, x)[1], cfg.count("filters", 1)
+    if cfg.integer("numload", 0) not in (0, filters):
+        raise cfg.error("numload", "numload leaves some filters random, so the layer has no defined result.")
+    xnor = cfg.flag("xnor")
+    groups = max(cfg.integer("groups", 1), 1)
+    if channels % groups or filters % groups:
+        raise cfg.error("groups", f"groups={groups} must divide {channels} input channels and {filters} filters.")
+    window = _convolution_window(cfg)
+    if xnor and not net.is_pjreddie and (groups > 1 or max(window.dilations) > 1 or cfg.flag("antialiasing")):
+        raise cfg.error("xnor", "an xnor layer silently drops groups, dilation and antialiasing. Remove them.")
+
+    shape = (filters, channels // groups, *window.kernel)
+    conv, finish = (_shared_parameters if "share_index" in cfg else _parameters)(cfg, net, shape)
+    net.convolutions[net.index] = conv, finish
+
+    def convolve(window: Window) -> Node:
+        op = replace(conv, window=window, groups=groups)
+        y = finish(_xnor(cfg, net, op, x) if xnor else op(x))
+        if xnor and cfg.flag("bin_output") and not _is_read_as_floats(net):
+            return y
+        return activate(cfg, net, y, "logistic", kind="convolutional")
+
+    return _mark_unloaded(cfg, net, antialiased(cfg, net, window, convolve))
+
+
+@layer(
+    "deconvolutional deconv",
+    f"filters size stride pad padding batch_normalize activation {_LOADING_KEYS}",
+    forks=("pjreddie",),
+)
+def deconvolutional(cfg: Section, net: Network, x: Node) -> Node:
+    """Transposed convolution."""
+    channels, filters = net.image(cfg, x)[1], cfg.count("filters", 1)
+    window, weights = _convolution_window(cfg), _source(cfg, net)
+    bias = weights.take("bias", filters)
+    finish = _bias_or_norm(cfg, net, bias)
+    kernel = weights.take("kernel", channels, filters, *window.kernel).swapaxes(0, 1)
+    y = finish(ops.ConvTranspose(kernel, _no_bias(filters), window)(x))
+    return _mark_unloaded(cfg, net, activate(cfg, net, y, "logistic"))
+
+
+@layer("connected conn", f"output batch_normalize activation {_LOADING_KEYS}")
+def connected(cfg: Section, net: Network, x: Node) -> Node:
+    """Fully connected. Needs a fixed size unless its input is pooled."""
+    outputs, weights = cfg.count("output", 1), _source(cfg, net)
+    (inputs,) = _fixed_extents(cfg, flatten(x))
+    bias = weights.take("bias", outputs)
+    if net.header.transposed:
+        kernel = weights.take("kernel", inputs, outputs).T
+    else:
+        kernel = weights.take("kernel", outputs, inputs)
+    y = _bias_or_norm(cfg, net, bias)(ops.Dense(kernel, _no_bias(outputs))(flatten(x)))
+    return _mark_unloaded(cfg, net, reshape(activate(cfg, net, y, "logistic"), *y.shape, 1, 1))
+
+
+@layer("local", "filters size stride pad activation dontload", forks=ORIGINAL)
+def local(cfg: Section, net: Network, x: Node) -> Node:
+    """A convolution with its own kernel at each position. Needs a fixed size."""
+    batch, channels, *_ = net.image(cfg, x)
+    filters, size = cfg.count("filters", 1), cfg.integer("size", 1, least=1)
+    pad = cfg.integer("pad", 0, least=0)
+    if pad and 2 * pad != size - 1:
+        raise cfg.error("pad", f"Darknet scrambles the output of size={size} with pad={pad}.")
+    window, weights = Window.square(size, cfg.integer("stride", 1, least=1), pad), _source(cfg, net)
+    _, height, width = _fixed_extents(cfg, ops.MaxPool(window)(x))
+    bias = weights.take("bias", filters, height, width)
+    kernels = weights.take("kernel", height * width * filters, channels * window.taps)
+
+    one_tap_each = np.tile(np.eye(window.taps, dtype="f4").reshape(-1, 1, size, size), (channels, 1, 1, 1))
+    patches = ops.Conv(one_tap_each, _no_bias(len(one_tap_each)), window, channels)(x)
+    columns = transpose(reshape(patches, batch, len(one_tap_each), height * width), 2, 1, 0)
+    products = ops.MatMul()(kernels.reshape(height * width, filters, -1), columns)
+    y = reshape(transpose(products, 2, 1, 0), batch, filters, height, width) + bias[None]
+    return _mark_unloaded(cfg, net, activate(cfg, net, y, "logistic"))
+
+
+@layer("batchnorm", "dontload", forks=ORIGINAL)
+def batchnorm(cfg: Section, net: Network, x: Node) -> Node:
+    """Batch norm on its own. pjreddie's has no bias."""
+    channels = net.image(cfg, x)[1]
+    loaded = not cfg.flag("dontload")
+    bias = net.weights.take("bias", channels) if loaded and not net.is_pjreddie else _no_bias(channels)
+    return _norm(net, bias, loaded)(x)
+
+
+@layer("implicit", "filters atoms dontload", forks=("alexeyab",))
+def implicit(cfg: Section, net: Network, x: Node) -> Node:
+    """A learned constant."""
+    shape = (cfg.count("filters", 128), cfg.count("atoms", 1), 1)
+    values = constant(_source(cfg, net).take("scale", *shape)[None])
+    return _mark_unloaded(cfg, net, ops.Expand((x.shape[0], *shape))(values))
+
+
+def _convolution_window(cfg: Section) -> Window:
+    size = cfg.integer("size", 1, least=1)
+    pad = size // 2 if cfg.flag("pad") else cfg.integer("padding", 0, least=0)
+    dilation = cfg.integer("dilation", 1, least=1) if size > 1 else 1
+    if dilation > 1 and 2 * pad != size - 1:
+        raise cfg.error("dilation", "Darknet scrambles a dilated layer unless its size is odd and pad=1.")
+    return Window((size, size), strides(cfg), (dilation, dilation), ((pad * dilation, pad * dilation),) * 2)
+
+
+def _parameters(cfg: Section, net: Network, shape: tuple[int, ...]) -> tuple[ops.Conv, Callable[[Node], Node]]:
+    weights = _source(cfg, net)
+    finish = _bias_or_norm(cfg, net, weights.take("bias", shape[0]))
+    kernel = weights.take("kernel", *shape)
+    if cfg.flag("flipped"):
+        kernel = kernel.reshape(-1, shape[0]).T.reshape(shape)
+    return ops.Conv(kernel, _no_bias(shape[0]), Window.square(shape[-1])), finish
+
+
+def _shared_parameters(cfg: Section, net: Network, shape: tuple[int, ...]) -> tuple[ops.Conv, Callable[[Node], Node]]:
+    index = net.earlier_index(cfg, "share_index", cfg.integer("share_index", 0))
+    if index not in net.convolutions or net.convolutions[index][0].weight.shape != shape:
+        raise cfg.error("share_index", f"layer {index} is not a convolution with weights of {list(shape)}.")
+    if net.layers[index] in net.undefined:
+        raise net.undefined[net.layers[index]]
+    return net.convolutions[index]
+
+
+def _xnor(cfg: Section, net: Network, conv: ops.Conv, x: Node) -> Node:
+    magnitudes = np.abs(conv.weight).mean(axis=(1, 2, 3), keepdims=True)
+    conv = replace(conv, weight=np.where(conv.weight > 0, magnitudes, -magnitudes))
+    signs = step(x, 0, 1, -1)
+    if conv.window.is_padded:
+        net.require_dialect(cfg, "xnor", "AlexeyAB pads an xnor layer with -1 and pjreddie with 0")
+        if not net.is_pjreddie:
+            signs = ops.Pad(((0, 0), (0, 0), *conv.window.pads), -1)(signs)
+            conv = replace(conv, window=replace(conv.window, pads=((0, 0), (0, 0))))
+    return conv(signs)
+
+
+def _is_read_as_floats(net: Network) -> bool:
+    """Whether a later section switches off the `bin_output` of the layer being built."""
+    for index, cfg in enumerate(net.sections[net.index + 1 :], start=net.index + 1):
+        name = KINDS[cfg.block.name].name
+        if name in ("route", "shortcut", "sam", "scale_channels"):
+            references = cfg.integers("layers") if name == "route" else [-1, *cfg.integers("from")[:1]]
+            if net.index in references or net.index - index in references:
+                return True
+    return False
+
+
+def _bias_or_norm(cfg: Section, net: Network, bias: np.ndarray) -> Callable[[Node], Node]:
+    if cfg.flag("batch_normalize") or cfg.flag("cbn"):
+        return _norm(net, bias, loaded=not (cfg.flag("dontloadscales") or cfg.flag("dontload")))
+    return lambda x: x + per_channel(bias, x)
+
+
+def _norm(net: Network, bias: np.ndarray, loaded: bool) -> Callable[[Node], Node]:
+    scale, mean, variance = (
+        net.weights.take(role, len(bias)).astype("f8") if loaded else np.broadcast_to(initial, len(bias))
+        for role, initial in (("scale", 1.0), ("mean", 0.0), ("variance", 0.0))
+    )
+    gain = scale / (np.sqrt(variance) + 1e-6 if net.is_pjreddie else np.sqrt(variance + 1e-5))
+    return lambda x: x * per_channel(gain, x) + per_channel(bias - mean * gain, x)
+
+
+def _no_bias(filters: int) -> np.ndarray:
+    return np.broadcast_to(np.float32(0), filters)
+
+
+def _fixed_extents(cfg: Section, x: Node) -> tuple[int, ...]:
+    if not is_static(x.shape[1:]):
+        raise cfg.error(None, f"the weights of [{cfg.block.name}] fit one input size, so --size cannot be dynamic.")
+    return static(x.shape[1:])
+
+
+def _source(cfg: Section, net: Network) -> Weights:
+    return Tally() if cfg.flag("dontload") else net.weights
+
+
+def _mark_unloaded(cfg: Section, net: Network, y: Node) -> Node:
+    if cfg.flag("dontload"):
+        net.undefined[y] = cfg.error("dontload", "dontload=1 leaves this layer random, yet an output needs it.")
+    return y

@@ -1,0 +1,32 @@
+"""What an importer hands back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from convchain.ir import Graph, Node
+from convchain.metadata import Metadata
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the user should know was ignored, assumed or repaired."""
+
+    place: str
+    finding: str
+    action: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.finding}; {self.action}."
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph  # not yet simplified
+    metadata: Metadata
+    files: Sequence[Path]  # every file that was read
+    tensors: Mapping[str, Node]  # the names at which `outputs` may cut the graph
+    notes: Sequence[Note] = ()
+    classes: int | None = None  # how many class names a detector needs
+    # Outputs for a target that cannot express the default head, if the user chose no head.
+    raw_outputs: Mapping[str, Node] = field(default_factory=dict)
