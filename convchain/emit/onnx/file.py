@@ -1,0 +1,122 @@
+"""Assembles and saves the ONNX model."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import ModelProto, TensorProto, helper
+
+from convchain.emit.onnx import nms  # noqa: F401  (it registers its spelling)
+from convchain.emit.onnx.operators import lowest_opset, spell_nodes
+from convchain.emit.onnx.writer import Writer, element_type, value_info
+from convchain.errors import ConvchainError
+from convchain.ir import Graph, Node
+from convchain.ir.dims import is_static
+from convchain.metadata import ONNX_KEY, Metadata
+from convchain.version import VERSION
+
+LOWEST_OPSET = 11
+DEFAULT_OPSET = 13
+_LOADED_BY_EVERY_ONNXRUNTIME = 21
+
+# Protobuf stops at 2 GiB, nodes included. Above this, large tensors go to a file beside the model.
+MAX_INLINE_BYTES = (2 << 30) - (64 << 20)
+_SMALLEST_EXTERNAL_BYTES = 1024
+_PAGE = 4096
+
+
+def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None) -> None:
+    """Write `path`, and for a model over 2 GB also `path` + ".data"."""
+    w = Writer(graph, _chosen_opset(graph, opset))
+    tensors = spell_nodes(w, list(graph.outputs.values()), {node: name for name, node in graph.inputs.items()})
+    renamed = _name_results(w, graph, tensors)
+
+    model = _empty_model(w.opset)
+    model.metadata_props.add(key=ONNX_KEY, value=metadata.to_json())
+    model.graph.name = path.stem
+    model.graph.node.extend(w.nodes)
+    model.graph.input.extend(value_info(name, node.type) for name, node in graph.inputs.items())
+    model.graph.output.extend(value_info(name, node.type) for name, node in graph.outputs.items())
+    model.graph.value_info.extend(
+        value_info(name, node.type)
+        for node in graph.nodes
+        if node.inputs and is_static(node.shape)
+        if (name := renamed.get(tensors[node], tensors[node])) not in graph.outputs
+    )
+    _save(model, w.initializers, path)
+
+
+def _chosen_opset(graph: Graph, opset: int | None) -> int:
+    demanding = max(graph.nodes, key=lambda node: lowest_opset(node.op))
+    needed = lowest_opset(demanding.op)
+    if opset is None:
+        return max(DEFAULT_OPSET, needed)
+    if not isinstance(opset, int) or opset < LOWEST_OPSET:
+        raise ConvchainError(f"--opset must be {LOWEST_OPSET} or more, not {opset!r}.")
+    if opset < needed:
+        raise ConvchainError(f"{demanding.origin}: its {type(demanding.op).__name__} needs --opset {needed} or more.")
+    if opset > _LOADED_BY_EVERY_ONNXRUNTIME and opset > (newest := _newest_opset()):
+        raise ConvchainError(f"--opset {opset} is too new: the installed onnx and onnxruntime go up to {newest}.")
+    return opset
+
+
+def _newest_opset() -> int:
+    import onnxruntime
+
+    value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    for opset in range(onnx.defs.onnx_opset_version(), _LOADED_BY_EVERY_ONNXRUNTIME, -1):
+        probe = _empty_model(opset)
+        probe.graph.CopyFrom(helper.make_graph([], "probe", [value], [value]))
+        try:
+            onnxruntime.InferenceSession(probe.SerializeToString(), providers=["CPUExecutionProvider"])
+        except Exception:  # its errors share no narrower base class
+            continue
+        return opset
+    return _LOADED_BY_EVERY_ONNXRUNTIME
+
+
+def _empty_model(opset: int) -> ModelProto:
+    imports = [helper.make_opsetid("", opset)]
+    return ModelProto(
+        ir_version=helper.find_min_ir_version_for(imports),
+        opset_import=imports,
+        producer_name="convchain",
+        producer_version=VERSION,
+    )
+
+
+def _name_results(w: Writer, graph: Graph, tensors: dict[Node, str]) -> dict[str, str]:
+    """Give the outputs their names, and each layer's result the layer's. Returns old name to new."""
+    renamed: dict[str, str] = {}
+    for name, node in graph.outputs.items():
+        computed = node.inputs and tensors[node] not in renamed
+        renamed[tensors[node] if computed else w.add("Identity", tensors[node])] = name
+    results = {node.origin.layer: tensors[node] for node in graph.nodes if node.inputs and node.origin.layer}
+    for layer, tensor in results.items():
+        if tensor not in renamed:
+            renamed[tensor] = w.names.fresh(layer)
+    for proto in w.nodes:
+        proto.input[:] = [renamed.get(name, name) for name in proto.input]
+        proto.output[:] = [renamed.get(name, name) for name in proto.output]
+    return renamed
+
+
+def _save(model: ModelProto, initializers: dict[str, np.ndarray], path: Path) -> None:
+    split = sum(array.nbytes for array in initializers.values()) > MAX_INLINE_BYTES
+    data_path = path.with_name(f"{path.name}.data")
+    for name, array in initializers.items():
+        tensor = model.graph.initializer.add(name=name, data_type=element_type(array.dtype.name), dims=array.shape)
+        if not split or array.nbytes < _SMALLEST_EXTERNAL_BYTES:
+            tensor.raw_data = array.tobytes()
+            continue
+        with data_path.open("ab") as data:
+            data.write(bytes(-data.tell() % _PAGE))  # so that runtimes can map each tensor
+            tensor.data_location = TensorProto.EXTERNAL
+            for key, value in {
+                "location": data_path.name,
+                "offset": data.tell(),
+                "length": array.nbytes,
+            }.items():
+                tensor.external_data.add(key=key, value=str(value))
+            data.write(np.ascontiguousarray(array).data)
+    path.write_bytes(model.SerializeToString())

@@ -1,0 +1,70 @@
+"""The Nms op in ONNX: NonMaxSuppression for plain IoU, and a Loop for the distance-based overlaps."""
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from convchain.emit.onnx.operators import spell, spell_nodes
+from convchain.emit.onnx.writer import Writer, element_type, value_info
+from convchain.ir import Node, TensorType, ops
+from convchain.ir.build import reshape
+from convchain.ir.dims import static
+
+_SURVIVED = -2  # in the loop, what a label turns into; suppressed ones turn into -1
+
+
+@spell.register
+def _nms(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> str:
+    return (_with_operator if op.distance_power is None else _with_loop)(op, node, w, boxes, labels)
+
+
+def _with_operator(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> str:
+    batch, (count,) = node.shape[0], static(node.shape[1:])
+    own_class = w.add(
+        "Equal",
+        w.add("Reshape", labels, w.integers([batch, 1, count])),
+        w.constant(np.arange(op.classes)[:, None], "float32"),
+    )
+    ranks = w.add("Where", own_class, w.constant(np.arange(count, 0, -1), "float32"), w.constant(0, "float32"))
+    limits = w.integers([count]), w.constant([op.threshold], "float32"), w.constant([0.5], "float32")
+    selected = w.add("NonMaxSuppression", boxes, ranks, *limits)  # rows of sample, class, box
+
+    places = w.add("Gather", selected, w.integers([0, 2]), axis=1)
+    marks = w.add("Cast", w.add("Gather", selected, w.constant(1, "int64"), axis=1), to=element_type("float32"))
+    unmarked = w.add("Expand", w.constant(-1, "float32"), w.integers(node.shape))
+    return w.add("Greater", w.add("ScatterND", unmarked, places, marks), w.constant(-1, "float32"))
+
+
+def _with_loop(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> str:
+    """Each turn settles the best waiting box of every sample."""
+    batch, count = node.shape
+    edge_names = [w.add("Gather", boxes, w.constant(index, "int64"), axis=2) for index in range(4)]
+    edges = [ops.Input(name, TensorType((batch, count)))() for name in edge_names]
+    state = ops.Input(w.names.fresh("labels"), TensorType((batch, count)))()
+    next_state, any_waiting = _one_turn(op, edges, state)
+
+    turn, condition = w.names.fresh("turn"), w.names.fresh("condition")
+    known = {x: x.op.name for x in (*edges, state) if isinstance(x.op, ops.Input)}
+    nodes: list[NodeProto] = []
+    with w.scope(nodes):
+        names = spell_nodes(w, [any_waiting, next_state], known)
+    counter = value_info(turn, TensorType((), "int64"))
+    body = helper.make_graph(
+        nodes,
+        w.names.fresh("nms_turn"),
+        [counter, value_info(condition, any_waiting.type), value_info(known[state], state.type)],
+        [value_info(names[x], x.type) for x in (any_waiting, next_state)],
+    )
+    final = w.add("Loop", w.constant(count, "int64"), w.constant(True, "bool"), labels, body=body)
+    return w.add("Equal", final, w.constant(_SURVIVED, "float32"))
+
+
+def _one_turn(op: ops.Nms, edges: list[Node], labels: Node) -> tuple[Node, Node]:
+    where, pick = ops.Where(), ops.GatherElements(1)
+    waiting = ops.Greater()(labels, -0.5)
+    best = ops.TopK(1, 1)(ops.Cast("float32")(waiting))
+    overlaps = op.overlap([pick(edge, best) for edge in edges], edges, ops.Max(), ops.Min(), ops.Pow())
+    rivals = where(ops.Equal()(labels, pick(labels, best)), overlaps, -np.inf)
+    settled = where(ops.Greater()(rivals, op.threshold), -1, labels)
+    settled = where(ops.Equal()(best, ops.Range(0, labels.shape[1], "int64")()), _SURVIVED, settled)
+    labels = where(waiting, settled, labels)
+    return labels, reshape(ops.Greater()(ops.ReduceMax((0, 1))(labels), -0.5))

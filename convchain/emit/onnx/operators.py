@@ -1,0 +1,202 @@
+"""How each op is spelled in ONNX, at each opset."""
+
+from collections.abc import Mapping
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from convchain.emit.onnx.writer import Writer, element_type
+from convchain.ir import Node, Op, Window, ops
+from convchain.ir.graph import ancestors
+
+_BEFORE_THE_START = -(2**63) + 1
+
+# These have the name of their ONNX operator, and at most attributes of the same names.
+_SAME_IN_ONNX = (ops.Elementwise, ops.MatMul, ops.Concat, ops.Gather, ops.GatherElements)
+
+
+def spell_nodes(w: Writer, roots: list[Node], known: Mapping[Node, str]) -> dict[Node, str]:
+    """Write all that `roots` need beyond the tensors in `known`. Gives each node's tensor name."""
+    names = dict(known)
+    for node in ancestors(roots):
+        if node not in names:
+            w.layer = node.origin.layer or w.layer
+            names[node] = spell(node.op, node, w, *(names[x] for x in node.inputs))
+    return names
+
+
+def lowest_opset(op: Op) -> int:
+    """The first opset, from 11 on, that can express `op`."""
+    return 19 if isinstance(op, ops.AvgPool) and max(op.window.dilations) > 1 else 11
+
+
+@singledispatch
+def spell(op: Op, node: Node, w: Writer, *inputs: str) -> str:
+    """Write `node`, given its inputs' tensor names, and return its own."""
+    if not isinstance(op, _SAME_IN_ONNX):
+        raise NotImplementedError(f"{type(op).__name__} has no ONNX spelling")
+    return w.add(type(op).__name__, *inputs, **vars(op))
+
+
+@spell.register
+def _constant(op: ops.Constant, node: Node, w: Writer) -> str:
+    return w.constant(op.value, node.dtype)
+
+
+@spell.register
+def _range(op: ops.Range, node: Node, w: Writer) -> str:
+    if op.length == 1:
+        values = w.integers([op.start])
+    else:
+        start, stop = (w.add("Reshape", w.integers([dim]), w.integers([])) for dim in (op.start, op.start + op.length))
+        values = w.add("Range", start, stop, w.constant(1, "int64"))
+    return w.add("Cast", values, to=element_type(op.dtype))
+
+
+@spell.register
+def _cast(op: ops.Cast, node: Node, w: Writer, x: str) -> str:
+    return w.add("Cast", x, to=element_type(op.dtype))
+
+
+@spell.register
+def _leaky_relu(op: ops.LeakyRelu, node: Node, w: Writer, x: str) -> str:
+    return w.add("LeakyRelu", x, alpha=float(op.slope)) if op.slope else w.add("Relu", x)
+
+
+@spell.register
+def _elu(op: ops.Elu, node: Node, w: Writer, x: str) -> str:
+    return w.add("Elu", x, alpha=float(op.alpha))
+
+
+@spell.register
+def _clip(op: ops.Clip, node: Node, w: Writer, x: str) -> str:
+    return w.add("Clip", x, w.constant(op.low, node.dtype), w.constant(op.high, node.dtype))
+
+
+@spell.register
+def _mish(op: ops.Mish, node: Node, w: Writer, x: str) -> str:
+    if w.opset >= 18:
+        return w.add("Mish", x)
+    return w.add("Mul", x, w.add("Tanh", w.add("Softplus", x)))
+
+
+def _window(window: Window) -> dict[str, Any]:
+    before, after = zip(*window.pads, strict=True)
+    dilations = {"dilations": window.dilations} if max(window.dilations) > 1 else {}
+    return {"kernel_shape": window.kernel, "strides": window.strides, "pads": before + after, **dilations}
+
+
+def _parameters(w: Writer, node: Node, weight: np.ndarray, bias: np.ndarray) -> tuple[str, str]:
+    return w.constant(weight, node.dtype, "weight"), w.constant(bias, node.dtype, "bias")
+
+
+@spell.register
+def _conv(op: ops.Conv, node: Node, w: Writer, x: str) -> str:
+    attributes = {"dilations": op.window.dilations, **_window(op.window)}
+    return w.add("Conv", x, *_parameters(w, node, op.weight, op.bias), group=op.groups, **attributes)
+
+
+@spell.register
+def _conv_transpose(op: ops.ConvTranspose, node: Node, w: Writer, x: str) -> str:
+    per_group = op.filters // op.groups
+    grouped = op.weight.reshape(op.groups, per_group, *op.weight.shape[1:])
+    weight = grouped.swapaxes(1, 2).reshape(-1, per_group, *op.window.kernel)
+    return w.add("ConvTranspose", x, *_parameters(w, node, weight, op.bias), group=op.groups, **_window(op.window))
+
+
+@spell.register
+def _dense(op: ops.Dense, node: Node, w: Writer, x: str) -> str:
+    return w.add("Gemm", x, *_parameters(w, node, op.weight, op.bias), transB=1)
+
+
+@spell.register
+def _max_pool(op: ops.MaxPool, node: Node, w: Writer, x: str) -> str:
+    return w.add("MaxPool", x, **_window(op.window))
+
+
+@spell.register
+def _avg_pool(op: ops.AvgPool, node: Node, w: Writer, x: str) -> str:
+    return w.add("AveragePool", x, count_include_pad=int(op.counts_padding), **_window(op.window))
+
+
+@spell.register
+def _lrn(op: ops.Lrn, node: Node, w: Writer, x: str) -> str:
+    return w.add("LRN", x, size=op.size, alpha=float(op.alpha), beta=float(op.beta), bias=float(op.bias))
+
+
+@spell.register
+def _reduce(op: ops.Reduce, node: Node, w: Writer, x: str) -> str:
+    if isinstance(op, ops.ReduceMean) and node.rank > 2 and sorted(op.axes) == list(range(2, node.rank)):
+        return w.add("GlobalAveragePool", x)
+    if w.opset >= (13 if isinstance(op, ops.ReduceSum) else 18):
+        return w.add(type(op).__name__, x, w.integers(op.axes), keepdims=1)
+    return w.add(type(op).__name__, x, axes=op.axes, keepdims=1)
+
+
+@spell.register
+def _softmax(op: ops.Softmax, node: Node, w: Writer, x: str) -> str:
+    if w.opset >= 13 or all(dim == 1 for dim in node.shape[op.axis + 1 :]):
+        return w.add("Softmax", x, axis=op.axis)
+    # Before opset 13 a softmax spans all the axes from `axis` on, so the axis must go last.
+    swap = list(range(node.rank))
+    swap[op.axis], swap[-1] = swap[-1], swap[op.axis]
+    return w.add("Transpose", w.add("Softmax", w.add("Transpose", x, perm=swap), axis=node.rank - 1), perm=swap)
+
+
+@spell.register
+def _reshape(op: ops.Reshape | ops.Expand, node: Node, w: Writer, x: str) -> str:
+    return w.add(type(op).__name__, x, w.integers(op.shape))
+
+
+@spell.register
+def _transpose(op: ops.Transpose, node: Node, w: Writer, x: str) -> str:
+    return w.add("Transpose", x, perm=op.order)
+
+
+@spell.register
+def _slice(op: ops.Slice, node: Node, w: Writer, x: str) -> str:
+    # A negative end would count from the far side, so a backward slice is cut to length afterwards.
+    end = op.last + 1 if op.step > 0 else _BEFORE_THE_START
+    y = w.add("Slice", x, *(w.integers([value]) for value in (op.start, end, op.axis, op.step)))
+    if op.step > 0 or op.last == 0:
+        return y
+    return w.add("Slice", y, *(w.integers([value]) for value in (0, op.length, op.axis, 1)))
+
+
+@spell.register
+def _pad(op: ops.Pad, node: Node, w: Writer, x: str) -> str:
+    before, after = zip(*op.pads, strict=True)
+    return w.add("Pad", x, w.integers(before + after), w.constant(op.value, node.dtype), mode="constant")
+
+
+@spell.register
+def _space_to_depth(op: ops.SpaceToDepth, node: Node, w: Writer, x: str) -> str:
+    return w.add("SpaceToDepth", x, blocksize=op.block)
+
+
+@spell.register
+def _depth_to_space(op: ops.DepthToSpace, node: Node, w: Writer, x: str) -> str:
+    return w.add("DepthToSpace", x, blocksize=op.block, mode="CRD" if op.channel_major else "DCR")
+
+
+@spell.register
+def _upsample(op: ops.Upsample, node: Node, w: Writer, x: str) -> str:
+    roi = w.constant([], "float32") if w.opset < 13 else ""
+    scales = w.constant((1, 1, *op.factors), "float32")
+    return w.add(
+        "Resize",
+        x,
+        roi,
+        scales,
+        mode="nearest",
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
+    )
+
+
+@spell.register
+def _top_k(op: ops.TopK, node: Node, w: Writer, x: str) -> str:
+    if op.k == 1:
+        return w.add("ArgMax", x, axis=op.axis, keepdims=1)
+    return w.add_many("TopK", 2, x, w.integers([op.k]), axis=op.axis)[1]

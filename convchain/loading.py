@@ -1,0 +1,119 @@
+"""`convchain.load`: picks the importer, then does what is the same for every format."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from convchain.errors import ConvchainError, did_you_mean, file_errors
+from convchain.importers.files import read_names
+from convchain.importers.imported import Imported, Note
+from convchain.importers.random_weights import calibrated
+from convchain.ir import Graph, Node
+from convchain.ir.rewrites import simplify
+from convchain.ir.signature import check_sizes
+from convchain.metadata import Metadata, Preprocessing
+from convchain.model import Model, StrPath
+from convchain.options import Options, checked_choice, flag
+from convchain.progress import Progress, silent
+
+_FORMATS = {".cfg": "darknet"}
+_WEIGHT_SUFFIXES = (".weights",)
+
+
+def load(
+    path: StrPath,
+    weights: StrPath | None = None,
+    *,
+    format: str | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Model:
+    """Read a model. Its suffix tells the format unless `format` does.
+
+    The options are those of the command: see docs/reference.md. Raises ConvchainError for a model
+    that cannot be converted exactly.
+    """
+    path, chosen = Path(path), Options.parse(weights=weights, **options)
+    progress(f"Reading {path.name}", 0, 0)
+    imported: Imported = import_module(f"convchain.importers.{_format(path, format)}").read(path, chosen)
+    outputs, metadata = dict(imported.graph.outputs), imported.metadata
+    if chosen.outputs:
+        outputs = _cut(imported, chosen.outputs)
+        metadata = replace(metadata, head=None, nms=None, class_parents=())
+    raw_outputs = {} if chosen.outputs else imported.raw_outputs
+
+    # Both sets of outputs are simplified together, so that they share their folded weights.
+    whole = Graph(imported.graph.inputs, {**outputs, **raw_outputs})
+    check_sizes(metadata.default_sizes, whole.size_rules)
+    whole = simplify(whole)
+    if chosen.random_weights:
+        progress("Scaling random weights", 0, 0)
+        whole = calibrated(whole, metadata.default_sizes)
+
+    def part(names: Sequence[str], metadata: Metadata) -> tuple[Graph, Metadata]:
+        graph = Graph(whole.inputs, {name: whole.outputs[name] for name in names})
+        return graph, metadata.describing(graph)
+
+    graph, metadata = part(list(outputs), metadata)
+    files, notes = list(imported.files), list(imported.notes)
+    metadata = replace(
+        metadata,
+        preprocessing=_preprocessing(metadata, chosen),
+        sources={file.name: _sha256(file) for file in files},
+        random_weights=chosen.random_weights,
+    )
+    if names_file := chosen.names or next((p for p in [path.with_suffix(".names")] if p.exists()), None):
+        classes = None if chosen.outputs else imported.classes or metadata.class_count
+        metadata = replace(metadata, names=_names(names_file, classes, notes))
+        files.append(names_file)
+    raw = Model(*part(list(raw_outputs), replace(metadata, head="raw", nms=None)), files) if raw_outputs else None
+    return Model(graph, metadata, files, notes, raw)
+
+
+def _format(path: Path, given: str | None) -> str:
+    suffix = path.suffix.lower()
+    if suffix in _WEIGHT_SUFFIXES:
+        raise ConvchainError(f"{path} holds weights. Are the arguments swapped? The model's text file goes first.")
+    if given is None and suffix not in _FORMATS:
+        raise ConvchainError(f"Cannot tell the format of {path}: it should end in {' or '.join(_FORMATS)}.")
+    return checked_choice("format", given or _FORMATS[suffix], list(_FORMATS.values()))
+
+
+def _cut(imported: Imported, names: Sequence[str]) -> dict[str, Node]:
+    for name in names:
+        if name not in imported.tensors:
+            raise ConvchainError(
+                f"--outputs names {name!r}, but the model has no such layer or tensor."
+                + (did_you_mean(name, imported.tensors) or f" It has {', '.join(list(imported.tensors)[:6])}, ...")
+            )
+    return {name + "_out" * (name in imported.graph.inputs): imported.tensors[name] for name in names}
+
+
+def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None:
+    if not metadata.preprocessing and not (options.mean or options.scale or options.channel_order):
+        options.refuse("letterbox", because="the model does not say how to prepare a photo; give --scale too")
+        return None
+    how = options.applied_to(metadata.preprocessing or Preprocessing(), "mean", "scale", "channel_order")
+    channels = next(iter(metadata.inputs.values())).shape[1:2]
+    for name in ("mean", "scale"):
+        if len(values := getattr(how, name)) not in (1, *channels):
+            raise ConvchainError(f"{flag(name)} has {len(values)} values. Give one, or one for each input channel.")
+    return how.with_letterbox(options.letterbox)
+
+
+def _names(path: Path, classes: int | None, notes: list[Note]) -> tuple[str, ...]:
+    names = read_names(path)
+    finding = f"it has {len(names)} names for {classes} classes"
+    if classes and len(names) < classes:
+        raise ConvchainError(f"{path}: {finding}. Complete it, or give another file with --names.")
+    if classes and len(names) > classes:
+        notes.append(Note(path.name, finding, f"the first {classes} are used"))
+    return names[:classes]
+
+
+def _sha256(path: Path) -> str:
+    with file_errors("read", path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

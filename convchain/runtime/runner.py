@@ -1,0 +1,149 @@
+"""Runs an artifact on arrays or photos."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from convchain.errors import ConvchainError, file_errors
+from convchain.ir import TensorType
+from convchain.ir.detection import NmsRule
+from convchain.ir.dims import substitute
+from convchain.ir.signature import Arrays, checked_inputs, nearest_allowed
+from convchain.metadata import Metadata
+from convchain.options import Options
+from convchain.runtime import results
+from convchain.runtime.photos import Photo, Placement, open_photo, prepare
+from convchain.runtime.results import Detection, Prediction
+
+_MAX_THREADS = 1024
+
+Size = tuple[int, int] | int | str
+
+
+class Engine(Protocol):
+    metadata: Metadata
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]: ...
+
+
+class Runner:
+    """An `.onnx` file in onnxruntime, or a `.so` in TVM. One Runner may be called from several threads.
+
+    A `.so` is code, and opening it runs that code. `threads` is by default one for each usable core.
+    """
+
+    def __init__(self, path: str | os.PathLike, threads: int | None = None) -> None:
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
+            raise ConvchainError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
+        self.path = Path(path)
+        self._engine = _open(self.path, threads)
+        self.metadata = self._engine.metadata
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        return self.metadata.inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        return self.metadata.outputs
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.metadata.names
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        """The outputs by name, in order."""
+        arrays, _ = checked_inputs(inputs, self.inputs, self.metadata.size_rules)
+        return dict(zip(self.outputs, self._engine.run(list(arrays.values())), strict=True))
+
+    def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
+        """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""
+        return self.run(self._prepare(open_photo(photo), Options.parse(size=size, letterbox=letterbox))[0])
+
+    def detect(
+        self,
+        photo: Photo,
+        *,
+        conf: float | None = None,
+        iou: float | None = None,
+        max_det: int | None = None,
+        size: Size | None = None,
+        letterbox: bool | None = None,
+    ) -> list[Detection]:
+        """The objects in a photo, best first. What is not given is as the artifact records it."""
+        options = Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox)
+        rule, image = self._nms_rule(options), open_photo(photo)
+        inputs, placement = self._prepare(image, options)
+        height, width = next(iter(inputs.values())).shape[2:]
+        return results.detections(self.run(inputs), self.metadata, rule, (width, height), placement, image.size)
+
+    def classify(
+        self, photo: Photo, top: int = 5, *, size: Size | None = None, letterbox: bool | None = None
+    ) -> list[Prediction]:
+        """The likeliest classes of a photo, best first."""
+        return results.predictions(self.run_photo(photo, size=size, letterbox=letterbox), self.metadata, top)
+
+    def _nms_rule(self, options: Options) -> NmsRule:
+        built_in = self.metadata.nms
+        if built_in is None:
+            remedy = {
+                "raw": "Convert with --head boxes",
+                None: "Run it on arrays, or write its outputs to .npz",
+            }
+            raise ConvchainError(
+                f"The outputs of {self.path} do not give detections. "
+                f"{remedy.get(self.metadata.head, 'This head needs its objectness too: convert with --head nms')}."
+            )
+        rule = options.applied_to(built_in, "conf", "iou", "max_det")
+        wider = rule.conf < built_in.conf or rule.iou != built_in.iou or rule.max_det > built_in.max_det
+        if (self.metadata.head == "nms" and wider) or (self.metadata.head == "ssd" and options.iou is not None):
+            raise ConvchainError(
+                f"{self.path} does its own NMS, with conf {built_in.conf}, iou {built_in.iou} and max_det "
+                f"{built_in.max_det}. Only a higher conf or a lower max_det can be applied afterwards."
+            )
+        return rule
+
+    def _prepare(self, image: Image.Image, options: Options) -> tuple[Arrays, Placement]:
+        how = self.metadata.preprocessing
+        (name, declared), *others = self.inputs.items()
+        if others or declared.rank != 4:
+            raise ConvchainError(f"{self.path} does not take one image of [N, C, H, W]. Give it arrays.")
+        if how is None:
+            raise ConvchainError(
+                f"{self.path} does not say how to prepare a photo. Convert with --mean, --scale and --channel-order."
+            )
+        shape = self._photo_shape(declared, image, options)
+        planes, placement = prepare(image, shape[1:], how.with_letterbox(options.letterbox))
+        return {name: np.broadcast_to(planes.astype(declared.dtype, copy=False), shape)}, placement
+
+    def _photo_shape(self, declared: TensorType, image: Image.Image, options: Options) -> tuple[int, ...]:
+        """Where the artifact leaves the size open: the user's, else the model's own, else the photo's."""
+        batch, _, height, width = map(str, declared.shape)
+        sizes = {height: image.height, width: image.width, **self.metadata.default_sizes, batch: 1}
+        if isinstance(options.size, tuple):
+            sizes[width], sizes[height] = options.size
+        else:
+            sizes = nearest_allowed(sizes, self.metadata.size_rules) or sizes
+        shape = tuple(substitute(dim, sizes) for dim in declared.shape)
+        if options.size not in (None, (shape[3], shape[2])):
+            raise ConvchainError(f"{self.path} takes only {width}x{height}. Convert with another --size, or dynamic.")
+        return shape
+
+
+def _open(path: Path, threads: int | None) -> Engine:
+    if path.suffix.lower() not in (".onnx", ".so"):
+        raise ConvchainError(f"{path} is not an artifact that can be run. Convert it to .onnx or .so first.")
+    with file_errors("read", path):
+        path.open("rb").close()
+    if path.suffix.lower() == ".so":
+        from convchain.runtime.tvm_engine import TvmEngine
+
+        return TvmEngine(path, threads)
+    from convchain.runtime.onnx_engine import OnnxEngine
+
+    return OnnxEngine(path, threads or 0)
