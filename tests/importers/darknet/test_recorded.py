@@ -1,0 +1,50 @@
+"""Darknet models against the results that real Darknet gave."""
+
+import numpy as np
+import pytest
+
+from convchain import ConvchainError
+from tests.support import ROUTES, TOLERANCE, assert_close, cases, opened
+
+
+def check(case, route, folder, **options):
+    expected = case.expected
+    for head in ("raw", "boxes") if "boxes" in expected else (None,):
+        outputs = opened(case.load(head=head), route, folder, **options).run(case.inputs)
+        assert list(outputs) == {
+            "raw": [k for k in expected if "raw" in k],
+            "boxes": ["boxes", "scores"],
+        }.get(head, ["output"])
+        for name, got in outputs.items():
+            want = expected["raw_0" if name == "output" else name]
+            if name == "boxes":
+                np.testing.assert_allclose(got, want, rtol=TOLERANCE[route], atol=TOLERANCE[route])
+            else:
+                assert_close(got.squeeze(), want.squeeze(), route)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@cases("darknet/*")
+def test_matches_darknet(case, route, tmp_path):
+    check(case, route, tmp_path)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@cases("darknet/*")
+def test_matches_darknet_at_other_opsets(case, opset, tmp_path):
+    check(case, "onnx", tmp_path, opset=opset)
+
+
+@cases("saved/darknet_*")
+def test_files_as_people_save_them(case, tmp_path):
+    check(case, "reference", tmp_path)
+    assert list(case.load().names) == case.info.get("names", [])
+
+
+@cases("refused/darknet_*")
+def test_broken_files_are_explained(case):
+    with pytest.raises(ConvchainError) as refusal:
+        case.load()
+    message = str(refusal.value).replace(str(case.folder), "").lower()
+    for alternatives in case.info["refuse"]:
+        assert any(word in message for word in alternatives)

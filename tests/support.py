@@ -1,0 +1,82 @@
+"""What many tests share: the recorded cases in models/, and ways to run a model or a graph."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import convchain
+from convchain.ir import Graph, TensorType, ops
+from convchain.metadata import Metadata
+
+MODELS = Path(__file__).parent.parent / "models"
+SHAPES = MODELS / "shapes"
+
+# As a share of the expected output's largest value. Compiled kernels reorder their sums, so get more.
+TOLERANCE = {"reference": 1e-4, "onnx": 1e-4, "tvm": 5e-4}
+ROUTES = list(TOLERANCE)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A folder with a model, `case.json`, and unless it must be refused `input.npz` and `expected.npz`."""
+
+    folder: Path
+
+    @property
+    def info(self):
+        return json.loads((self.folder / "case.json").read_text(encoding="utf-8"))
+
+    @property
+    def model_file(self):
+        return next(path for path in self.folder.glob("model.*") if path.suffix in (".cfg", ".prototxt", ".onnx"))
+
+    @property
+    def inputs(self):
+        return dict(np.load(self.folder / "input.npz"))
+
+    @property
+    def expected(self):
+        return dict(np.load(self.folder / "expected.npz"))
+
+    def load(self, **options):
+        return convchain.load(self.model_file, **self.info.get("options", {}), **options)
+
+
+def cases(*patterns):
+    """Parametrises `case` with the folders under models/ that match."""
+    folders = sorted(folder for pattern in patterns for folder in MODELS.glob(pattern))
+    assert folders, patterns
+    return pytest.mark.parametrize(
+        "case", [Case(folder) for folder in folders], ids=[folder.name for folder in folders]
+    )
+
+
+def opened(model, route, folder, **options):
+    """Something with `run`: the model itself, or its verified artifact."""
+    if route == "reference":
+        return model
+    suffix = {"onnx": ".onnx", "tvm": ".so"}[route]
+    return convchain.Runner(model.save(folder / f"model{suffix}", **options).path, threads=2)
+
+
+def assert_close(got, want, route="reference"):
+    assert got.shape == want.shape
+    np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE[route] * np.abs(want).max())
+
+
+def placeholder(*shape, name="x", dtype="float32"):
+    return ops.Input(name, TensorType(shape, dtype))()
+
+
+def model_of(inputs, outputs, sizes=None):
+    """A Model of IR nodes, whose outputs are y0, y1 and so on. `sizes` gives each symbol a value."""
+    graph = Graph({x.op.name: x for x in inputs}, {f"y{index}": y for index, y in enumerate(outputs)})
+    metadata = Metadata("test", default_sizes=sizes or {}).describing(graph)
+    return convchain.Model(graph, metadata, [Path("graph")])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
