@@ -19,8 +19,8 @@ from convchain.model import Model, StrPath
 from convchain.options import Options, checked_choice, flag
 from convchain.progress import Progress, silent
 
-_FORMATS = {".cfg": "darknet"}
-_WEIGHT_SUFFIXES = (".weights",)
+_FORMATS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx"}
+_WEIGHT_SUFFIXES = (".weights", ".caffemodel")
 
 
 def load(
@@ -70,7 +70,8 @@ def load(
         metadata = replace(metadata, names=_names(names_file, classes, notes))
         files.append(names_file)
     raw = Model(*part(list(raw_outputs), replace(metadata, head="raw", nms=None)), files) if raw_outputs else None
-    return Model(graph, metadata, files, notes, raw)
+    original = path if imported.well_formed and not (chosen.outputs or chosen.random_weights) else None
+    return Model(graph, metadata, files, notes, raw, original)
 
 
 def _format(path: Path, given: str | None) -> str:
@@ -79,6 +80,8 @@ def _format(path: Path, given: str | None) -> str:
         raise ConvchainError(f"{path} holds weights. Are the arguments swapped? The model's text file goes first.")
     if given is None and suffix not in _FORMATS:
         raise ConvchainError(f"Cannot tell the format of {path}: it should end in {' or '.join(_FORMATS)}.")
+    if given in _FORMATS.values() and _FORMATS.get(suffix, given) != given:
+        raise ConvchainError(f"{path} is no {given} model, by its suffix. Use `convchain {_FORMATS[suffix]}`.")
     return checked_choice("format", given or _FORMATS[suffix], list(_FORMATS.values()))
 
 

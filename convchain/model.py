@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from convchain.errors import CannotRunHere, ConvchainError
 from convchain.importers.imported import Note
 from convchain.ir import Graph, TensorType, reference
+from convchain.ir.dims import is_static
 from convchain.ir.rewrites import half_precision
 from convchain.ir.signature import Arrays
 from convchain.metadata import Metadata
-from convchain.options import SUFFIXES, checked_choice, flag
+from convchain.options import SUFFIXES, Options, checked_choice, flag
 from convchain.progress import Progress, silent
 from convchain.staging import is_among, staged
 from convchain.verify import TOLERANCES, Verification
@@ -40,6 +43,7 @@ class Model:
     files: Sequence[Path]  # those that it was read from; the first is the model
     notes: Sequence[Note] = ()  # what was ignored, assumed or repaired
     raw: Model | None = None  # the same without its head, if the user chose none
+    original: Path | None = None  # the source, if onnxruntime can judge the import by it
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:
@@ -82,6 +86,20 @@ class Model:
         """Compile a module that stock TVM loads, verified if this machine can run it."""
         return self.save(path, "tvm", target=target, precision=precision, verify=verify, progress=progress).path
 
+    def to_caffe(self, path: StrPath, *, verify: bool = True, progress: Progress = silent) -> Path:
+        """Write a prototxt and a caffemodel for stock Caffe, verified by importing them again."""
+        return self.save(path, "caffe", verify=verify, progress=progress).path
+
+    def to_relay(self, path: StrPath, *, verify: bool = True, progress: Progress = silent) -> Path:
+        """Write text for `relay.fromtext`, and the weights to a `.params.npz` beside it."""
+        return self.save(path, "relay", verify=verify, progress=progress).path
+
+    def to_relax(self) -> Any:
+        """A plain high-level `tvm.IRModule`, for a pipeline of your own."""
+        from convchain.emit.tvm import relax
+
+        return relax.lower(self.graph)
+
     def save(
         self,
         path: StrPath | None = None,
@@ -98,32 +116,34 @@ class Model:
         for option, value, owner in (("opset", opset, "onnx"), ("target", target, "tvm")):
             if value is not None and to != owner:
                 raise ConvchainError(f"{flag(option)} applies only with --to {owner}.")
-        metadata = replace(self.metadata, precision=checked_choice("precision", precision, list(TOLERANCES)))
+        model = self.raw if to == "caffe" and self.raw else self
+        metadata = replace(model.metadata, precision=checked_choice("precision", precision, list(TOLERANCES)))
+        if to in ("caffe", "relay"):
+            _check_is_plain(model.graph, precision, to)
 
         with staged(path, self.files) as temporary:
             progress(f"Writing {path.name}", 0, 0)
-            graph = half_precision(self.graph) if precision == "fp16" else self.graph
-            if to == "onnx":
-                from convchain.emit import onnx
-
-                onnx.write(graph, metadata, temporary, opset)
-            else:
-                from convchain.emit import tvm
-
-                tvm.write(graph, metadata, temporary, target or "llvm", progress)
+            graph = half_precision(model.graph) if precision == "fp16" else model.graph
+            extras = {"onnx": (opset,), "tvm": (target or "llvm", progress)}.get(to, ())
+            import_module(f"convchain.emit.{to}").write(graph, metadata, temporary, *extras)
             verification = Verification(not_run="it was switched off")
             if verify:
                 progress("Verifying", 0, 0)
-                verification = self._verify(temporary, metadata)
+                verification = model._verify(temporary, to, metadata)
         return Conversion(path, metadata, verification)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in types.items()) for types in (self.inputs, self.outputs))
         return f"<Model {self.files[0].name}: {inputs} -> {outputs}>"
 
-    def _verify(self, artifact: Path, metadata: Metadata) -> Verification:
+    def _verify(self, artifact: Path, to: str, metadata: Metadata) -> Verification:
         from convchain.runtime import Runner
 
+        if to == "relay":
+            return Verification(not_run="the installed TVM has no Relay")
+        if to == "caffe":
+            imported = import_module("convchain.importers.caffe").read(artifact, Options())
+            return verify_artifact(self.graph, metadata, lambda inputs: reference.run(imported.graph, inputs))
         try:
             runner = Runner(artifact)
         except CannotRunHere as error:
@@ -131,12 +151,26 @@ class Model:
         return verify_artifact(self.graph, metadata, runner.run)
 
     def _destination(self, path: StrPath | None, to: str | None) -> tuple[str, Path]:
-        formats = {suffix: name for name, suffix in SUFFIXES.items()}
+        formats = {suffixes[0]: name for name, suffixes in SUFFIXES.items()}
         implied = formats.get(Path(path).suffix.lower()) if path else None
         to = checked_choice("to", to or implied or "onnx", list(SUFFIXES))
         if path is None:
-            path = Path(self.files[0].stem + SUFFIXES[to])
-            return to, path.with_suffix(f".converted{path.suffix}") if is_among(path, self.files) else path
+            stem = self.files[0].stem
+            while any(is_among(Path(stem + suffix), self.files) for suffix in SUFFIXES[to]):
+                stem += ".converted"
+            return to, Path(stem + SUFFIXES[to][0])
         if implied != to:
-            raise ConvchainError(f"The output for --to {to} must end in {SUFFIXES[to]}, and {path} does not.")
+            raise ConvchainError(f"The output for --to {to} must end in {SUFFIXES[to][0]}, and {path} does not.")
         return to, Path(path)
+
+
+def _check_is_plain(graph: Graph, precision: str, to: str) -> None:
+    """Caffe and Relay are written in fp32, with fixed shapes."""
+    if precision != "fp32":
+        raise ConvchainError("--precision applies only with --to onnx or --to tvm.")
+    for name, node in graph.inputs.items():
+        if not is_static(node.shape):
+            raise ConvchainError(
+                f"--to {to} needs fixed shapes, but input {name!r} is {node.type}. "
+                "Give numbers with --batch and --size, or with --input-shape."
+            )

@@ -14,7 +14,13 @@ from convchain.errors import ConvchainError, did_you_mean
 
 HEADS = ("raw", "boxes", "packed", "nms")
 DIALECTS = ("alexeyab", "pjreddie", "hank")
-SUFFIXES = {"onnx": ".onnx", "tvm": ".so"}  # of each output format
+# The files of each output format. The first is the one that the user names.
+SUFFIXES = {
+    "onnx": (".onnx", ".onnx.data"),
+    "caffe": (".prototxt", ".caffemodel"),
+    "tvm": (".so",),
+    "relay": (".relay", ".params.npz"),
+}
 MAX_DETECTIONS = 100_000
 
 Dynamic = Literal["dynamic"]

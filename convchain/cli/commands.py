@@ -61,6 +61,54 @@ def darknet(
 
 
 @app.command()
+def caffe(
+    model: Annotated[Path, typer.Argument(help="The .prototxt file.", show_default=False)],
+    weights: p.Weights = None,
+    to: p.To = None,
+    output: p.Output = None,
+    opset: p.Opset = None,
+    target: p.Target = None,
+    precision: p.Precision = "fp32",
+    verify: p.Verify = True,
+    size: p.Size = None,
+    batch: p.Batch = None,
+    input_shapes: p.InputShapes = None,
+    outputs: p.Outputs = None,
+    random_weights: p.RandomWeights = False,
+    names: p.Names = None,
+    mean: p.Mean = None,
+    scale: p.Scale = None,
+    channel_order: p.ChannelOrder = None,
+    letterbox: p.Letterbox = None,
+) -> None:
+    """Convert a Caffe model."""
+    _convert("caffe", **locals())
+
+
+@app.command()
+def onnx(
+    model: Annotated[Path, typer.Argument(help="The .onnx file.", show_default=False)],
+    to: p.To = None,
+    output: p.Output = None,
+    opset: p.Opset = None,
+    target: p.Target = None,
+    precision: p.Precision = "fp32",
+    verify: p.Verify = True,
+    size: p.Size = None,
+    batch: p.Batch = None,
+    input_shapes: p.InputShapes = None,
+    outputs: p.Outputs = None,
+    names: p.Names = None,
+    mean: p.Mean = None,
+    scale: p.Scale = None,
+    channel_order: p.ChannelOrder = None,
+    letterbox: p.Letterbox = None,
+) -> None:
+    """Convert an ONNX model, and repair it where it has one possible meaning."""
+    _convert("onnx", **locals())
+
+
+@app.command()
 def run(
     artifact: Annotated[Path, typer.Argument(help="An .onnx or .so file.", show_default=False)],
     inputs: Annotated[list[Path], typer.Argument(help="Photos, .npy files or one .npz.", show_default=False)],
@@ -93,6 +141,7 @@ def run(
 def _convert(source_format: str, model: Path, output: Path | None, **options: Any) -> None:
     saving = {name: options.pop(name) for name in _SAVE_OPTIONS}
     options["outputs"] = ",".join(options["outputs"]) if options["outputs"] else None
+    options["input_shapes"] = dict(text.rpartition("=")[::2] for text in options.get("input_shapes") or ())
     with display.progress_bar() as progress:
         loaded = convchain.load(model, format=source_format, progress=progress, **options)
         for note in loaded.notes:

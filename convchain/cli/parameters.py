@@ -29,6 +29,9 @@ Verify = Annotated[bool, _option("Output", "Run the result against the reference
 
 Size = Annotated[str | None, _option("Network", "608x352 (width first), 608, or dynamic.")]
 Batch = Annotated[str | None, _option("Network", "A number, or dynamic.")]
+InputShapes = Annotated[
+    list[str] | None, _option("Network", "data=1x3x224x224. Repeat it for other inputs.", "--input-shape")
+]
 Outputs = Annotated[list[str] | None, _option("Network", "Cut the network at these layers, such as conv_9,conv_12.")]
 RandomWeights = Annotated[bool, _option("Network", "Use seeded weights instead of a file.", "--random-weights")]
 AllowExtraWeights = Annotated[

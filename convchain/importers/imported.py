@@ -30,3 +30,4 @@ class Imported:
     classes: int | None = None  # how many class names a detector needs
     # Outputs for a target that cannot express the default head, if the user chose no head.
     raw_outputs: Mapping[str, Node] = field(default_factory=dict)
+    well_formed: bool = False  # an ONNX file that needed no repair, so that onnxruntime can judge the import
