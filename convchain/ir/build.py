@@ -56,3 +56,18 @@ def extents(*dims: Dim) -> Node:
 
 def step(x: Node, threshold: float, above: float, otherwise: float) -> Node:
     return ops.Where()(ops.Greater()(x, threshold), constant(above, x.dtype), constant(otherwise, x.dtype))
+
+
+def cast(x: Node, dtype: str) -> Node:
+    return x if x.dtype == dtype else ops.Cast(dtype)(x)
+
+
+def ceil(x: Node) -> Node:
+    return 0 - ops.Floor()(0 - x)
+
+
+def round_to_even(x: Node) -> Node:
+    """To the nearest whole number, and from halfway to the even one."""
+    low = ops.Floor()(x)
+    rest, is_odd = x - low, low - ops.Floor()(low * 0.5) * 2
+    return low + ops.Where()(ops.Equal()(rest, 0.5), is_odd, step(rest, 0.5, 1, 0))

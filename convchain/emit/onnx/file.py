@@ -1,5 +1,6 @@
 """Assembles and saves the ONNX model."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from convchain.emit.onnx.writer import Writer, element_type, value_info
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node
 from convchain.ir.dims import is_static
+from convchain.ir.rewrites import decompose
 from convchain.metadata import ONNX_KEY, Metadata
 from convchain.version import VERSION
 
@@ -27,7 +29,10 @@ _PAGE = 4096
 
 def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None) -> None:
     """Write `path`, and for a model over 2 GB also `path` + ".data"."""
-    w = Writer(graph, _chosen_opset(graph, opset))
+    chosen = _chosen_opset(graph, opset)
+    if any(lowest_opset(node) > chosen for node in graph.nodes):
+        graph = decompose(graph, lambda node: lowest_opset(node) > chosen)
+    w = Writer(graph, chosen)
     tensors = spell_nodes(w, list(graph.outputs.values()), {node: name for name, node in graph.inputs.items()})
     renamed = _name_results(w, graph, tensors)
 
@@ -47,14 +52,10 @@ def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None
 
 
 def _chosen_opset(graph: Graph, opset: int | None) -> int:
-    demanding = max(graph.nodes, key=lambda node: lowest_opset(node.op))
-    needed = lowest_opset(demanding.op)
     if opset is None:
-        return max(DEFAULT_OPSET, needed)
+        return int(max(filter(math.isfinite, [DEFAULT_OPSET, *map(lowest_opset, graph.nodes)])))
     if not isinstance(opset, int) or opset < LOWEST_OPSET:
         raise ConvchainError(f"--opset must be {LOWEST_OPSET} or more, not {opset!r}.")
-    if opset < needed:
-        raise ConvchainError(f"{demanding.origin}: its {type(demanding.op).__name__} needs --opset {needed} or more.")
     if opset > _LOADED_BY_EVERY_ONNXRUNTIME and opset > (newest := _newest_opset()):
         raise ConvchainError(f"--opset {opset} is too new: the installed onnx and onnxruntime go up to {newest}.")
     return opset

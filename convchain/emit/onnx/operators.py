@@ -1,5 +1,6 @@
 """How each op is spelled in ONNX, at each opset."""
 
+import math
 from collections.abc import Mapping
 from functools import singledispatch
 from typing import Any
@@ -26,9 +27,28 @@ def spell_nodes(w: Writer, roots: list[Node], known: Mapping[Node, str]) -> dict
     return names
 
 
-def lowest_opset(op: Op) -> int:
-    """The first opset, from 11 on, that can express `op`."""
-    return 19 if isinstance(op, ops.AvgPool) and max(op.window.dilations) > 1 else 11
+def lowest_opset(node: Node) -> float:
+    """The first opset, from 11 on, with an operator for `node` that onnxruntime runs. Infinite if there is none."""
+    match node:
+        case Node(ops.AvgPool(window)) if max(window.dilations) > 1:
+            return 19
+        case Node(ops.GridSample(mode)):
+            return 16 if node.rank == 4 else 20 if node.rank == 5 and mode != "cubic" else math.inf
+        case Node(ops.Resize() as op, [x]):
+            runs = {"nearest": True, "linear": node.rank <= 5, "cubic": node.rank == 4}[op.mode]
+            return 11 if runs and _scales_give_size(op, x) else math.inf
+    return 11
+
+
+def _scales_give_size(op: ops.Resize, x: Node) -> bool:
+    """Consumers multiply in single or in double precision, and copy a map whose size stays."""
+    return not op.scales or (
+        op.size != x.shape[2:]
+        and all(
+            not isinstance(old, int) or int(old * scale) == int(np.float32(old * scale)) == new
+            for old, new, scale in zip(x.shape[2:], op.size, op.scales, strict=True)
+        )
+    )
 
 
 @singledispatch
@@ -182,17 +202,21 @@ def _depth_to_space(op: ops.DepthToSpace, node: Node, w: Writer, x: str) -> str:
 
 @spell.register
 def _upsample(op: ops.Upsample, node: Node, w: Writer, x: str) -> str:
-    roi = w.constant([], "float32") if w.opset < 13 else ""
-    scales = w.constant((1, 1, *op.factors), "float32")
-    return w.add(
-        "Resize",
-        x,
-        roi,
-        scales,
-        mode="nearest",
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    return _resize(ops.Resize(node.shape[2:], "nearest", "asymmetric", "floor", op.factors), node, w, x)
+
+
+@spell.register
+def _resize(op: ops.Resize, node: Node, w: Writer, x: str) -> str:
+    absent = w.constant([], "float32") if w.opset < 13 else ""
+    target = [w.constant((1, 1, *op.scales), "float32")] if op.scales else [absent, w.integers(node.shape)]
+    details: Any = {"nearest": {"nearest_mode": op.rounding}, "cubic": {"cubic_coeff_a": op.cubic_a}}.get(op.mode, {})
+    return w.add("Resize", x, absent, *target, mode=op.mode, coordinate_transformation_mode=op.coordinates, **details)
+
+
+@spell.register
+def _grid_sample(op: ops.GridSample, node: Node, w: Writer, x: str, grid: str) -> str:
+    mode = op.mode if w.opset >= 20 or op.mode == "nearest" else f"bi{op.mode}"
+    return w.add("GridSample", x, grid, mode=mode, padding_mode=op.padding, align_corners=int(op.align_corners))
 
 
 @spell.register

@@ -58,6 +58,7 @@ from convchain.ir.ops.pooling import (
     ReduceSum,
     Softmax,
 )
+from convchain.ir.ops.resampling import GridSample, Resampling, Resize
 from convchain.ir.ops.selection import Nms, TopK
 
 __all__ = [
@@ -87,6 +88,7 @@ __all__ = [
     "Gather",
     "GatherElements",
     "Greater",
+    "GridSample",
     "Input",
     "LeakyRelu",
     "Linear",
@@ -108,7 +110,9 @@ __all__ = [
     "ReduceMax",
     "ReduceMean",
     "ReduceSum",
+    "Resampling",
     "Reshape",
+    "Resize",
     "Sigmoid",
     "Slice",
     "Softmax",

@@ -5,7 +5,7 @@ from functools import singledispatch
 
 import numpy as np
 
-from convchain.ir import ops
+from convchain.ir import ops, sampling
 from convchain.ir.build import concat, narrow, reshape, transpose
 from convchain.ir.dims import volume
 from convchain.ir.graph import Graph, Node, Op, constant
@@ -26,6 +26,9 @@ def decompose(graph: Graph, lacks: Callable[[Node], bool]) -> Graph:
 @singledispatch
 def spelled_out(op: Op, *inputs: Node) -> Node:
     raise NotImplementedError(f"{type(op).__name__} has no decomposition")
+
+
+spelled_out.register(ops.Resampling, sampling.spelled_out)
 
 
 @spelled_out.register
@@ -54,6 +57,19 @@ def _lrn(op: ops.Lrn, x: Node) -> Node:
     squares = ops.Pad(((0, 0), *op.window.pads, (0, 0), (0, 0)))(x * x)
     first, *others = (narrow(squares, 1, shift, x.shape[1]) for shift in range(op.size))
     return x * ops.Pow()(sum(others, first) * (op.alpha / op.size) + op.bias, -op.beta)
+
+
+@spelled_out.register
+def _avg_pool(op: ops.AvgPool, x: Node) -> Node:
+    def window_sums(values: Node) -> Node:
+        ones = np.ones((1, 1, *op.window.kernel), x.dtype)
+        return ops.Conv(ones, np.zeros(1, x.dtype), op.window)(values)
+
+    size = x.shape[2:]
+    sums = reshape(window_sums(reshape(x, volume(x.shape[:2]), 1, *size)), *op.infer(x.type).shape)
+    if op.counts_padding or not op.window.is_padded:
+        return sums / op.window.taps
+    return sums / window_sums(ops.Expand((1, 1, *size))(constant(np.ones((1,) * x.rank), x.dtype)))
 
 
 @spelled_out.register

@@ -11,7 +11,17 @@ from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.ir.rewrites.simplify import simplify
 
 # Sums of many terms, powers and positions leave the range, or the exact integers, of float16.
-_ALWAYS_SINGLE = (ops.Input, ops.Constant, ops.Range, ops.Cast, ops.Nms, ops.Lrn, ops.ReduceSum, ops.Pow)
+_ALWAYS_SINGLE = (
+    ops.Input,
+    ops.Constant,
+    ops.Range,
+    ops.Cast,
+    ops.Nms,
+    ops.Lrn,
+    ops.ReduceSum,
+    ops.Pow,
+    ops.GridSample,
+)
 
 
 def half_precision(graph: Graph) -> Graph:

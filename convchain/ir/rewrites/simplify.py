@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.ir import ops
-from convchain.ir.dims import is_static, static, volume
+from convchain.ir.dims import exact_quotient, is_static, static, volume
 from convchain.ir.graph import Graph, Node, constant
 from convchain.ir.rewrites.driver import Uses, rewrite
 
 # A constant that grows past this many elements is cheaper to compute at run time than to store.
 _MAX_FOLDED_GROWTH = 1 << 22
+_REPEATING = ("asymmetric", "floor")
 
 
 def simplify(graph: Graph) -> Graph:
@@ -84,6 +85,20 @@ def merge_movements(node: Node, uses: Uses) -> Node | None:
     return None
 
 
+def resize_by_repeating(node: Node, uses: Uses) -> Node | None:
+    """Most exporters' nearest-neighbour enlargement is the plain Upsample, which every target has."""
+    match node:
+        case Node(ops.Resize(size, mode, coordinates, rounding, scales), [x]):
+            factors = [exact_quotient(new, old) for new, old in zip(size, x.shape[2:], strict=True)]
+            whole = tuple(factor for factor in factors if isinstance(factor, int))
+            if len(whole) < len(size) or scales not in (None, whole):
+                return None
+            centred = coordinates.endswith("half_pixel") and rounding.startswith("round")
+            if max(whole) == 1 or (mode == "nearest" and (centred or (coordinates, rounding) == _REPEATING)):
+                return ops.Upsample(whole)(x)
+    return None
+
+
 def merge_affines(node: Node, uses: Uses) -> Node | None:
     """Any chain of multiplications and additions by per-channel constants becomes one of each."""
     match node:
@@ -120,6 +135,7 @@ def fold_pad_into_conv(node: Node, uses: Uses) -> Node | None:
 RULES = (
     fold_constants,
     put_constant_last,
+    resize_by_repeating,
     drop_identity,
     merge_movements,
     fold_affine_into_linear,
