@@ -39,27 +39,27 @@ def detections(boxes: Node, scores: Node, rule: NmsRule) -> Node:
     (classes,) = static(scores.shape[2:])
     unused = rule.conf - 1
     pairs = flatten(ops.Where()(ops.Greater()(scores, rule.conf), scores, unused))
-    score, pair = _best(pairs, rule.candidates, unused)
+    score, pair = best(pairs, rule.candidates, unused)
 
     # Exact in float32 only below 2**24, so a first estimate of `pair // classes` is corrected in integers.
     estimate = _to_int(ops.Floor()(_to_float(pair) / classes))
     anchor = estimate + _to_int(ops.Floor()((_to_float(pair - estimate * classes) + 0.5) / classes))
     label = ops.Where()(ops.Greater()(score, rule.conf), _to_float(pair - anchor * classes), -1)
-    box = _pick_rows(boxes, anchor * _to_int(ops.Greater()(score, rule.conf)))
+    box = pick_rows(boxes, anchor * _to_int(ops.Greater()(score, rule.conf)))
 
     low, high = narrow(box, 2, 0, 2), narrow(box, 2, 2, 2)
     never_inside_out = concat([low, ops.Max()(low, high)], 2)
     survives = ops.Nms(classes, rule.iou, rule.distance_power)(never_inside_out, label)
 
-    final_score, slot = _best(ops.Where()(survives, score, unused), rule.max_det, unused)
+    final_score, slot = best(ops.Where()(survives, score, unused), rule.max_det, unused)
     found = ops.Greater()(final_score, rule.conf)
     columns = [reshape(column, *column.shape, 1) for column in (score, label)]
-    rows = _pick_rows(concat([box, *columns], 2), slot * _to_int(found))
+    rows = pick_rows(concat([box, *columns], 2), slot * _to_int(found))
     rows = ops.Where()(reshape(found, *found.shape, 1), rows, 0)
     return pad_axis(rows, 1, 0, rule.max_det - static(rows.shape[1:])[0])
 
 
-def _best(values: Node, count: int, filler: float) -> tuple[Node, Node]:
+def best(values: Node, count: int, filler: float) -> tuple[Node, Node]:
     """Up to `count` of the largest of [N, length] values, and their places. A filler's place is no index."""
     length = values.shape[1]
     if isinstance(length, int):
@@ -70,7 +70,7 @@ def _best(values: Node, count: int, filler: float) -> tuple[Node, Node]:
     return ops.GatherElements(1)(values, places), places
 
 
-def _pick_rows(table: Node, rows: Node) -> Node:
+def pick_rows(table: Node, rows: Node) -> Node:
     indices = ops.Expand((*rows.shape, table.shape[2]))(reshape(rows, *rows.shape, 1))
     return ops.GatherElements(1)(table, indices)
 

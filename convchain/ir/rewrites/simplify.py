@@ -7,6 +7,7 @@ import numpy as np
 from convchain.ir import ops
 from convchain.ir.dims import exact_quotient, is_static, static, volume
 from convchain.ir.graph import Graph, Node, constant
+from convchain.ir.rewrites import recognise
 from convchain.ir.rewrites.driver import Uses, rewrite
 
 # A constant that grows past this many elements is cheaper to compute at run time than to store.
@@ -15,7 +16,7 @@ _REPEATING = ("asymmetric", "floor")
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, RULES)
+    return rewrite(graph, (*RULES, *recognise.RULES))
 
 
 def constant_value(node: Node) -> np.ndarray | None:
