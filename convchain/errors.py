@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -8,6 +8,10 @@ from pathlib import Path
 
 class ConvchainError(Exception):
     """A refusal. The message names the place, the cause and what to do about it."""
+
+
+class MissingWeights(ConvchainError):
+    """The model needs weights, and none were given or found."""
 
 
 class CannotRunHere(ConvchainError):

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from convchain.errors import ConvchainError, did_you_mean, file_errors
+from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors
 from convchain.importers.files import read_names
 from convchain.importers.imported import Imported, Note
 from convchain.importers.random_weights import calibrated
@@ -19,7 +19,7 @@ from convchain.model import Model, StrPath
 from convchain.options import Options, checked_choice, flag
 from convchain.progress import Progress, silent
 
-_FORMATS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx"}
+SOURCE_FORMATS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx"}
 _WEIGHT_SUFFIXES = (".weights", ".caffemodel")
 
 
@@ -38,7 +38,34 @@ def load(
     """
     path, chosen = Path(path), Options.parse(weights=weights, **options)
     progress(f"Reading {path.name}", 0, 0)
-    imported: Imported = import_module(f"convchain.importers.{_format(path, format)}").read(path, chosen)
+    return _assembled(path, chosen, format, progress)
+
+
+def load_structure(path: Path, weights: StrPath | None, **options: Any) -> Model:
+    """Like `load`, but where there are no weights, values of the right shapes stand in."""
+    chosen = Options.parse(weights=weights, **options)
+    try:
+        return _assembled(path, chosen, None, silent, for_numbers=False)
+    except MissingWeights:
+        return _assembled(path, replace(chosen, random_weights=True), None, silent, for_numbers=False)
+
+
+def source_format(path: Path, given: str | None = None) -> str:
+    suffix = path.suffix.lower()
+    if suffix in _WEIGHT_SUFFIXES:
+        raise ConvchainError(f"{path} holds weights. Are the arguments swapped? The model's text file goes first.")
+    if given is None and suffix not in SOURCE_FORMATS:
+        raise ConvchainError(f"Cannot tell the format of {path}: it should end in {' or '.join(SOURCE_FORMATS)}.")
+    chosen = checked_choice("format", given or SOURCE_FORMATS[suffix], list(SOURCE_FORMATS.values()))
+    if SOURCE_FORMATS.get(suffix, chosen) != chosen:
+        raise ConvchainError(f"{path} is no {chosen} model, by its suffix. Use `convchain {SOURCE_FORMATS[suffix]}`.")
+    return chosen
+
+
+def _assembled(path: Path, chosen: Options, format: str | None, progress: Progress, for_numbers: bool = True) -> Model:
+    """Unless it is `for_numbers`, the slow steps that change no shape are left out."""
+    format = source_format(path, format)
+    imported: Imported = import_module(f"convchain.importers.{format}").read(path, chosen)
     outputs, metadata = dict(imported.graph.outputs), imported.metadata
     if chosen.outputs:
         outputs = _cut(imported, chosen.outputs)
@@ -49,7 +76,7 @@ def load(
     whole = Graph(imported.graph.inputs, {**outputs, **raw_outputs})
     check_sizes(metadata.default_sizes, whole.size_rules)
     whole = simplify(whole)
-    if chosen.random_weights:
+    if chosen.random_weights and for_numbers:
         progress("Scaling random weights", 0, 0)
         whole = calibrated(whole, metadata.default_sizes)
 
@@ -62,8 +89,10 @@ def load(
     metadata = replace(
         metadata,
         preprocessing=_preprocessing(metadata, chosen),
-        sources={file.name: _sha256(file) for file in files},
-        random_weights=chosen.random_weights,
+        sources={file.name: _sha256(file) for file in files if for_numbers},
+        source_format=format,
+        options=chosen.shaping(),
+        random_weights=chosen.random_weights or metadata.random_weights,
     )
     if names_file := chosen.names or next((p for p in [path.with_suffix(".names")] if p.exists()), None):
         classes = None if chosen.outputs else imported.classes or metadata.class_count
@@ -72,17 +101,6 @@ def load(
     raw = Model(*part(list(raw_outputs), replace(metadata, head="raw", nms=None)), files) if raw_outputs else None
     original = path if imported.well_formed and not (chosen.outputs or chosen.random_weights) else None
     return Model(graph, metadata, files, notes, raw, original)
-
-
-def _format(path: Path, given: str | None) -> str:
-    suffix = path.suffix.lower()
-    if suffix in _WEIGHT_SUFFIXES:
-        raise ConvchainError(f"{path} holds weights. Are the arguments swapped? The model's text file goes first.")
-    if given is None and suffix not in _FORMATS:
-        raise ConvchainError(f"Cannot tell the format of {path}: it should end in {' or '.join(_FORMATS)}.")
-    if given in _FORMATS.values() and _FORMATS.get(suffix, given) != given:
-        raise ConvchainError(f"{path} is no {given} model, by its suffix. Use `convchain {_FORMATS[suffix]}`.")
-    return checked_choice("format", given or _FORMATS[suffix], list(_FORMATS.values()))
 
 
 def _cut(imported: Imported, names: Sequence[str]) -> dict[str, Node]:

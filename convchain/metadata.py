@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from convchain.errors import ConvchainError
+from convchain.ir.cost import multiply_adds
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import Dim, parse_dim
 from convchain.ir.graph import Graph, SizeRules, TensorType
@@ -50,9 +51,11 @@ class Metadata:
     names: tuple[str, ...] = ()
     sources: Mapping[str, str] = field(default_factory=dict)  # file name to SHA-256
     random_weights: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # those given to `load` that shape the graph
     inputs: Mapping[str, TensorType] = field(default_factory=dict)
     outputs: Mapping[str, TensorType] = field(default_factory=dict)
     size_rules: SizeRules = field(default_factory=SizeRules)
+    multiply_adds: Dim = 0
 
     # Emitters add these.
     precision: str = "fp32"
@@ -69,7 +72,8 @@ class Metadata:
 
     def describing(self, graph: Graph) -> Metadata:
         inputs, outputs = ({name: x.type for name, x in nodes.items()} for nodes in (graph.inputs, graph.outputs))
-        return replace(self, inputs=inputs, outputs=outputs, size_rules=graph.size_rules)
+        work = sum(map(multiply_adds, graph.nodes))
+        return replace(self, inputs=inputs, outputs=outputs, size_rules=graph.size_rules, multiply_adds=work)
 
     def to_json(self) -> str:
         rules = self.size_rules
@@ -78,6 +82,7 @@ class Metadata:
             **asdict(self),
             "inputs": _types_to_json(self.inputs),
             "outputs": _types_to_json(self.outputs),
+            "multiply_adds": _dim_to_json(self.multiply_adds),
             "size_rules": {
                 "equal": [[_dim_to_json(a), _dim_to_json(b)] for a, b in rules.equal],
                 "positive": [_dim_to_json(dim) for dim in rules.positive],
@@ -95,7 +100,7 @@ class Metadata:
                     f"{FORMAT_VERSION}. Upgrade convchain."
                 )
             return cls(**{key: _READERS.get(key, _tuples)(value) for key, value in record.items()})
-        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, ArithmeticError, RecursionError) as error:
             raise ConvchainError(f"{artifact} has damaged metadata ({error}). Convert it again.") from error
 
 
@@ -124,6 +129,7 @@ def _tuples(value: Any) -> Any:
 _READERS: dict[str, Any] = {
     "preprocessing": lambda record: record and Preprocessing(**{k: _tuples(v) for k, v in record.items()}),
     "nms": lambda record: record and NmsRule(**record),
+    "multiply_adds": lambda value: parse_dim(str(value)),
     "inputs": _types,
     "outputs": _types,
     "size_rules": lambda record: SizeRules(tuple(map(_dims, record["equal"])), _dims(record["positive"])),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -21,7 +22,7 @@ from convchain.metadata import Metadata
 from convchain.options import SUFFIXES, Options, checked_choice, flag
 from convchain.progress import Progress, silent
 from convchain.staging import is_among, staged
-from convchain.verify import TOLERANCES, Verification
+from convchain.verify import TOLERANCES, Mismatch, Run, Sample, Verification, seeded_samples
 from convchain.verify import verify as verify_artifact
 
 StrPath = str | PathLike
@@ -29,9 +30,13 @@ StrPath = str | PathLike
 
 @dataclass(frozen=True)
 class Conversion:
-    path: Path
+    files: Sequence[Path]  # all that were written, the named one first
     metadata: Metadata
     verification: Verification
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
 
 
 @dataclass(frozen=True, repr=False)
@@ -130,25 +135,48 @@ class Model:
             if verify:
                 progress("Verifying", 0, 0)
                 verification = model._verify(temporary, to, metadata)
-        return Conversion(path, metadata, verification)
+            written = sorted(temporary.parent.iterdir(), key=lambda file: file != temporary)
+        return Conversion([path.with_name(file.name) for file in written], metadata, verification)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in types.items()) for types in (self.inputs, self.outputs))
         return f"<Model {self.files[0].name}: {inputs} -> {outputs}>"
 
     def _verify(self, artifact: Path, to: str, metadata: Metadata) -> Verification:
-        from convchain.runtime import Runner
-
-        if to == "relay":
-            return Verification(not_run="the installed TVM has no Relay")
-        if to == "caffe":
-            imported = import_module("convchain.importers.caffe").read(artifact, Options())
-            return verify_artifact(self.graph, metadata, lambda inputs: reference.run(imported.graph, inputs))
         try:
-            runner = Runner(artifact)
+            run = _read_back(artifact, to, metadata)
         except CannotRunHere as error:
             return Verification(not_run=error.reason)
-        return verify_artifact(self.graph, metadata, runner.run)
+        samples = seeded_samples(self.graph, metadata)
+        try:
+            verification = verify_artifact(self.graph, metadata, run, samples)
+        except Mismatch as mismatch:
+            remedy = "Use --precision fp32" if metadata.precision == "fp16" else "Please report this model"
+            raise ConvchainError(
+                f"{mismatch} Nothing was written. {remedy}, or pass --no-verify to keep the file."
+            ) from mismatch
+        del run  # so that one engine holds the weights at a time
+        if self.original:
+            self._verify_import(self.original, samples)
+        return verification
+
+    def _verify_import(self, original: Path, samples: list[Sample]) -> None:
+        """The reference and the artifact share the import, so only the source itself can show a fault in that."""
+        from convchain.runtime import Runner
+
+        def run(inputs: Arrays) -> Arrays:
+            return dict(zip(self.outputs, runner.run(inputs).values(), strict=True))
+
+        try:
+            runner = Runner(original)
+            verify_artifact(self.graph, self.metadata, run, samples)
+        except Mismatch as mismatch:
+            raise ConvchainError(
+                f"Verification failed: onnxruntime reads {original} differently: {mismatch.finding}. "
+                "Nothing was written. Please report this model, or pass --no-verify to keep the file."
+            ) from mismatch
+        except ConvchainError:
+            pass  # onnxruntime lacks old opsets, and takes only the declared sizes
 
     def _destination(self, path: StrPath | None, to: str | None) -> tuple[str, Path]:
         formats = {suffixes[0]: name for name, suffixes in SUFFIXES.items()}
@@ -162,6 +190,17 @@ class Model:
         if implied != to:
             raise ConvchainError(f"The output for --to {to} must end in {SUFFIXES[to][0]}, and {path} does not.")
         return to, Path(path)
+
+
+def _read_back(artifact: Path, to: str, metadata: Metadata) -> Run:
+    """A way to run what was written, which shares nothing with the graph that it was written from."""
+    from convchain.runtime import Runner
+
+    if to == "relay":
+        raise CannotRunHere(artifact, "the installed TVM has no Relay")
+    if to == "caffe":
+        return partial(reference.run, import_module("convchain.importers.caffe").read(artifact, Options()).graph)
+    return Runner(artifact).run
 
 
 def _check_is_plain(graph: Graph, precision: str, to: str) -> None:

@@ -23,6 +23,11 @@ SUFFIXES = {
 }
 MAX_DETECTIONS = 100_000
 
+_SHAPING = (
+    *("random_weights", "allow_extra_weights", "dialect", "outputs"),
+    *("head", "conf", "iou", "max_det", "size", "batch", "input_shapes"),
+)
+
 Dynamic = Literal["dynamic"]
 
 
@@ -66,6 +71,10 @@ class Options:
     def applied_to(self, record: Any, *names: str) -> Any:
         """The dataclass `record`, with those of the named options that the user gave."""
         return replace(record, **{name: value for name in names if (value := getattr(self, name)) is not None})
+
+    def shaping(self) -> dict[str, Any]:
+        """The given options that change the graph, as keywords that JSON can hold."""
+        return {name: value for name in _SHAPING if (value := getattr(self, name)) != getattr(Options(), name)}
 
     def refuse(self, *names: str, because: str) -> None:
         """For options that the model at hand has no use for."""

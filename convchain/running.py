@@ -1,8 +1,10 @@
-"""`convchain run`: an artifact over files of arrays or photos, with the results in a file."""
+"""`convchain run`: an artifact over files of arrays or photos, with the results in a file or a folder."""
 
 import json
-import zipfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,83 +12,130 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from convchain.arrays import ARRAY_SUFFIXES, read_inputs, write_arrays
 from convchain.errors import ConvchainError, file_errors
 from convchain.ir.signature import Arrays
 from convchain.options import Options
 from convchain.progress import Progress, silent
 from convchain.runtime import Prediction, Runner
 from convchain.runtime.drawing import annotated
-from convchain.runtime.photos import open_photo
+from convchain.runtime.photos import PHOTO_SUFFIXES, opened_photo, read_photo
 from convchain.runtime.results import is_classifier
 from convchain.staging import staged
 
 Findings = dict[Path, Sequence[Prediction]]
 
-_ARRAY_SUFFIXES = (".npy", ".npz")
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+_FOLDER = ""  # in place of a suffix
 
 
 def run_files(
-    runner: Runner, files: Sequence[Path], output: Path | None, progress: Progress = silent, **options: Any
+    runner: Runner, paths: Sequence[Path], output: Path | None, progress: Progress = silent, **options: Any
 ) -> Arrays | Findings:
-    """Findings for photos given to a detector or classifier; otherwise, or for an .npz output, the arrays."""
+    """Findings for photos given to a detector or classifier; otherwise, or for an .npz output, the arrays.
+
+    A folder among `paths` stands for the photos in it. An `output` without a suffix is a folder for pictures.
+    """
     options = {name: value for name, value in options.items() if value is not None}
-    suffix = output.suffix.lower() if output else None
-    if suffix not in (None, ".npz", ".json", *_PICTURE_SUFFIXES):
-        raise ConvchainError(f"The output must end in .npz, .json, .png or .jpg, and {output} does not.")
+    files = [file for path in paths for file in _photos_in(path)]
+    kind = None if output is None else _FOLDER if output.is_dir() else output.suffix.lower()
+    if kind not in (None, _FOLDER, ".npz", ".json", *_PICTURE_SUFFIXES):
+        raise ConvchainError(f"The output must be a folder or end in .npz, .json, .png or .jpg, and {output} does not.")
     gives_findings = runner.metadata.head not in (None, "raw") or is_classifier(runner.metadata)
-    from_arrays = any(file.suffix.lower() in _ARRAY_SUFFIXES for file in files)
-    wants_arrays = from_arrays or suffix == ".npz" or not gives_findings
-    if wants_arrays and suffix not in (None, ".npz"):
+    from_arrays = any(file.suffix.lower() in ARRAY_SUFFIXES for file in files)
+    wants_arrays = from_arrays or kind == ".npz" or not gives_findings
+    if wants_arrays and kind not in (None, ".npz"):
         cause = "The inputs are arrays" if from_arrays else f"{runner.path} gives neither boxes nor classes"
         raise ConvchainError(f"{cause}, so the output must be an .npz file.")
-    if len(files) > 1 and not from_arrays and (wants_arrays or suffix in _PICTURE_SUFFIXES):
-        raise ConvchainError("Arrays or a picture are written for one photo at a time. For several, write .json.")
+    if len(files) > 1 and not from_arrays and (wants_arrays or kind in _PICTURE_SUFFIXES):
+        raise ConvchainError("Arrays or a picture are written for one photo. For several, give -o a .json or a folder.")
     if wants_arrays or is_classifier(runner.metadata):
         Options.parse(**options).refuse("conf", "iou", "max_det", because="no detections are made")
     if from_arrays:
         Options.parse(**options).refuse("size", "letterbox", because="the inputs are arrays")
+    if not wants_arrays:
+        return _run_photos(runner, files, output, kind, progress, options)
 
-    result: Any
-    if wants_arrays:
-        result = runner.run(_read_arrays(runner, files)) if from_arrays else runner.run_photo(files[0], **options)
-    else:
-        find, result = runner.classify if is_classifier(runner.metadata) else runner.detect, {}
-        for done, file in enumerate(files):
-            progress("Running", done, len(files))
-            result[file] = find(file, **options)
+    arrays = (
+        runner.run(read_inputs(list(runner.inputs), files)) if from_arrays else runner.run_photo(files[0], **options)
+    )
     if output:
         with staged(output, [runner.path, *files]) as temporary:
-            _write(temporary, result)
-    return result
-
-
-def _read_arrays(runner: Runner, files: Sequence[Path]) -> Arrays:
-    """One .npz with the inputs by name, or an .npy for each input, in order."""
-    suffixes = [file.suffix.lower() for file in files]
-    if suffixes not in ([".npz"], [".npy"] * len(runner.inputs)):
-        raise ConvchainError(f"Give one .npz file, or an .npy file for each of {list(runner.inputs)}, or photos.")
-    arrays: Arrays = {}
-    for name, file in zip(runner.inputs, files, strict=False):
-        try:
-            with file_errors("read", file), file.open("rb") as stream:
-                stored = np.load(stream, allow_pickle=False)
-                arrays.update({name: stored} if isinstance(stored, np.ndarray) else stored)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise ConvchainError(f"{file} does not hold plain NumPy arrays. Write it with numpy.save.") from error
+            write_arrays(temporary, arrays)
     return arrays
 
 
-def _write(path: Path, result: Any) -> None:
-    suffix = path.suffix.lower()
-    if suffix == ".npz":  # numpy.savez would take an output named "file" for its own argument
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in result.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-    elif suffix == ".json":
-        record = {str(file): [asdict(item) for item in found] for file, found in result.items()}
-        path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    else:
-        ((file, found),) = result.items()
-        annotated(open_photo(file), found).save(path, Image.registered_extensions()[suffix])
+def _run_photos(
+    runner: Runner, files: list[Path], output: Path | None, kind: str | None, progress: Progress, options: dict
+) -> Findings:
+    for file in files:  # a stray file should not end a long run late
+        with opened_photo(file):
+            pass
+    find = runner.classify if is_classifier(runner.metadata) else runner.detect
+    findings: Findings = {}
+    with ExitStack() as stack:
+        pictures = {}
+        if output and kind == _FOLDER:
+            pictures = _picture_names(files)
+            stack.enter_context(_folder(output))
+            output = output / pictures[files[0]]
+        elif output and kind in _PICTURE_SUFFIXES:
+            pictures = {files[0]: output.name}
+        temporary = output and stack.enter_context(staged(output, [runner.path, *files]))
+        for done, (file, pixels) in enumerate(zip(files, _read_ahead(files), strict=True)):
+            progress("Running", done, len(files))
+            findings[file] = find(pixels, **options)
+            if temporary and pictures:
+                _save(annotated(pixels, findings[file]), temporary.with_name(pictures[file]))
+        if temporary and kind == ".json":
+            record = {str(file): [asdict(item) for item in found] for file, found in findings.items()}
+            temporary.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    return findings
+
+
+def _photos_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    with file_errors("read", path):
+        found = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in PHOTO_SUFFIXES and file.is_file())
+    if not found:
+        raise ConvchainError(f"{path} holds no photos: no file directly in it ends in {', '.join(PHOTO_SUFFIXES)}.")
+    return found
+
+
+def _read_ahead(files: list[Path]) -> Iterator[np.ndarray]:
+    """Each photo's pixels. The next is decoded while the network runs."""
+    with ThreadPoolExecutor(1) as pool:
+        current = pool.submit(read_photo, files[0])
+        for file in files[1:]:
+            following = pool.submit(read_photo, file)
+            yield current.result()
+            current = following
+        yield current.result()
+
+
+def _picture_names(files: list[Path]) -> dict[Path, str]:
+    names = {file: file.name + ".png" * (file.suffix.lower() not in _PICTURE_SUFFIXES) for file in files}
+    ((name, count),) = Counter(names.values()).most_common(1)
+    if count > 1:
+        raise ConvchainError(f"{count} photos would be written as {name}. Run their folders one at a time.")
+    return names
+
+
+@contextmanager
+def _folder(path: Path) -> Iterator[None]:
+    """Make the folder if need be, and in that case remove it again on a failure."""
+    is_new = not path.exists()
+    with file_errors("make the folder", path):
+        path.mkdir(exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        if is_new:
+            path.rmdir()
+        raise
+
+
+def _save(picture: Image.Image, path: Path) -> None:
+    # Pillow's own settings blur the labels in a JPEG, and compress a PNG for longer than the network runs.
+    picture.save(path, quality=92, compress_level=1)

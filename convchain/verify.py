@@ -1,22 +1,29 @@
 """Checks that an artifact computes what the NumPy reference computes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from convchain.comparison import holds_ssd_rows, output_errors
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.samples import sample_inputs
-from convchain.ir.signature import Arrays
+from convchain.ir.signature import Arrays, nearest_allowed
 from convchain.metadata import Metadata
 
 # The largest error allowed, as a share of the output's scale.
 TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
-# Runtimes approximate sigmoid and tanh to about 1e-7, so no output is judged on a finer scale than this.
-_SMALLEST_SCALE = 1e-3
 # Trained detectors find nothing in mild noise. Harsher noise makes them see things.
 _CONTRASTS = (1, 4, 16, 64)
+
+Run = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: Arrays
+    expected: Arrays
 
 
 @dataclass(frozen=True)
@@ -34,42 +41,77 @@ class Verification:
         return f"Verified against the reference. Largest error: {errors} (limit {self.tolerance:.0e}){ties}."
 
 
-def verify(graph: Graph, metadata: Metadata, run: Callable[[Arrays], Arrays]) -> Verification:
-    """Raises ConvchainError if `run` disagrees with `graph` on a seeded input."""
+class Mismatch(ConvchainError):
+    """The artifact gives other numbers. `finding` describes the first of the `outputs` that differ on `inputs`."""
+
+    def __init__(self, finding: str, outputs: Sequence[str], inputs: Arrays) -> None:
+        super().__init__(f"Verification failed: {finding}.")
+        self.finding, self.outputs, self.inputs = finding, outputs, inputs
+
+
+def verify(graph: Graph, metadata: Metadata, run: Run, samples: Sequence[Sample] = ()) -> Verification:
+    """Raises Mismatch if `run` disagrees with `graph` on the samples, which by default are seeded."""
+    results = [_judge(graph, metadata, run, sample) for sample in samples or seeded_samples(graph, metadata)]
+    done = [result for result in results if not result.not_run]
+    if not done:
+        return results[0]
+    errors = {name: max(result.errors[name] for result in done) for name in graph.outputs}
+    return Verification(errors, done[0].tolerance, sum(result.ties for result in done))
+
+
+def seeded_samples(graph: Graph, metadata: Metadata) -> list[Sample]:
+    """One at the model's own size. A dynamic graph gets a second, which shows a size that was baked in."""
+    sizes = {name: metadata.default_sizes[name] for name in graph.symbols}
+    # Smaller, to be quick, and by a different share for each symbol, so that swapped ones show.
+    other = {name: size * 2 // (3 + index) or 2 for index, (name, size) in enumerate(sizes.items())}
+    other = nearest_allowed(other, graph.size_rules) or sizes
+    return [_telling_sample(graph, metadata, chosen) for chosen in ([sizes] if other == sizes else [sizes, other])]
+
+
+def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verification:
     tolerance = TOLERANCES[metadata.precision]
-    inputs, expected = _telling_sample(graph, metadata)
-    errors = _errors(run(inputs), expected, metadata, inputs)
-    wrong = {name: np.count_nonzero(error > tolerance) for name, error in errors.items()}
+    errors = _errors(run(sample.inputs), sample, metadata)
+    wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
     unstable = dict.fromkeys(wrong, 0)
     if any(wrong.values()) and any(node.op.discontinuous for node in graph.nodes):
         for sign in (1, -1):
-            shaken = reference.run(graph, inputs, _shake(sign * tolerance / 10))
-            for name, error in _errors(shaken, expected, metadata, inputs).items():
+            shaken = reference.run(graph, sample.inputs, _shake(sign * tolerance / 10))
+            for name, error in _errors(shaken, sample, metadata).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
-    for name, error in errors.items():
-        if wrong[name] > unstable[name]:
-            remedy = "Use --precision fp32" if metadata.precision == "fp16" else "Please report this model"
-            raise ConvchainError(
-                f"Verification failed: output {name!r} is off by {error.max():.1e} of its scale "
-                f"(limit {tolerance:.0e}), so nothing was written. {remedy}, or pass --no-verify to keep the file."
-            )
-    if any(wrong[name] and 2 * unstable[name] > error.size for name, error in errors.items()):
+    if failed := [name for name, error in errors.items() if wrong[name] > unstable[name] or np.isinf(error).any()]:
+        worst = errors[failed[0]].max()
+        fault = f"is off by {worst:.1e} of its scale (limit {tolerance:.0e})"
+        if np.isinf(worst):
+            fault = "differs from the reference in where it is NaN"
+        raise Mismatch(f"output {failed[0]!r} {fault}", failed, sample.inputs)
+    if any(2 * wrong[name] > error.size for name, error in errors.items()):
         return Verification(not_run="the network has steps, and rounding alone changes most of its output")
-    if not _is_telling(expected, metadata):
-        return Verification(not_run="the network gives nothing to compare on seeded inputs")
+    if not _is_telling(sample.expected, metadata):
+        return Verification(not_run="the network gives nothing to compare on these inputs")
     largest = {name: float(error.max(where=error <= tolerance, initial=0)) for name, error in errors.items()}
-    return Verification(largest, tolerance, ties=int(sum(wrong.values())))
+    return Verification(largest, tolerance, ties=sum(wrong.values()))
 
 
-def _telling_sample(graph: Graph, metadata: Metadata) -> tuple[Arrays, Arrays]:
-    sample = sample_inputs(graph, metadata.default_sizes)
+def _errors(outputs: Arrays, sample: Sample, metadata: Metadata) -> Arrays:
+    errors = {}
+    for name, want in sample.expected.items():
+        got = outputs.get(name)
+        if got is None or (got.shape, got.dtype) != (want.shape, want.dtype):
+            found = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
+            raise Mismatch(f"output {name!r} is {found}, not {want.dtype}{list(want.shape)}", [name], sample.inputs)
+        errors[name] = output_errors(name, got, want, metadata.head, sample.inputs)
+    return errors
+
+
+def _telling_sample(graph: Graph, metadata: Metadata, sizes: Mapping[str, int]) -> Sample:
+    noise = sample_inputs(graph, sizes)
     for contrast in _CONTRASTS:
-        inputs = {name: _as_photo(x, contrast, metadata) for name, x in sample.items()}
+        inputs = {name: _as_photo(x, contrast, metadata) for name, x in noise.items()}
         expected = reference.run(graph, inputs)
         if _is_telling(expected, metadata):
             break
-    return inputs, expected
+    return Sample(inputs, expected)
 
 
 def _as_photo(x: np.ndarray, contrast: float, metadata: Metadata) -> np.ndarray:
@@ -82,9 +124,9 @@ def _as_photo(x: np.ndarray, contrast: float, metadata: Metadata) -> np.ndarray:
 
 
 def _is_telling(outputs: Arrays, metadata: Metadata) -> bool:
-    blank = -1 if metadata.head == "ssd" else 0
-    values = [y[..., 1:] if metadata.head == "ssd" else y for y in outputs.values()]
-    return any((np.isfinite(y) & (y != blank)).any() for y in values)
+    """Whether the outputs hold more than zeros, NaN and filler rows."""
+    values = [y[..., 2] > 0 if holds_ssd_rows(y, metadata.head) else y for y in outputs.values()]
+    return any((np.isfinite(y) & (y != 0)).any() for y in values)
 
 
 def _shake(strength: float) -> reference.Observer:
@@ -94,59 +136,9 @@ def _shake(strength: float) -> reference.Observer:
     def observe(node: Node, value: np.ndarray) -> np.ndarray:
         if not isinstance(node.op, ops.Linear | ops.MatMul | ops.Exp | ops.Sigmoid | ops.Softmax):
             return value
-        noise = rng.uniform(-1, 1, value.shape) * strength * np.abs(value).mean()
-        return (value + noise).astype(value.dtype)
+        typical = np.abs(value).mean()
+        # Results of exp span many magnitudes, and each is rounded on its own scale.
+        scale = typical if isinstance(node.op, ops.Linear | ops.MatMul) else value
+        return (value + rng.uniform(-1, 1, value.shape) * strength * scale).astype(value.dtype)
 
     return observe
-
-
-def _errors(got: Arrays, expected: Arrays, metadata: Metadata, inputs: Arrays) -> Arrays:
-    """Each value's error, as a share of the scale that suits it."""
-    side = max(next(iter(inputs.values())).shape[2:], default=1) if inputs else 1
-    errors = {}
-    for name, want in expected.items():
-        if (got[name].shape, got[name].dtype) != (want.shape, want.dtype):
-            raise ConvchainError(
-                f"Verification failed: output {name!r} is {got[name].dtype}{list(got[name].shape)}, "
-                f"not {want.dtype}{list(want.shape)}. Please report this model."
-            )
-        have, want = got[name].astype("f8"), want.astype("f8")
-        if metadata.head == "nms":
-            units = np.array([side] * 4 + [1, 1])
-            errors[name] = np.concatenate([_rows(*pair) for pair in zip(have / units, want / units, strict=True)])
-        elif metadata.head == "ssd":
-            errors[name] = _rows(have[0, 0], want[0, 0])
-        elif metadata.head == "packed":
-            boxes = _each(have[:, :4] / side, want[:, :4] / side)
-            errors[name] = np.concatenate([boxes, _overall(have[:, 4:], want[:, 4:])], axis=1)
-        else:
-            errors[name] = (_each if (metadata.head, name) == ("boxes", "boxes") else _overall)(have, want)
-    return errors
-
-
-def _difference(got: np.ndarray, want: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
-    """Infinite where only one of the two is finite."""
-    with np.errstate(invalid="ignore"):
-        error = np.abs(got - want) / scale
-    return np.where(
-        np.isfinite(got) & np.isfinite(want), error, np.where(np.isfinite(got) | np.isfinite(want), np.inf, 0)
-    )
-
-
-def _overall(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    return _difference(got, want, np.abs(want).max(where=np.isfinite(want), initial=_SMALLEST_SCALE))
-
-
-def _each(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    """For boxes, where one huge value must not hide errors in the others."""
-    return _difference(got, want, 1 + np.abs(want))
-
-
-def _rows(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    """For detections, where near ties may come in any order: each row's error against its closest match."""
-
-    def unmatched(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        others = np.unique(others, axis=0)
-        return np.array([_each(others, row).max(axis=1).min() for row in rows])
-
-    return np.concatenate([unmatched(want, got), unmatched(got, want)])

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from convchain.errors import ConvchainError, file_errors
+from convchain.errors import ConvchainError, MissingWeights, file_errors
 from convchain.options import Options
 
 MAX_TEXT_BYTES = 64 << 20
@@ -35,11 +35,11 @@ def checked_size(path: Path, limit: int) -> int:
     return size
 
 
-def read_text(path: Path, kind: str) -> str:
-    """The text, with LF line ends. Bytes that are not UTF-8, as in old comments, become U+FFFD."""
+def read_text(path: Path, kind: str, errors: str = "replace") -> str:
+    """The text, with LF line ends. Bytes that are not UTF-8, as in old comments, are left to `errors`."""
     checked_size(path, MAX_TEXT_BYTES)
     with file_errors("read", path):
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        text = path.read_text(encoding="utf-8-sig", errors=errors)
     if "\0" in text:
         raise ConvchainError(
             f"{path} is binary or UTF-16, but a {kind} is UTF-8 text. "
@@ -57,8 +57,8 @@ def find_weights(model: Path, suffix: str, options: Options) -> Path | None:
     return options.weights or (beside if beside.exists() else None)
 
 
-def missing_weights(model: Path, suffix: str) -> ConvchainError:
-    return ConvchainError(
+def missing_weights(model: Path, suffix: str) -> MissingWeights:
+    return MissingWeights(
         f"{model} needs weights, and there is no {model.with_suffix(suffix).name} beside it. "
         "Give the weights file after the model, or try the network out with --random-weights."
     )

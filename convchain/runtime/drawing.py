@@ -3,6 +3,7 @@
 import colorsys
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from convchain.runtime.results import Detection, Prediction
@@ -10,9 +11,9 @@ from convchain.runtime.results import Detection, Prediction
 _GOLDEN_RATIO = 0.618034  # stepping hues by it keeps neighbouring classes apart
 
 
-def annotated(photo: Image.Image, results: Sequence[Prediction]) -> Image.Image:
+def annotated(pixels: np.ndarray, results: Sequence[Prediction]) -> Image.Image:
     """A copy of the photo with a labelled box for each detection, or a list of the predictions."""
-    picture = photo.copy()
+    picture = Image.fromarray(pixels)
     canvas = ImageDraw.Draw(picture)
     stroke = max(2, min(picture.size) // 250)
     font = ImageFont.load_default(size=7 * stroke)

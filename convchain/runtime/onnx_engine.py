@@ -1,6 +1,7 @@
 """Runs an ONNX file in onnxruntime."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnxruntime
 from convchain.errors import ConvchainError
 from convchain.ir import TensorType
 from convchain.ir.dims import symbol
+from convchain.ir.signature import Arrays
 from convchain.metadata import ONNX_KEY, Metadata
 
 _FATAL_ONLY = 4  # errors come back as exceptions
@@ -20,11 +22,8 @@ class OnnxEngine:
         self._path = path
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.log_severity_level = _FATAL_ONLY
-        try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # its errors share no narrower base class
-            raise ConvchainError(f"onnxruntime cannot load {path}: {error}") from error
+        with _refusing("load", path):
+            self._session = _session(path, options)
         stored = self._session.get_modelmeta().custom_metadata_map.get(ONNX_KEY)
         inputs, outputs = _types(self._session.get_inputs()), _types(self._session.get_outputs())
         self.metadata = (
@@ -32,16 +31,45 @@ class OnnxEngine:
         )
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        try:
+        with _refusing("run", self._path):
             return self._session.run(list(self.metadata.outputs), dict(zip(self.metadata.inputs, arrays, strict=True)))
-        except Exception as error:
-            raise ConvchainError(f"onnxruntime cannot run {self._path}: {error}") from error
+
+
+def all_tensors(path: Path, inputs: Arrays) -> Arrays:
+    """Every tensor that the file's main graph computes, by name."""
+    import onnx
+
+    model = onnx.load(path, load_external_data=False)
+    names = [name for node in model.graph.node for name in node.output if name]
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.resolve().parent))
+    with _refusing("run", path):
+        values = _session(model.SerializeToString(), options).run(names, inputs)
+    return {name: value for name, value in zip(names, values, strict=True) if isinstance(value, np.ndarray)}
+
+
+def _session(model: Path | bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    options.log_severity_level = _FATAL_ONLY
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+@contextmanager
+def _refusing(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its errors share no narrower base class
+        raise ConvchainError(f"onnxruntime cannot {action} {path}: {error}") from error
 
 
 def _types(values: list[onnxruntime.NodeArg]) -> dict[str, TensorType]:
     """The signature of a file that convchain did not write."""
     types = {}
     for index, value in enumerate(values):
+        if not value.type.startswith("tensor("):
+            raise ConvchainError(f"{value.name!r} is a {value.type}, but convchain runs only models of tensors.")
         element = value.type.removeprefix("tensor(").removesuffix(")")
         shape = (dim if isinstance(dim, int) else symbol(f"any_{index}_{axis}") for axis, dim in enumerate(value.shape))
         types[value.name] = TensorType(tuple(shape), _DTYPES.get(element, element))

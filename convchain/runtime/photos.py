@@ -1,18 +1,28 @@
 """From a photo to a network's input, and from the network's coordinates back to the photo's."""
 
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from convchain.errors import ConvchainError, file_errors
 from convchain.metadata import Preprocessing
 
 Photo = str | PathLike | Image.Image | np.ndarray
 
+# Named, because Pillow hands some other formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+
 _LETTERBOX_GREY = 127.5
+# Rows are resized in bands of about this many values. Temporaries then stay in the cache, which is 5 times faster.
+_BAND_VALUES = 30_000
 
 
 @dataclass(frozen=True)
@@ -30,55 +40,72 @@ class Placement:
         return (corners - origin) / size
 
 
-def open_photo(photo: Photo) -> Image.Image:
-    """The photo upright, in 8-bit RGB. An array must be uint8: [H, W], or [H, W, 3] in RGB order."""
-    if isinstance(photo, np.ndarray):
-        if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (3,), (4,)) or not photo.size:
-            raise ConvchainError(f"A photo must be uint8 of [H, W, 3], not {photo.dtype} of {list(photo.shape)}.")
-        return _upright_rgb(Image.fromarray(photo))
+def read_photo(photo: Photo) -> np.ndarray:
+    """The photo upright, as uint8 of [H, W, 3] in RGB order. An array may also be grey or RGBA."""
     if isinstance(photo, Image.Image):
         return _upright_rgb(photo)
-    try:
-        with file_errors("read the photo", Path(photo)), Image.open(photo) as image:
-            image.load()
+    if not isinstance(photo, np.ndarray):
+        with opened_photo(photo) as image:
             return _upright_rgb(image)
-    except (Image.DecompressionBombError, SyntaxError, ValueError) as error:
-        raise ConvchainError(f"Cannot read the photo {photo}: {error}") from error
+    if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (1,), (3,), (4,)) or not photo.size:
+        raise ConvchainError(f"A photo must be uint8 of [H, W, 3], not {photo.dtype} of {list(photo.shape)}.")
+    return np.broadcast_to(np.atleast_3d(photo)[..., :3], (*photo.shape[:2], 3))
 
 
-def prepare(image: Image.Image, shape: tuple[int, ...], how: Preprocessing) -> tuple[np.ndarray, Placement]:
-    """The input of `shape`, [C, H, W], for `image`."""
+@contextmanager
+def opened_photo(path: str | PathLike) -> Iterator[Image.Image]:
+    """The file with only its header read. A fault in it, now or in the block, becomes a refusal."""
+    if not isinstance(path, str | PathLike):
+        raise ConvchainError(f"A photo is a path, a Pillow image or an array, not {type(path).__name__}.")
+    with file_errors("read the photo", Path(path)):
+        try:
+            with Image.open(Path(path), formats=_FORMATS) as image:
+                yield image
+        except UnidentifiedImageError as error:
+            raise ConvchainError(f"{path} is not a photo in any of these formats: {', '.join(_FORMATS)}.") from error
+        except (Image.DecompressionBombError, SyntaxError, ValueError, struct.error) as error:
+            raise ConvchainError(f"Cannot read the photo {path}: {error}") from error
+
+
+def prepare(pixels: np.ndarray, shape: tuple[int, ...], how: Preprocessing) -> tuple[np.ndarray, Placement]:
+    """The input of `shape`, [C, H, W], for what `read_photo` gave."""
     channels, height, width = shape
     if channels not in (1, 3):
         raise ConvchainError(f"The model takes {channels} channels, which no photo has. Give it arrays.")
-    pixels = np.asarray(image.convert("L"))[..., None] if channels == 1 else np.asarray(image)
-    new_width, new_height = _fitted_size(image.size, (width, height), how.fit)
-    top, rows = _visible(new_height, height)
-    left, columns = _visible(new_width, width)
+    reverse = how.channel_order == "bgr"
+    if channels == 1:
+        pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+    elif pixels.strides[2] < 0:  # OpenCV's frame[..., ::-1], which would be slow to copy
+        pixels, reverse = pixels[..., ::-1], not reverse
+    new_width, new_height = _fitted_size(pixels.shape[1::-1], (width, height), how.fit)
+    rows = _taps(len(pixels), new_height, height, how.sampling, are_rows=True)
+    columns = _taps(pixels.shape[1], new_width, width, how.sampling, are_rows=False)
 
-    planes = _resample(pixels, 0, new_height, rows, how.sampling).transpose(2, 0, 1)
-    planes = _resample(planes[::-1] if how.channel_order == "bgr" else planes, 2, new_width, columns, how.sampling)
-    if planes.shape != shape:
-        canvas = np.full(shape, _LETTERBOX_GREY, "f4")
-        canvas[:, top : top + len(rows), left : left + len(columns)] = planes
-        planes = canvas
-    planes -= np.array(how.mean, "f4")[:, None, None]
+    planes = np.empty(shape, "f4")
+    if new_width < width or new_height < height:
+        planes.fill(_LETTERBOX_GREY)
+    _resize(pixels, rows, columns, planes[:: -1 if reverse else 1, rows.place, columns.place])
+    if any(how.mean):
+        planes -= np.array(how.mean, "f4")[:, None, None]
     planes *= np.array(how.scale, "f4")[:, None, None]
     across, down = new_width / width, new_height / height
     return planes, Placement((1 - across) / 2, (1 - down) / 2, across, down)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode == "F":
+        raise ConvchainError("This photo holds floating-point values of no known range. Save it with 8 or 16 bits.")
+    image.load()
     if image.getexif():
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _fitted_size(photo: tuple[int, int], target: tuple[int, int], fit: str) -> tuple[int, int]:
+def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], fit: str) -> tuple[int, int]:
     (photo_width, photo_height), (width, height) = photo, target
     if fit == "stretch":
         return target
@@ -88,24 +115,43 @@ def _fitted_size(photo: tuple[int, int], target: tuple[int, int], fit: str) -> t
     return max(1, photo_width * height // photo_height), height
 
 
-def _visible(extent: int, room: int) -> tuple[int, np.ndarray]:
-    """Centre `extent` cells in `room`: where they start, and which of them fit."""
-    return max(0, (room - extent) // 2), np.arange(min(extent, room)) + max(0, (extent - room) // 2)
+@dataclass(frozen=True)
+class _Taps:
+    """Linear resizing along one axis, without antialiasing: each cell in `place` mixes two of the photo's."""
+
+    place: slice
+    sources: np.ndarray  # [2, cells]
+    shares: np.ndarray  # [2, cells]
 
 
-def _resample(values: np.ndarray, axis: int, extent: int, cells: np.ndarray, sampling: str) -> np.ndarray:
-    """Those `cells` of `values` resized linearly to `extent` along `axis`, without antialiasing."""
-    last = values.shape[axis] - 1
+@lru_cache(maxsize=16)
+def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> _Taps:
+    """For `old` cells resized to `new`, and centred in `room`."""
+    cells, start = np.arange(min(new, room)) + max(0, (new - room) // 2), max(0, (room - new) // 2)
     if sampling == "darknet":
-        position = cells.astype("f4") * (np.float32(last) / np.float32(max(extent - 1, 1)))
+        position = cells.astype("f4") * (np.float32(old - 1) / np.float32(max(new - 1, 1)))
     else:
-        position = ((cells + 0.5) * (last + 1) / extent - 0.5).clip(0, last).astype("f4")
-    below = position.astype(int).clip(0, last)
-    upper_share = position - below.astype("f4")
-    lower_share = 1 - upper_share
-    if sampling == "darknet" and axis == 0:  # its last row omits the second term, even where that is most of it
-        upper_share[cells == extent - 1] = 0
-    along = (-1, *[1] * (values.ndim - axis - 1))
-    result = values.take(below, axis) * lower_share.reshape(along)
-    result += values.take(np.minimum(below + 1, last), axis) * upper_share.reshape(along)
-    return result
+        position = ((cells + 0.5) * old / new - 0.5).clip(0, old - 1).astype("f4")
+    below = position.astype(int).clip(0, old - 1)
+    beyond = position - below.astype("f4")
+    shares = np.stack([1 - beyond, beyond])
+    if sampling == "darknet" and are_rows:  # its last row omits the second term, even where that is most of it
+        shares[1, cells == new - 1] = 0
+    return _Taps(slice(start, start + len(cells)), np.stack([below, np.minimum(below + 1, old - 1)]), shares)
+
+
+def _resize(pixels: np.ndarray, rows: _Taps, columns: _Taps, planes: np.ndarray) -> None:
+    """From [H, W, C] into `planes`, [C, H, W]. Picking the columns also sorts the channels apart."""
+    channels = pixels.shape[2]
+    lines = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
+    picks = columns.sources[:, None] * channels + np.arange(channels)[:, None]
+    shares = np.broadcast_to(columns.shares[:, None], picks.shape).copy()
+    step = max(1, _BAND_VALUES // lines.shape[1])
+    for start in range(0, planes.shape[1], step):
+        band = slice(start, start + step)
+        pair = lines.take(rows.sources[:, band], axis=0).astype("f4")
+        pair *= rows.shares[:, band, None]
+        pair[0] += pair[1]
+        picked = pair[0].take(picks, axis=1, mode="wrap")  # the mode that checks bounds most cheaply
+        picked *= shares
+        np.add(picked[:, 0], picked[:, 1], out=planes[:, band].transpose(1, 0, 2))

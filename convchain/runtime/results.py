@@ -30,7 +30,7 @@ def detections(
     rule: NmsRule,
     input_size: tuple[int, int],
     placement: Placement,
-    photo_size: tuple[int, int],
+    photo_size: tuple[int, ...],
 ) -> list[Detection]:
     """The first sample's detections, best first."""
     input_pixels = np.array(input_size * 2, "f4")
@@ -38,7 +38,7 @@ def detections(
     if metadata.head == "nms":
         corners, scores, classes = placement.onto_photo(first[:, :4] / input_pixels), first[:, 4], first[:, 5]
     elif metadata.head == "ssd":
-        rows = first[0][first[0, :, 0] == 0]
+        rows = first[0][(first[0, :, 0] == 0) & (first[0, :, 1] >= 0)]
         rows = rows[np.argsort(-rows[:, 2], kind="stable")]
         corners, scores, classes = placement.onto_photo(rows[:, 3:]), rows[:, 2], rows[:, 1]
     elif metadata.head == "packed":

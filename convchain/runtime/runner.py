@@ -7,17 +7,16 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 
 from convchain.errors import ConvchainError, file_errors
 from convchain.ir import TensorType
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
-from convchain.ir.signature import Arrays, checked_inputs, nearest_allowed
+from convchain.ir.signature import Arrays, check_sizes, checked_inputs, nearest_allowed
 from convchain.metadata import Metadata
 from convchain.options import Options
 from convchain.runtime import results
-from convchain.runtime.photos import Photo, Placement, open_photo, prepare
+from convchain.runtime.photos import Photo, Placement, prepare, read_photo
 from convchain.runtime.results import Detection, Prediction
 
 _MAX_THREADS = 1024
@@ -63,7 +62,9 @@ class Runner:
 
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""
-        return self.run(self._prepare(open_photo(photo), Options.parse(size=size, letterbox=letterbox))[0])
+        return self.run(
+            photo_inputs(self.metadata, read_photo(photo), Options.parse(size=size, letterbox=letterbox))[0]
+        )
 
     def detect(
         self,
@@ -77,15 +78,19 @@ class Runner:
     ) -> list[Detection]:
         """The objects in a photo, best first. What is not given is as the artifact records it."""
         options = Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox)
-        rule, image = self._nms_rule(options), open_photo(photo)
-        inputs, placement = self._prepare(image, options)
+        rule, pixels = self._nms_rule(options), read_photo(photo)
+        inputs, placement = photo_inputs(self.metadata, pixels, options)
         height, width = next(iter(inputs.values())).shape[2:]
-        return results.detections(self.run(inputs), self.metadata, rule, (width, height), placement, image.size)
+        return results.detections(
+            self.run(inputs), self.metadata, rule, (width, height), placement, pixels.shape[1::-1]
+        )
 
     def classify(
         self, photo: Photo, top: int = 5, *, size: Size | None = None, letterbox: bool | None = None
     ) -> list[Prediction]:
         """The likeliest classes of a photo, best first."""
+        if not (isinstance(top, int) and top >= 1):
+            raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
         return results.predictions(self.run_photo(photo, size=size, letterbox=letterbox), self.metadata, top)
 
     def _nms_rule(self, options: Options) -> NmsRule:
@@ -108,31 +113,38 @@ class Runner:
             )
         return rule
 
-    def _prepare(self, image: Image.Image, options: Options) -> tuple[Arrays, Placement]:
-        how = self.metadata.preprocessing
-        (name, declared), *others = self.inputs.items()
-        if others or declared.rank != 4:
-            raise ConvchainError(f"{self.path} does not take one image of [N, C, H, W]. Give it arrays.")
-        if how is None:
-            raise ConvchainError(
-                f"{self.path} does not say how to prepare a photo. Convert with --mean, --scale and --channel-order."
-            )
-        shape = self._photo_shape(declared, image, options)
-        planes, placement = prepare(image, shape[1:], how.with_letterbox(options.letterbox))
-        return {name: np.broadcast_to(planes.astype(declared.dtype, copy=False), shape)}, placement
 
-    def _photo_shape(self, declared: TensorType, image: Image.Image, options: Options) -> tuple[int, ...]:
-        """Where the artifact leaves the size open: the user's, else the model's own, else the photo's."""
-        batch, _, height, width = map(str, declared.shape)
-        sizes = {height: image.height, width: image.width, **self.metadata.default_sizes, batch: 1}
-        if isinstance(options.size, tuple):
-            sizes[width], sizes[height] = options.size
-        else:
-            sizes = nearest_allowed(sizes, self.metadata.size_rules) or sizes
-        shape = tuple(substitute(dim, sizes) for dim in declared.shape)
-        if options.size not in (None, (shape[3], shape[2])):
-            raise ConvchainError(f"{self.path} takes only {width}x{height}. Convert with another --size, or dynamic.")
-        return shape
+def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tuple[Arrays, Placement]:
+    """The inputs for a photo, prepared as `metadata` says. Each sample of a fixed batch gets the photo."""
+    if [x.rank for x in metadata.inputs.values()] != [4]:
+        raise ConvchainError("The model does not take one image of [N, C, H, W]. Give it arrays.")
+    if metadata.preprocessing is None:
+        raise ConvchainError(
+            "The model does not say how to prepare a photo. Convert with --mean, --scale and --channel-order."
+        )
+    ((name, declared),) = metadata.inputs.items()
+    shape = _photo_shape(metadata, declared, pixels, options)
+    planes, placement = prepare(pixels, shape[1:], metadata.preprocessing.with_letterbox(options.letterbox))
+    batch = planes[None] if shape[0] == 1 else np.broadcast_to(planes, shape)
+    if np.dtype(declared.dtype).kind != "f":
+        batch = batch.round()
+    return {name: batch.astype(declared.dtype, copy=False)}, placement
+
+
+def _photo_shape(metadata: Metadata, declared: TensorType, pixels: np.ndarray, options: Options) -> tuple[int, ...]:
+    """Where the artifact leaves the size open: the user's, else the model's own, else the photo's."""
+    batch, channels, height, width = map(str, declared.shape)
+    sizes = {channels: 3, height: len(pixels), width: pixels.shape[1], **metadata.default_sizes, batch: 1}
+    sizes = {str(dim): sizes[str(dim)] for dim in declared.shape if not isinstance(dim, int)}
+    if isinstance(options.size, tuple):
+        sizes |= {name: size for name, size in zip((width, height), options.size, strict=True) if name in sizes}
+        check_sizes(sizes, metadata.size_rules)
+    elif not metadata.size_rules.allow(sizes):
+        sizes = nearest_allowed(sizes, metadata.size_rules) or sizes
+    shape = tuple(substitute(dim, sizes) for dim in declared.shape)
+    if options.size not in (None, (shape[3], shape[2])):
+        raise ConvchainError(f"The model takes only {width}x{height}. Convert with another --size, or dynamic.")
+    return shape
 
 
 def _open(path: Path, threads: int | None) -> Engine:

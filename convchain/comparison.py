@@ -1,0 +1,72 @@
+"""How far an output is from what it should be, on the scale that suits it."""
+
+import numpy as np
+
+from convchain.ir.signature import Arrays
+
+# Runtimes approximate sigmoid and tanh to about 1e-7, so no output is judged on a finer scale than this.
+_SMALLEST_SCALE = 1e-3
+# Where exp overflows, some runtimes give infinity and some the largest float. Beyond this, they count as equal.
+_OVERFLOW = 1e30
+
+
+def output_errors(name: str, got: np.ndarray, want: np.ndarray, head: str | None, inputs: Arrays) -> np.ndarray:
+    """An error for each value, or for each row of detections. Infinite for a NaN or another shape."""
+    got, want = got.astype("f8"), want.astype("f8")
+    if holds_ssd_rows(want, head) and holds_ssd_rows(got, head):
+        return _rows(_without_fillers(got), _without_fillers(want))
+    if got.shape != want.shape:
+        return np.array([np.inf])
+    side = max((extent for x in inputs.values() for extent in x.shape[2:]), default=1)
+    match head, name:
+        case "nms", "detections":
+            units = np.array([side] * 4 + [1, 1])
+            out_of_order = np.nan_to_num(np.diff(got[..., 4])).clip(0).ravel()
+            return np.concatenate([*map(_rows, got / units, want / units), out_of_order[out_of_order > 0]])
+        case "packed", "output":
+            boxes = _each(got[:, :4] / side, want[:, :4] / side)
+            return np.concatenate([boxes, overall_errors(got[:, 4:], want[:, 4:])], axis=1)
+        case "boxes", "boxes":
+            return _each(got, want)
+    return overall_errors(got, want)
+
+
+def overall_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """As a share of the largest value."""
+    magnitudes = np.abs(want)
+    return _difference(got, want, magnitudes.max(where=magnitudes < _OVERFLOW, initial=_SMALLEST_SCALE))
+
+
+def holds_ssd_rows(y: np.ndarray, head: str | None) -> bool:
+    return head == "ssd" and y.ndim == 4 and (*y.shape[:2], y.shape[3]) == (1, 1, 7)
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(extent for extent in shape if extent != 1)
+
+
+def _difference(got: np.ndarray, want: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        error = np.abs(got.clip(-_OVERFLOW, _OVERFLOW) - want.clip(-_OVERFLOW, _OVERFLOW)) / scale
+    return np.where(np.isnan(error), np.where(np.isnan(got) & np.isnan(want), 0, np.inf), error)
+
+
+def _each(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """For boxes, where one huge value must not hide errors in the others."""
+    return _difference(got, want, 1 + np.abs(want).clip(0, _OVERFLOW))
+
+
+def _without_fillers(y: np.ndarray) -> np.ndarray:
+    """SSD's detections, and one filler row for all, since Caffe's own result has no fixed length."""
+    rows = y[0, 0]
+    return np.vstack([rows[~(rows[:, 1] < 0)], np.full(7, -1)])
+
+
+def _rows(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """For detections, where near ties may come in any order: each row's error against its closest match."""
+
+    def unmatched(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        others = np.unique(others, axis=0)
+        return np.array([_each(others, row).max(axis=1).min() for row in np.unique(rows, axis=0)])
+
+    return np.concatenate([unmatched(want, got), unmatched(got, want)])

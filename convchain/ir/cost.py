@@ -1,0 +1,27 @@
+"""What a node costs to store and to compute."""
+
+from convchain.ir import ops
+from convchain.ir.dims import Dim, volume
+from convchain.ir.graph import Node
+
+
+def multiply_adds(node: Node) -> Dim:
+    """Those of convolutions and matrix products, done directly. Other ops count as none."""
+    match node:
+        case Node(ops.ConvTranspose() as op, [x]):
+            return volume((x.shape[0], *x.shape[2:])) * op.weight.size
+        case Node(ops.Linear() as op):
+            return volume(node.shape) * op.weight[0].size
+        case Node(ops.MatMul(), [a, _]):
+            return volume(node.shape) * a.shape[-1]
+    return 0
+
+
+def parameters(node: Node) -> int:
+    """Weights, biases and the values of floating-point constants other than lone numbers."""
+    match node.op:
+        case ops.Linear(weight, bias):
+            return weight.size + bias.size
+        case ops.Constant(value) if value.dtype.kind == "f" and value.size > 1:
+            return value.size
+    return 0
