@@ -1,0 +1,142 @@
+"""Direct convolution, for any window: a matrix product whose rows are read where the pixels lie."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from convchain.emit.tvm import tir
+from convchain.emit.tvm.cpu.blocks import Blocking, blocks
+from convchain.emit.tvm.cpu.gemm import UNROLL, Sums, in_panels
+from convchain.emit.tvm.cpu.kernel import CpuKernel
+from convchain.emit.tvm.cpu.machine import LINE
+from convchain.emit.tvm.cpu.prepare import pool_size
+from convchain.emit.tvm.plan import FEW_CHANNELS, Step
+from convchain.emit.tvm.tir import Index, Pointer, Tensor
+from convchain.emit.tvm.views import View, merged
+from convchain.ir import ops
+from convchain.ir.window import Window
+
+
+def walked_views(step: Step, conv: ops.Conv) -> list[View]:
+    """The input at each window's first cell, then the step's results: pixel axes first, merged where possible."""
+    x, results, window = step.main_inputs[0].channels_last(), [v.channels_last() for v in step.results], conv.window
+    steps = (1, *(stride * size for stride, size in zip(window.strides, pool_size(conv), strict=True)), 1)
+    strides = tuple(stride * step for stride, step in zip(x.strides, steps, strict=True))
+    views = [replace(x, shape=(*results[0].shape[:-1], x.shape[-1]), strides=strides), *results]
+    return views if window.is_padded else merged(views, len(x.shape) - 1)
+
+
+def pixels_per_tile(conv: ops.Conv, rows: int) -> int:
+    """With pooling built in, an output pixel takes one row of the tile for each cell of its pool."""
+    return rows // math.prod(pool_size(conv))
+
+
+def follows_lines(line: int, pixels: int) -> bool:
+    """Whether tiles stay within one line of pixels, which makes addresses cheap but wastes the last tile's rest."""
+    return -line % pixels <= line // 32
+
+
+def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
+    tile, lanes = blocking.tile, kernel.machine.lanes
+    filters, channels = conv.filters // conv.groups, conv.weight.shape[1]
+    x_view, *results = walked_views(kernel.step, conv)
+    x, epilogue = kernel.tensor(x_view), kernel.epilogue(results)
+    taps = _Taps(kernel, conv)
+    weights = kernel.constant(in_panels(np.moveaxis(conv.weight, 1, -1), conv.groups, tile))
+    biases = kernel.constant(in_panels(conv.bias, conv.groups, tile))
+    panel_size = conv.window.taps * channels * tile.panel
+    streams_weights = conv.weight.size > kernel.machine.l2 // 8
+
+    per_tile = pixels_per_tile(conv, tile.rows)
+    pixels = _Pixels(x.shape[:-1], per_tile, follows_lines(kernel.typical(x_view.shape[-2]), per_tile))
+    for block in blocks(kernel, blocking, pixels.tiles, conv.groups, filters):
+        for panel, count in block.panels(filters, tile):
+            panel_number = tir.let(block.group * tile.panels(filters) + panel)
+            panel_weights = weights + panel_number * panel_size
+            for turn in tir.loop(block.count):
+                places = pixels.of_tile(block.first + turn)
+                sums = Sums(tile, count, lambda _, at: (biases + panel_number * tile.panel + at).load(lanes))
+                # The first tiles each fetch a part of the next panel.
+                fetched = tir.smaller(turn * (panel_size // tile.panel // UNROLL * LINE), panel_size)
+                ahead = panel_weights + tir.let(panel_size + fetched) if streams_weights else None
+                taps.add_all(sums, x, places, block.group * channels, panel_weights, ahead)
+
+                pooled = tile.rows // per_tile
+                for number, place in enumerate(places):
+                    for column in sums.columns:
+                        value = tir.largest([sums[number * pooled + cell, column] for cell in range(pooled)])
+                        width = min(lanes, count - column)
+                        channel = block.group * filters + panel * tile.panel + column
+                        epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
+
+
+class _Pixels:
+    """Deals the output's pixels out to tiles. A tile that would run over repeats some pixels instead."""
+
+    def __init__(self, extents: Sequence[Index], per_tile: int, along_lines: bool) -> None:
+        self._extents, self._per_tile, self._along_lines = extents, per_tile, along_lines
+        self._total = tir.let(math.prod(extents))
+        self._tile_grid = [*extents[:-1], tir.let(tir.ceil_quotient(extents[-1], per_tile))]
+        self.tiles = tir.let(math.prod(self._tile_grid) if along_lines else tir.ceil_quotient(self._total, per_tile))
+
+    def of_tile(self, number: Index) -> list[list[Index]]:
+        if not self._along_lines:
+            return [tir.unravel(flat, self._extents) for flat in self._run(number, self._total)]
+        *outer, last = tir.unravel(number, self._tile_grid)
+        return [[*outer, at] for at in self._run(last, self._extents[-1])]
+
+    def _run(self, number: Index, extent: Index) -> list[Index]:
+        if isinstance(extent, int) and extent >= self._per_tile:
+            start = tir.let(tir.smaller(number * self._per_tile, extent - self._per_tile))
+            return [start + offset for offset in range(self._per_tile)]
+        return [tir.let(tir.smaller(number * self._per_tile + offset, extent - 1)) for offset in range(self._per_tile)]
+
+
+class _Taps:
+    """Walks the cells of a window. A cell in the padding is read from a row of zeros."""
+
+    def __init__(self, kernel: CpuKernel, conv: ops.Conv) -> None:
+        source = kernel.step.main_inputs[0]
+        self._window: Window = conv.window
+        self._channels, self._pool = conv.weight.shape[1], pool_size(conv)
+        self._size, self._strides = ([kernel.dim(dim) for dim in dims[2:]] for dims in (source.shape, source.strides))
+        self._pool_offsets = [
+            tir.dot([cell * stride for cell, stride in zip(cells, conv.window.strides, strict=True)], self._strides)
+            for cells in np.ndindex(self._pool)
+        ]
+        self._zeros = kernel.constant(np.zeros(self._channels, np.float32)) if conv.window.is_padded else None
+
+    def add_all(
+        self,
+        sums: Sums,
+        x: Tensor,
+        places: Sequence[Sequence[Index]],
+        channel: Index,
+        weights: Pointer,
+        ahead: Pointer | None,
+    ) -> None:
+        window, channels = self._window, self._channels
+        corners = [
+            x.pointer + tir.let(tir.dot([*place, channel], x.strides)) + offset
+            for place in places
+            for offset in self._pool_offsets
+        ]
+        # With few channels the innermost loop would be too short, so a whole row of taps is unrolled.
+        unrolled = window.kernel[-1] if channels <= FEW_CHANNELS and window.kernel[-1] <= 11 else 1
+        for *outer, last in tir.grid([*window.kernel[:-1], window.kernel[-1] // unrolled]):
+            for tap in ([*outer, last * unrolled + offset] for offset in range(unrolled)):
+                cell = [k * d - pads[0] for k, d, pads in zip(tap, window.dilations, window.pads, strict=True)]
+                rows = [corner + tir.dot(cell, self._strides) for corner in corners]
+                if self._zeros:
+                    real = [self._inside(place, pooled, cell) for place in places for pooled in np.ndindex(self._pool)]
+                    rows = [row.where(inside, self._zeros) for row, inside in zip(rows, real, strict=True)]
+                steps = tir.dot(tap, [math.prod(window.kernel[axis + 1 :]) for axis in range(window.rank)]) * channels
+                fetch = [lambda turn, steps=steps: ahead + (tir.quotient(steps, UNROLL) + turn) * LINE] if ahead else []
+                sums.add_products(rows, x.strides[-1], weights + steps * sums.tile.panel, channels, fetch)
+
+    def _inside(self, place: Sequence[Index], pooled: Sequence[int], cell: Sequence[Index]) -> tir.Condition:
+        position = [at * size + offset for at, size, offset in zip(place[1:], self._pool, pooled, strict=True)]
+        axes = zip(position, self._window.strides, cell, self._size, self._window.pads, strict=True)
+        return tir.both(*(tir.within(at * stride + k, size) for at, stride, k, size, pads in axes if any(pads)))

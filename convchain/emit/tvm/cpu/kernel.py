@@ -1,0 +1,56 @@
+"""A CPU kernel is a plain function. Every thread calls it, and it picks that thread's share of the work."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from tvm import ir, tirx
+from tvm.tirx.script.builder import ir as T
+
+from convchain.emit.tvm import tir
+from convchain.emit.tvm.cpu.machine import LINE, Machine
+from convchain.emit.tvm.kernel import Kernel
+from convchain.emit.tvm.plan import Step
+from convchain.emit.tvm.tir import Index, Pointer
+
+
+class CpuKernel(Kernel):
+    def __init__(self, step: Step, typical_sizes: Mapping[str, int], machine: Machine) -> None:
+        super().__init__(step, typical_sizes)
+        self.machine = machine
+        self.thread, self.threads = ir.Var("thread", "int64"), ir.Var("threads", "int64")
+        self.scratch_address = tir.address_parameter("scratch", "float32")
+        self.scratch_size = 0
+        self.cycles = 0.0  # an estimate for one thread; kernels set it
+
+    def scratch(self, count: int) -> Pointer:
+        """Floats for this thread alone."""
+        start = self.scratch_size
+        self.scratch_size += -(-count // LINE) * LINE
+        return Pointer.to(self.scratch_address, "float32") + start
+
+    def share(self, jobs: Index) -> tuple[Index, Index]:
+        """The first job of this thread, and the one after its last."""
+        first, stop = (tir.let(tir.quotient(jobs * turn, self.threads)) for turn in (self.thread, self.thread + 1))
+        return first, stop
+
+    def shared_rows(self, rows: Index, columns: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """This thread's share of a grid of jobs: each row that it works in, and its range of columns there."""
+        first, stop = self.share(rows * columns)
+        for row in tir.loop(tir.let(tir.quotient(first, columns)), tir.ceil_quotient(stop, columns)):
+            begin, end = tir.larger(first - row * columns, 0), tir.smaller(stop - row * columns, columns)
+            yield row, tir.let(begin), tir.let(end)
+
+    def shared_grid(self, extents: Sequence[Index]) -> Iterator[list[Index]]:
+        """This thread's share of the coordinates, with one division for each run along the last axis."""
+        if len(extents) > 1 and isinstance(extents[-1], int) and extents[-1] == 1:
+            yield from ([*outer, 0] for outer in self.shared_grid(extents[:-1]))
+            return
+        for row, begin, end in self.shared_rows(math.prod(extents[:-1]), extents[-1]):
+            outer = tir.unravel(row, extents[:-1])
+            yield from ([*outer, last] for last in tir.loop(begin, end))
+
+
+def prefetch(pointer: Pointer) -> None:
+    """Into the second-level cache. Any address will do, since this never faults."""
+    read, second_level, data = 0, 2, 1
+    T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", pointer.address, read, second_level, data))

@@ -1,0 +1,33 @@
+"""What the kernels need to know about a processor."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+LINE = 16  # floats in a cache line
+KIB = 256  # floats in a kibibyte
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Sizes count floats. Caches are those of the smaller processors with each instruction set."""
+
+    lanes: int
+    registers: int
+    l1: int = 32 * KIB
+    l2: int = 512 * KIB
+
+    @classmethod
+    def with_features(cls, features: Collection[str]) -> "Machine":
+        """`features` are LLVM's names."""
+        if "avx512f" in features:
+            return cls(lanes=16, registers=32, l2=1024 * KIB)
+        if "avx" in features:
+            return cls(lanes=8, registers=16)
+        return cls(lanes=4, registers=32 if "fp-armv8" in features else 16)
+
+    def pitch(self, channels: int) -> int:
+        """Whole vectors for each pixel, and never a stride that maps neighbouring pixels to one cache set."""
+        if channels < self.lanes:
+            return channels
+        whole = -(-channels // self.lanes) * self.lanes
+        return whole + LINE * (whole % KIB == 0)

@@ -1,0 +1,81 @@
+"""The end of every kernel: its elementwise nodes, and the store of the result."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from convchain.emit.tvm import tir, vector_math
+from convchain.emit.tvm.fusion import Group
+from convchain.emit.tvm.tir import Index, Tensor, Value
+from convchain.emit.tvm.vector_math import at_least, at_most
+from convchain.ir import Node, ops
+
+_FUNCTIONS: dict[type, Callable[..., Value]] = {
+    ops.Add: operator.add,
+    ops.Sub: operator.sub,
+    ops.Mul: operator.mul,
+    ops.Div: operator.truediv,
+    ops.Pow: tirx.power,
+    ops.Max: lambda a, b: tirx.Select(tirx.isnan(a), a, tirx.Max(a, b)),
+    ops.Min: lambda a, b: tirx.Select(tirx.isnan(a), a, tirx.Min(a, b)),
+    ops.Greater: tirx.GT,
+    ops.Equal: tirx.EQ,
+    ops.Where: tirx.Select,
+    ops.Abs: tirx.abs,
+    ops.Sqrt: tirx.sqrt,
+    ops.Floor: tirx.floor,
+    ops.Exp: vector_math.exp,
+    ops.Log: vector_math.log,
+    ops.Tanh: vector_math.tanh,
+    ops.Erf: vector_math.erf,
+    ops.Sigmoid: vector_math.sigmoid,
+    ops.Softplus: vector_math.softplus,
+    ops.Mish: vector_math.mish,
+    ops.PRelu: lambda x, slope: at_most(x, 0) * slope + at_least(x, 0),
+}
+ELEMENTWISE_OPS = (*_FUNCTIONS, ops.LeakyRelu, ops.Clip, ops.Cast)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`out` and `operands` have one shape, whose last axis is the one that vectors run along."""
+
+    group: Group
+    out: Tensor
+    operands: Sequence[Tensor]
+
+    def finish(self, coordinates: Sequence[Index], width: int, main: Value = None) -> None:
+        """Compute and store `width` results, given the main op's."""
+        values = {self.group.main: main}
+        for node, tensor in zip(self.group.operands, self.operands, strict=True):
+            number = _number(node)
+            values[node] = (
+                tensor.load(coordinates, width)
+                if number is None
+                else tir.splat(number, width, tir.computed_as(node.dtype))
+            )
+        for node in self.group.elementwise:
+            values[node] = tir.let(_apply(node, *(values[x] for x in node.inputs)))
+        self.out.store(coordinates, values[self.group.root])
+
+
+def _number(node: Node) -> float | None:
+    return node.op.value.item() if isinstance(node.op, ops.Constant) and node.op.value.size == 1 else None
+
+
+def _apply(node: Node, x: Value, *others: Value) -> Value:
+    match node.op:
+        case ops.LeakyRelu(0):
+            return at_least(x, 0)
+        case ops.LeakyRelu(slope):
+            return (tirx.Max if slope < 1 else tirx.Min)(x * float(slope), x)
+        case ops.Clip(low, high):
+            return at_most(at_least(x, low), high)
+        case ops.Cast(dtype):
+            return tir.cast(tir.cast(x, dtype), tir.computed_as(dtype))
+        case ops.Pow() if (exponent := _number(node.inputs[1])) is not None and np.isfinite(exponent):
+            return vector_math.power(x, exponent)
+    return _FUNCTIONS[type(node.op)](x, *others)

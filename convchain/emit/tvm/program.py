@@ -1,0 +1,87 @@
+"""What the function `network`, which calls a graph's kernels in order, has in common on every target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+from tvm.tirx.script.builder import ir as T
+
+from convchain.emit.tvm import tir
+from convchain.emit.tvm.epilogue import ELEMENTWISE_OPS
+from convchain.emit.tvm.memory import Arena, Constants
+from convchain.emit.tvm.plan import Plan
+from convchain.emit.tvm.fusion import PLACED_OPS
+from convchain.emit.tvm.pointwise import POINTWISE_OPS
+from convchain.emit.tvm.tir import Index
+from convchain.emit.tvm.views import Buffer, View
+from convchain.ir import Graph, ops
+from convchain.ir.dims import substitute
+from convchain.ir.graph import SizeRules
+from convchain.ir.rewrites import decompose
+
+ENTRY = "network"
+
+_KERNEL_OPS = (*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.Pool, ops.TopK, ops.Nms)
+
+
+def in_kernel_ops(graph: Graph) -> Graph:
+    return decompose(graph, lambda node: not isinstance(node.op, _KERNEL_OPS))
+
+
+class Storage:
+    """Knows where every buffer lies: in an input or an output, among the weights, or in the workspace."""
+
+    def __init__(self, plan: Plan, typical_sizes: Mapping[str, int]) -> None:
+        self.plan, self.typical_sizes = plan, typical_sizes
+        self.constants = Constants()
+        self._passed = [*plan.inputs.values(), *plan.outputs.values()]
+        self._uses: list[list[Buffer]] = []
+
+    def use(self, views: Sequence[View]) -> None:
+        """Note the views of the next kernel."""
+        buffers = dict.fromkeys(view.buffer for view in views)
+        for buffer in buffers:
+            if buffer.value is not None:
+                self.constants.offset(buffer)
+        passed = {view.buffer for view in self._passed}
+        self._uses.append([buffer for buffer in buffers if buffer.value is None and buffer not in passed])
+
+    def enter(self, rules: SizeRules, extra_bytes: Index = 0) -> "Frame":
+        """Declare the parameters of `network`: inputs, outputs, weights. Check the sizes, and claim the workspace."""
+        sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
+        bases = {}
+        for number, view in enumerate(self._passed):
+            shape = [tir.index(substitute(dim, sizes)) for dim in view.shape]
+            bases[view.buffer] = T.arg(f"tensor_{number}", T.buffer(shape, view.dtype, align=1, layout=None)).data
+        weights = T.arg("weights", T.buffer([tir.index(self.constants.size)], "uint8", layout=None)).data
+
+        holds = [substitute(dim, sizes) > 0 for dim in rules.positive]
+        holds += [tirx.EQ(*(tir.index(substitute(dim, sizes)) for dim in pair)) for pair in rules.equal]
+        for condition in holds:
+            with T.Assert(condition, "The network cannot take this size: its maps would be empty or not line up."):
+                T.evaluate(0)
+
+        offsets, size = Arena(self._uses, self.typical_sizes).offsets(sizes)
+        workspace = T.alloc_buffer([tir.index(size + extra_bytes + 1)], "uint8", layout=None).data
+        return Frame(sizes, bases, weights, self.constants, workspace, offsets, size)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The memory of one call of `network`."""
+
+    sizes: Mapping[str, ir.Var]
+    bases: Mapping[Buffer, tir.Value]
+    weights: tir.Value
+    constants: Constants
+    workspace: tir.Value
+    offsets: Mapping[Buffer, Index]
+    end: Index  # where the extra bytes of the workspace begin
+
+    def address(self, view: View) -> tir.Value:
+        buffer = view.buffer
+        if buffer.value is not None:
+            base, start = self.weights, self.constants.offset(buffer)
+        else:
+            base, start = (self.bases[buffer], 0) if buffer in self.bases else (self.workspace, self.offsets[buffer])
+        return tir.byte_address(base, start + substitute(view.offset, self.sizes) * buffer.item_size, view.dtype)
