@@ -1,0 +1,273 @@
+"""Lowers a graph to plain high-level Relax, which any TVM pipeline can take from there."""
+
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+from tvm.relax import op as R
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script.builder import ir as T
+
+from convchain.emit import topi
+from convchain.emit.names import Names
+from convchain.ir import Dim, Graph, Node, Op, Shape, TensorType, ops
+from convchain.ir.dims import is_static, static, substitute
+from convchain.ir.graph import SizeRules
+from convchain.ir.ops.checks import agreed
+
+
+def lower(graph: Graph) -> tvm.IRModule:
+    """A module whose "main" takes the inputs in order, and returns the output or a tuple of them."""
+    graph = topi.prepared(graph, _is_lacking)
+    b, names = _Builder(graph.symbols), Names()
+    values = {x: relax.Var(names.fresh(topi.identifier(name)), b.type(x.type)) for name, x in graph.inputs.items()}
+    with b.blocks.function("main", list(values.values())):
+        b.check(graph.size_rules)
+        with b.blocks.dataflow():
+            for node in graph.nodes:
+                if node not in values:
+                    values[node] = b.add(node, [values[x] for x in node.inputs])
+            results = [values[node] for node in graph.outputs.values()]
+            result = b.blocks.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
+        b.blocks.emit_func_output(result)
+    return b.blocks.get()
+
+
+class _Builder:
+    def __init__(self, symbols: list[str]) -> None:
+        self.blocks = relax.BlockBuilder()
+        self._symbols = {name: tirx.Var(name, "int64") for name in symbols}
+
+    def extent(self, dim: Dim) -> Any:
+        return tirx.IntImm("int64", dim) if isinstance(dim, int) else substitute(dim, self._symbols)
+
+    def shape(self, shape: Shape) -> relax.ShapeExpr:
+        return relax.ShapeExpr([self.extent(dim) for dim in shape])
+
+    def type(self, x: TensorType) -> relax.TensorType:
+        return relax.TensorType(self.shape(x.shape), x.dtype)
+
+    def add(self, node: Node, inputs: list[relax.Expr]) -> relax.Expr:
+        if isinstance(node.op, ops.Constant):
+            return _constant(node.op.value)
+        spelling = _one_spelling(node.equalities())
+        inputs = [
+            self._with_shape(value, tuple(spelling.get(dim, dim) for dim in x.shape))
+            for x, value in zip(node.inputs, inputs, strict=True)
+        ]
+        return self._with_shape(self.blocks.emit(_spell(node.op, node, self, *inputs)), node.shape)
+
+    def check(self, rules: SizeRules) -> None:
+        """Make the function raise, before any kernel runs, on sizes that the network cannot take."""
+        faults = [tirx.max(self.extent(a - b), self.extent(b - a)) for a, b in rules.equal]
+        faults += [tirx.max(self.extent(1 - dim), 0) for dim in rules.positive]
+        if faults:
+            self.blocks.match_cast(self.blocks.emit(relax.ShapeExpr(faults)), relax.ShapeType([0] * len(faults)))
+
+    def _with_shape(self, value: relax.Expr, shape: Shape) -> relax.Expr:
+        """The same tensor under another spelling of its shape. TVM cannot fuse across a match_cast, so it is a slice."""
+        proves = tvm.sym.Analyzer().can_prove_equal
+        axes = [axis for axis, dim in enumerate(shape) if not proves(value.ty.shape[axis], self.extent(dim))]
+        if not axes:
+            return value
+        ends = [self.extent(shape[axis]) for axis in axes]
+        return self.blocks.emit(R.strided_slice(value, axes, [0] * len(axes), ends, assume_inbound=True))
+
+
+def _one_spelling(equalities: list[tuple[Dim, Dim]]) -> dict[Dim, Dim]:
+    """Relax loses the shape of a result unless the extents that must be equal also look the same."""
+    spelling: dict[Dim, Dim] = {}
+    for pair in equalities:
+        equal = [spelling.setdefault(dim, dim) for dim in pair]
+        spelling = {dim: agreed(equal) if old in equal else old for dim, old in spelling.items()}
+    return spelling
+
+
+def _constant(value: np.ndarray) -> relax.Expr:
+    return relax.const(tvm.runtime.tensor(np.asarray(value, order="C")))
+
+
+def _is_lacking(node: Node) -> bool:
+    kind = type(node.op)
+    return kind not in (ops.Input, ops.Constant, *topi.PLAIN) and _spell.dispatch(kind) is _spell.dispatch(Op)
+
+
+@singledispatch
+def _spell(op: Op, node: Node, b: _Builder, *inputs: relax.Expr) -> relax.Expr:
+    """The expression for `node`, given those of its inputs."""
+    return getattr(R, topi.PLAIN[type(op)])(*inputs)
+
+
+@_spell.register
+def _range(op: ops.Range, node: Node, b: _Builder) -> relax.Expr:
+    return R.astype(R.arange(b.extent(op.start), b.extent(op.start + op.length), dtype="int64"), op.dtype)
+
+
+@_spell.register
+def _cast(op: ops.Cast, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.astype(x, op.dtype)
+
+
+@_spell.register
+def _softplus(op: ops.Softplus, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    # Above the threshold it gives x. It must lie below where exp overflows.
+    return R.nn.softplus(x, threshold=10.0 if node.dtype == "float16" else 20.0)
+
+
+@_spell.register
+def _leaky_relu(op: ops.LeakyRelu, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.nn.leakyrelu(x, float(op.slope)) if op.slope else R.nn.relu(x)
+
+
+@_spell.register
+def _prelu(op: ops.PRelu, node: Node, b: _Builder, x: relax.Expr, slope: relax.Expr) -> relax.Expr:
+    return R.nn.prelu(x, _constant(topi.slopes(node)))
+
+
+@_spell.register
+def _clip(op: ops.Clip, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.clip(x, *topi.finite_bounds(op, node.dtype))
+
+
+@_spell.register
+def _convolution(op: ops.Convolution, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    name, attributes = topi.window_operator(op)
+    return _with_bias(op, node, getattr(R.nn, name)(x, _constant(topi.kernel(op)), **attributes, **_wide_sum(node)))
+
+
+@_spell.register
+def _dense(op: ops.Dense, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return _with_bias(op, node, R.matmul(x, _constant(op.weight.T), **_wide_sum(node)))
+
+
+@_spell.register
+def _matmul(op: ops.MatMul, node: Node, b: _Builder, x: relax.Expr, y: relax.Expr) -> relax.Expr:
+    return _narrowed(R.matmul(x, y, **_wide_sum(node)), node)
+
+
+def _wide_sum(node: Node) -> dict[str, str]:
+    """TOPI adds up in the dtype of the result, and long sums need more than float16."""
+    return {"out_dtype": "float32"} if node.dtype == "float16" else {}
+
+
+def _narrowed(wide: relax.Expr, node: Node) -> relax.Expr:
+    return R.astype(wide, node.dtype) if _wide_sum(node) else wide
+
+
+def _with_bias(op: ops.Linear, node: Node, products: relax.Expr) -> relax.Expr:
+    y = _narrowed(products, node)
+    return R.add(y, _constant(op.bias.reshape(1, -1, *[1] * (node.rank - 2)))) if op.bias.any() else y
+
+
+@_spell.register
+def _pool(op: ops.Pool, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    name, attributes = topi.window_operator(op)
+    return getattr(R.nn, name)(x, **attributes)
+
+
+@_spell.register
+def _reduce(op: ops.Reduce, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    wide = R.astype(x, "float32") if _wide_sum(node) else x
+    return _narrowed(getattr(R, topi.REDUCTIONS[type(op)])(wide, op.axes, keepdims=True), node)
+
+
+@_spell.register
+def _softmax(op: ops.Softmax, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.nn.softmax(x, op.axis)
+
+
+@_spell.register
+def _reshape(op: ops.Reshape, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.reshape(x, b.shape(op.shape))
+
+
+@_spell.register
+def _expand(op: ops.Expand, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.broadcast_to(x, b.shape(op.shape))
+
+
+@_spell.register
+def _transpose(op: ops.Transpose, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.permute_dims(x, op.order)
+
+
+@_spell.register
+def _slice(op: ops.Slice, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    bounds = ([b.extent(dim)] for dim in topi.forward_bounds(op, node.inputs[0].shape[op.axis]))
+    return R.strided_slice(x if op.step > 0 else R.flip(x, op.axis), [op.axis], *bounds, assume_inbound=True)
+
+
+@_spell.register
+def _concat(op: ops.Concat, node: Node, b: _Builder, *parts: relax.Expr) -> relax.Expr:
+    return R.concat(parts, op.axis)
+
+
+@_spell.register
+def _pad(op: ops.Pad, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.nn.pad(x, [width for pair in op.pads for width in pair], pad_value=float(op.value))
+
+
+@_spell.register
+def _gather(op: ops.Gather, node: Node, b: _Builder, x: relax.Expr, indices: relax.Expr) -> relax.Expr:
+    # The default mode reads outside the tensor if an index that the user feeds is out of range.
+    return R.take(x, indices, op.axis, mode="clip")
+
+
+@_spell.register
+def _gather_elements(op: ops.GatherElements, node: Node, b: _Builder, x: relax.Expr, indices: relax.Expr) -> relax.Expr:
+    return R.gather_elements(x, indices, op.axis)
+
+
+@_spell.register
+def _upsample(op: ops.Upsample, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    if node.rank == 4 and is_static(node.shape[2:]):  # only then does resize2d count in integers
+        rule = {"method": "nearest_neighbor", "coordinate_transformation_mode": "asymmetric"}
+        return R.image.resize2d(x, node.shape[2:], **rule, rounding_method="floor")
+    for axis, factor in enumerate(op.factors, start=2):
+        x = R.repeat(x, factor, axis)
+    return x
+
+
+@_spell.register
+def _resize(op: ops.Resize, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    return R.image.resize2d(x, **topi.bilinear_attributes(op))
+
+
+@_spell.register
+def _top_k(op: ops.TopK, node: Node, b: _Builder, x: relax.Expr) -> relax.Expr:
+    if op.k == 1:
+        return R.argmax(x, op.axis, keepdims=True)
+    return R.topk(x, op.k, op.axis, ret_type="indices", dtype="int64")
+
+
+@_spell.register
+def _nms(op: ops.Nms, node: Node, b: _Builder, boxes: relax.Expr, labels: relax.Expr) -> relax.Expr:
+    """Relax's own NMS knows plain IoU alone. This is one loop for each sample, which any device can run."""
+    batch, (count,) = tirx.Var("batch", "int64"), static(node.shape[1:])
+    with IRBuilder() as builder, T.prim_func(private=True, s_tir=True):
+        box, label, survives = (
+            T.arg(name, T.buffer([batch, *map(b.extent, shape)], dtype))
+            for name, shape, dtype in (
+                ("boxes", (count, 4), "float32"),
+                ("labels", (count,), "float32"),
+                ("survives", (count,), "int8"),
+            )
+        )
+        with T.serial(batch) as sample, T.sblock("nms"):
+            n = T.axis.spatial(batch, sample)
+            # A sample reads back only its own flags. Left unsaid, that lets schedules give each sample a thread.
+            T.reads(box[n, 0:count, 0:4], label[n, 0:count])
+            T.writes(survives[n, 0:count])
+            with T.serial(count) as i:
+                T.buffer_store(survives, tirx.Cast("int8", label[n, i] >= 0), [n, i])
+                with T.If(label[n, i] >= 0), T.Then(), T.serial(i) as j:
+                    overlap = op.overlap(
+                        *([box[n, slot, e] for e in range(4)] for slot in (j, i)), tirx.max, tirx.min, tirx.power
+                    )
+                    is_rival = tirx.all(label[n, j] == label[n, i], survives[n, j] != 0)
+                    with T.If(is_rival), T.Then(), T.If(overlap > op.threshold), T.Then():
+                        T.buffer_store(survives, tirx.const(0, "int8"), [n, i])
+    kernel = b.blocks.add_func(builder.get(), "nms")
+    return R.astype(R.call_tir(kernel, (boxes, labels), b.type(TensorType(node.shape, "int8"))), "bool")
