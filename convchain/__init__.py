@@ -1,4 +1,4 @@
-"""Convert Darknet, Caffe and old ONNX models to conformant ONNX and fast TVM modules."""
+"""Convert Darknet, Caffe and old ONNX models to conformant ONNX, stock Caffe, Relay and fast TVM modules."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,17 +7,44 @@ from convchain.errors import ConvchainError
 from convchain.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from convchain.auditing import audit
+    from convchain.inspection import inspect
     from convchain.loading import load
     from convchain.model import Model
-    from convchain.runtime import Detection, Runner
+    from convchain.runtime import Detection, Prediction, Runner
+    from convchain.timing import bench
 
-__all__ = ["ConvchainError", "Detection", "Model", "Runner", "__version__", "load"]
+__all__ = [
+    "ConvchainError",
+    "Detection",
+    "Model",
+    "Prediction",
+    "Runner",
+    "__version__",
+    "audit",
+    "bench",
+    "inspect",
+    "load",
+]
 
 # Imported on first use, so that the command starts without NumPy.
-_MODULES = {"load": "loading", "Model": "model", "Detection": "runtime", "Runner": "runtime"}
+_MODULES = {
+    "Detection": "runtime",
+    "Model": "model",
+    "Prediction": "runtime",
+    "Runner": "runtime",
+    "audit": "auditing",
+    "bench": "timing",
+    "inspect": "inspection",
+    "load": "loading",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'convchain' has no attribute {name!r}")
     return getattr(import_module(f"convchain.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from convchain.errors import ConvchainError
 from convchain.ir.cost import multiply_adds
 from convchain.ir.detection import NmsRule
-from convchain.ir.dims import Dim, parse_dim
+from convchain.ir.dims import Dim, Shape, parse_dim
 from convchain.ir.graph import Graph, SizeRules, TensorType
 from convchain.version import VERSION
 
@@ -84,8 +84,8 @@ class Metadata:
             "outputs": _types_to_json(self.outputs),
             "multiply_adds": _dim_to_json(self.multiply_adds),
             "size_rules": {
-                "equal": [[_dim_to_json(a), _dim_to_json(b)] for a, b in rules.equal],
-                "positive": [_dim_to_json(dim) for dim in rules.positive],
+                "equal": [shape_to_json(pair) for pair in rules.equal],
+                "positive": shape_to_json(rules.positive),
             },
         }
         return json.dumps(record)
@@ -108,10 +108,12 @@ def _dim_to_json(dim: Dim) -> int | str:
     return dim if isinstance(dim, int) else str(dim)
 
 
+def shape_to_json(shape: Shape) -> list[int | str]:
+    return [_dim_to_json(dim) for dim in shape]
+
+
 def _types_to_json(types: Mapping[str, TensorType]) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "shape": [_dim_to_json(dim) for dim in x.shape], "dtype": x.dtype} for name, x in types.items()
-    ]
+    return [{"name": name, "shape": shape_to_json(x.shape), "dtype": x.dtype} for name, x in types.items()]
 
 
 def _dims(values: list[int | str]) -> tuple[Any, ...]:

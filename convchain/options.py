@@ -72,14 +72,18 @@ class Options:
         """The dataclass `record`, with those of the named options that the user gave."""
         return replace(record, **{name: value for name in names if (value := getattr(self, name)) is not None})
 
+    def given(self) -> dict[str, Any]:
+        """The options that the user chose, as keywords."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Options(), name)}
+
     def shaping(self) -> dict[str, Any]:
-        """The given options that change the graph, as keywords that JSON can hold."""
-        return {name: value for name in _SHAPING if (value := getattr(self, name)) != getattr(Options(), name)}
+        """Of those, the ones that change the graph. JSON can hold them."""
+        return {name: value for name, value in self.given().items() if name in _SHAPING}
 
     def refuse(self, *names: str, because: str) -> None:
         """For options that the model at hand has no use for."""
         for name in names:
-            if getattr(self, name) != getattr(Options(), name):
+            if name in self.given():
                 raise ConvchainError(f"{flag(name)} does not apply: {because}.")
 
 

@@ -1,17 +1,33 @@
 """One function for each command."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import convchain
-from convchain.cli import display
-from convchain.cli import parameters as p
+from convchain.cli import display, reports
+from convchain.cli.parameters import (
+    DARKNET,
+    PHOTOS,
+    SAVING,
+    SHAPES,
+    THRESHOLDS,
+    AsJson,
+    Quiet,
+    Threads,
+    Weights,
+    argument,
+    option,
+    taking,
+)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
-_SAVE_OPTIONS = ("to", "opset", "target", "precision", "verify")
+Artifact = Annotated[Path, argument("An .onnx or .so file.")]
+DynamicSize = Annotated[str | None, option("For a dynamic artifact: 608x352.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -22,106 +38,42 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
-    ] = False,
+    version: Annotated[bool, option("Show the version.", "--version", callback=_print_version, is_eager=True)] = False,
+    quiet: Quiet = False,
 ) -> None:
-    """Convert trained networks to conformant ONNX and fast TVM modules, and run them."""
+    """Convert trained networks to conformant ONNX, stock Caffe and fast TVM modules, and run them."""
 
 
 @app.command()
-def darknet(
-    model: Annotated[Path, typer.Argument(help="The .cfg file.", show_default=False)],
-    weights: p.Weights = None,
-    to: p.To = None,
-    output: p.Output = None,
-    opset: p.Opset = None,
-    target: p.Target = None,
-    precision: p.Precision = "fp32",
-    verify: p.Verify = True,
-    size: p.Size = None,
-    batch: p.Batch = None,
-    outputs: p.Outputs = None,
-    random_weights: p.RandomWeights = False,
-    allow_extra_weights: p.AllowExtraWeights = False,
-    dialect: p.Dialect = None,
-    head: p.Head = None,
-    conf: p.Conf = None,
-    iou: p.Iou = None,
-    max_det: p.MaxDet = None,
-    names: p.Names = None,
-    mean: p.Mean = None,
-    scale: p.Scale = None,
-    channel_order: p.ChannelOrder = None,
-    letterbox: p.Letterbox = None,
-) -> None:
+@taking(*SAVING, *SHAPES, *DARKNET, *PHOTOS)
+def darknet(model: Annotated[Path, argument("The .cfg file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Darknet model."""
-    _convert("darknet", **locals())
+    _convert(model, format="darknet", weights=weights, **options)
 
 
 @app.command()
-def caffe(
-    model: Annotated[Path, typer.Argument(help="The .prototxt file.", show_default=False)],
-    weights: p.Weights = None,
-    to: p.To = None,
-    output: p.Output = None,
-    opset: p.Opset = None,
-    target: p.Target = None,
-    precision: p.Precision = "fp32",
-    verify: p.Verify = True,
-    size: p.Size = None,
-    batch: p.Batch = None,
-    input_shapes: p.InputShapes = None,
-    outputs: p.Outputs = None,
-    random_weights: p.RandomWeights = False,
-    names: p.Names = None,
-    mean: p.Mean = None,
-    scale: p.Scale = None,
-    channel_order: p.ChannelOrder = None,
-    letterbox: p.Letterbox = None,
-) -> None:
+@taking(*SAVING, *SHAPES, "random_weights", *PHOTOS)
+def caffe(model: Annotated[Path, argument("The .prototxt file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Caffe model."""
-    _convert("caffe", **locals())
+    _convert(model, format="caffe", weights=weights, **options)
 
 
 @app.command()
-def onnx(
-    model: Annotated[Path, typer.Argument(help="The .onnx file.", show_default=False)],
-    to: p.To = None,
-    output: p.Output = None,
-    opset: p.Opset = None,
-    target: p.Target = None,
-    precision: p.Precision = "fp32",
-    verify: p.Verify = True,
-    size: p.Size = None,
-    batch: p.Batch = None,
-    input_shapes: p.InputShapes = None,
-    outputs: p.Outputs = None,
-    names: p.Names = None,
-    mean: p.Mean = None,
-    scale: p.Scale = None,
-    channel_order: p.ChannelOrder = None,
-    letterbox: p.Letterbox = None,
-) -> None:
+@taking(*SAVING, *SHAPES, *PHOTOS)
+def onnx(model: Annotated[Path, argument("The .onnx file.")], **options: Any) -> None:
     """Convert an ONNX model, and repair it where it has one possible meaning."""
-    _convert("onnx", **locals())
+    _convert(model, format="onnx", **options)
 
 
 @app.command()
+@taking(*THRESHOLDS, "letterbox")
 def run(
-    artifact: Annotated[Path, typer.Argument(help="An .onnx or .so file.", show_default=False)],
-    inputs: Annotated[list[Path], typer.Argument(help="Photos, .npy files or one .npz.", show_default=False)],
-    output: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", help="A .json, .png, .jpg or .npz file.", show_default=False),
-    ] = None,
-    threads: Annotated[int | None, typer.Option(help="By default one for each core.", show_default=False)] = None,
-    conf: p.Conf = None,
-    iou: p.Iou = None,
-    max_det: p.MaxDet = None,
-    size: Annotated[str | None, typer.Option(help="For a dynamic artifact: 608x352.", show_default=False)] = None,
-    letterbox: p.Letterbox = None,
+    artifact: Artifact,
+    inputs: Annotated[list[Path], argument("Photos, folders of photos, .npy files or one .npz.")],
+    output: Annotated[Path | None, option("A .json, .png, .jpg or .npz file, or a folder.", "-o", "--output")] = None,
+    threads: Threads = None,
+    size: DynamicSize = None,
+    **options: Any,
 ) -> None:
     """Run an artifact on photos or arrays."""
     from convchain.running import run_files
@@ -129,22 +81,101 @@ def run(
     with display.progress_bar() as progress:
         progress(f"Opening {artifact.name}", 0, 0)
         runner = convchain.Runner(artifact, threads)
-        options = {"conf": conf, "iou": iou, "max_det": max_det, "size": size, "letterbox": letterbox}
-        result = run_files(runner, inputs, output, progress, **options)
+        result = run_files(runner, inputs, output, progress, size=size, **options)
     if runner.metadata.random_weights:
         display.show_note(f"{artifact} has random weights, so its results mean nothing.")
-    display.show_result(result)
-    if output:
-        display.show(f"Wrote {output}.")
+    reports.show_run(result, output)
 
 
-def _convert(source_format: str, model: Path, output: Path | None, **options: Any) -> None:
-    saving = {name: options.pop(name) for name in _SAVE_OPTIONS}
-    options["outputs"] = ",".join(options["outputs"]) if options["outputs"] else None
-    options["input_shapes"] = dict(text.rpartition("=")[::2] for text in options.get("input_shapes") or ())
+@app.command()
+@taking(*SHAPES, *DARKNET, *PHOTOS)
+def inspect(
+    model: Annotated[Path, argument("A .cfg, .prototxt, .onnx or .so file.")],
+    weights: Weights = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """List a model's layers with their shapes and costs. It needs no weights."""
+    inspection = convchain.inspect(model, weights, **options)
+    if as_json:
+        print(inspection.to_json())
+    else:
+        reports.show_inspection(inspection)
+
+
+@app.command()
+@taking(*SHAPES, *DARKNET, *PHOTOS)
+def verify(
+    model: Annotated[Path, argument("A .cfg, .prototxt or .onnx file.")],
+    against: Annotated[Path, option("An .onnx, .so or .prototxt file, from any converter.")],
+    weights: Weights = None,
+    inputs: Annotated[
+        list[Path] | None, option("A photo, an .npz, or each .npy. By default seeded.", "--input")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Check an artifact against its source, and name the first layer that diverges."""
     with display.progress_bar() as progress:
-        loaded = convchain.load(model, format=source_format, progress=progress, **options)
+        audit = convchain.audit(model, weights, against=against, inputs=inputs, progress=progress, **options)
+    reports.show_audit(audit)
+    if audit.verification.not_run:
+        raise typer.Exit(1)
+
+
+@app.command()
+@taking()
+def bench(
+    artifact: Artifact,
+    against: Annotated[Path | None, option("Another artifact, to compare with.")] = None,
+    layers: Annotated[bool, option("Time each kernel too.", "--layers")] = False,
+    threads: Threads = None,
+    seconds: Annotated[float, option("How long to run each. By default 2.")] = 2.0,
+    size: DynamicSize = None,
+    batch: Annotated[int | None, option("For a dynamic artifact.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time an artifact."""
+    options: Any = {"threads": threads, "seconds": seconds, "size": size, "batch": batch}
+    timing = convchain.bench(artifact, layers=layers, **options)  # no spinner: its thread would take a core's time
+    other = convchain.bench(against, **options) if against else None
+    if other and list(other.shapes.values()) != list(timing.shapes.values()):
+        display.show_note(f"{artifact} and {against} take inputs of different shapes.")
+    if as_json:
+        comparison = {"against": asdict(other), "speedup": other.median_ms / timing.median_ms} if other else {}
+        print(json.dumps({"format_version": 1, **asdict(timing), **comparison}, indent=2))
+    else:
+        reports.show_timings(timing, other)
+
+
+@app.command()
+@taking("opset", "target")
+def zoo(
+    folder: Annotated[Path, argument("It has a folder for each model, at any depth.")],
+    to: Annotated[list[str] | None, option("Any of reference,onnx,tvm,caffe. By default the first two.")] = None,
+    record: Annotated[bool, option("Write the baselines instead of checking them.", "--record")] = False,
+    only: Annotated[str, option("Only the cases whose path holds this.", "--only", "-k")] = "",
+    jobs: Annotated[int | None, option("Processes at once. By default one for each core.", "--jobs", "-j")] = None,
+    timeout: Annotated[float, option("Seconds for one case on one route. By default 600.")] = 600,
+    json: Annotated[Path | None, option("Write the results to this JSON file.")] = None,
+    junit: Annotated[Path | None, option("Write the results to this JUnit XML file.")] = None,
+    **options: Any,
+) -> None:
+    """Check a folder of models against their recorded results. Exits 1 on any regression."""
+    from convchain.zoo import run
+
+    options |= {"record": record, "only": only, "jobs": jobs, "timeout": timeout, "json": json, "junit": junit}
+    with display.progress_bar() as progress:
+        report = run(folder, progress=progress, **options, **({"to": to} if to else {}))
+    reports.show_zoo(report)
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _convert(model: Path, **options: Any) -> None:
+    saving = {name: options.pop(name) for name in SAVING}
+    with display.progress_bar() as progress:
+        loaded = convchain.load(model, progress=progress, **options)
         for note in loaded.notes:
             display.show_note(str(note))
-        conversion = loaded.save(output, progress=progress, **saving)
-    display.show_conversion(conversion)
+        conversion = loaded.save(saving.pop("output"), progress=progress, **saving)
+    reports.show_conversion(conversion)

@@ -1,25 +1,24 @@
-"""All that the command prints. Results go to standard output; progress, notes and errors to standard error."""
-
-from __future__ import annotations
+"""The terminal. Results go to standard output; progress, notes and errors to standard error."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from rich import filesize
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
-from convchain.progress import Progress
-
-if TYPE_CHECKING:
-    from convchain.model import Conversion
+from convchain.progress import Progress, silent
 
 _out = Console(highlight=False)
 _err = Console(highlight=False, stderr=True)
+_quiet = False
+
+
+def be_quiet(wanted: bool) -> bool:
+    global _quiet
+    _quiet |= wanted
+    return wanted
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -28,7 +27,18 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def show(message: object, style: str = "") -> None:
+    """Data that the user asked for."""
     _out.print(plain(message, style), soft_wrap=True)
+
+
+def tell(message: object, style: str = "") -> None:
+    """What was done. --quiet drops it."""
+    if not _quiet:
+        show(message, style)
+
+
+def is_quiet() -> bool:
+    return _quiet
 
 
 def show_note(message: str) -> None:
@@ -39,45 +49,42 @@ def show_error(message: str) -> None:
     _err.print(Text("Error:", "bold red"), plain(message), soft_wrap=True)
 
 
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]], left: int = 1) -> None:
+    """One line for each row, however narrow the terminal, and nothing cut. Columns after `left` hold numbers."""
+    lines = [[plain(name, "bold") for name in header]]
+    lines += [[cell if isinstance(cell, Text) else plain(cell.replace("\n", " ")) for cell in row] for row in rows]
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*lines, strict=True)]
+    for line in lines:
+        for index, (cell, width) in enumerate(zip(line, widths, strict=True)):
+            cell.align("left" if index < left else "right", width)
+        joined = Text("  ").join(line)
+        joined.rstrip()
+        _out.print(joined, soft_wrap=True)
+
+
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
+    if _quiet or not _err.is_terminal:
+        yield silent
+        return
     from rich import progress
 
-    step_name = progress.TextColumn("{task.description}", markup=False)
-    columns = (progress.SpinnerColumn(), step_name, progress.BarColumn(), progress.TimeElapsedColumn())
-    with progress.Progress(*columns, console=_err, transient=True, disable=not _err.is_terminal) as bar:
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=_err, transient=True) as bar:
         tasks: dict[str, progress.TaskID] = {}
 
         def report(step: str, done: int, total: int) -> None:
             if step not in tasks:
                 for finished in tasks.values():
-                    bar.update(finished, visible=False)
+                    bar.remove_task(finished)
+                tasks.clear()
                 tasks[step] = bar.add_task(plain(step).plain, total=total or None)
             bar.update(tasks[step], completed=done)
 
         yield report
-
-
-def show_conversion(conversion: Conversion) -> None:
-    show(f"Wrote {conversion.path} ({filesize.decimal(conversion.path.stat().st_size)}).")
-    for role, types in (("input", conversion.metadata.inputs), ("output", conversion.metadata.outputs)):
-        for name, tensor_type in types.items():
-            show(f"  {role:6} {name}: {tensor_type}")
-    show(conversion.verification, "yellow" if conversion.verification.not_run else "green")
-
-
-def show_result(result: Mapping[Any, Any]) -> None:
-    """Findings by photo, or arrays by name."""
-    for key, value in result.items():
-        if not isinstance(key, Path):
-            show(f"{key}: {value.dtype}{list(value.shape)}, from {value.min():.6g} to {value.max():.6g}")
-        elif not value:
-            show(f"{key}: nothing found.")
-        else:
-            numbers = ["score", *(["left", "top", "right", "bottom"] if hasattr(value[0], "box") else [])]
-            table = Table("label", *(Column(name, justify="right") for name in numbers), box=None)
-            for found in value:
-                edges = (f"{edge:.0f}" for edge in getattr(found, "box", ()))
-                table.add_row(plain(found.label), f"{found.score:.3f}", *edges)
-            show(key, "bold")
-            _out.print(table)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from convchain.ir.dims import substitute
-from convchain.ir.graph import Graph
+from convchain.ir.graph import Graph, TensorType
 from convchain.ir.signature import Arrays
 
 _PATCH_SIDES = (1, 4, 16, 64)
@@ -13,10 +13,14 @@ _PATCH_SIDES = (1, 4, 16, 64)
 
 def sample_inputs(graph: Graph, sizes: Mapping[str, int], seed: int = 0) -> Arrays:
     """Values from 0 to 1 for each input, with `sizes` in place of the symbols."""
+    return sample_arrays({name: node.type for name, node in graph.inputs.items()}, sizes, seed)
+
+
+def sample_arrays(types: Mapping[str, TensorType], sizes: Mapping[str, int], seed: int = 0) -> Arrays:
     rng = np.random.default_rng(seed)
     return {
-        name: _patchwork(rng, tuple(substitute(dim, sizes) for dim in node.shape)).astype(node.dtype)
-        for name, node in graph.inputs.items()
+        name: _patchwork(rng, tuple(substitute(dim, sizes) for dim in x.shape)).astype(x.dtype)
+        for name, x in types.items()
     }
 
 

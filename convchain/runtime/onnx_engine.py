@@ -1,5 +1,8 @@
 """Runs an ONNX file in onnxruntime."""
 
+import json
+import statistics
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,12 +17,13 @@ from convchain.ir.signature import Arrays
 from convchain.metadata import ONNX_KEY, Metadata
 
 _FATAL_ONLY = 4  # errors come back as exceptions
+_PROFILED_RUNS = 7
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
 class OnnxEngine:
     def __init__(self, path: Path, threads: int) -> None:
-        self._path = path
+        self._path, self._threads = path, threads
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         with _refusing("load", path):
@@ -33,6 +37,24 @@ class OnnxEngine:
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _refusing("run", self._path):
             return self._session.run(list(self.metadata.outputs), dict(zip(self.metadata.inputs, arrays, strict=True)))
+
+    def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:
+        """The label and seconds of each node that is left after onnxruntime's own fusion, by its profiler."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.enable_profiling = self._threads, True
+        with tempfile.TemporaryDirectory() as folder, _refusing("run", self._path):
+            options.profile_file_prefix = str(Path(folder, "profile"))
+            session = _session(self._path, options)
+            for _ in range(_PROFILED_RUNS):
+                session.run(None, dict(zip(self.metadata.inputs, arrays, strict=True)))
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        runs: dict[str, list[float]] = {}
+        for event in events:
+            if event["name"].endswith("_kernel_time"):
+                label = f"{event['name'].removesuffix('_kernel_time')} ({event['args']['op_name']})"
+                runs.setdefault(label, []).append(event["dur"] * 1e-6)
+        # A node in a loop's body comes several times in a run.
+        return [(label, statistics.median(times) * len(times) / _PROFILED_RUNS) for label, times in runs.items()]
 
 
 def all_tensors(path: Path, inputs: Arrays) -> Arrays:

@@ -29,6 +29,8 @@ class Engine(Protocol):
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
+    def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]: ...
+
 
 class Runner:
     """An `.onnx` file in onnxruntime, or a `.so` in TVM. One Runner may be called from several threads.
@@ -59,6 +61,11 @@ class Runner:
         """The outputs by name, in order."""
         arrays, _ = checked_inputs(inputs, self.inputs, self.metadata.size_rules)
         return dict(zip(self.outputs, self._engine.run(list(arrays.values())), strict=True))
+
+    def time_layers(self, inputs: Mapping[str, ArrayLike]) -> list[tuple[str, float]]:
+        """The label and seconds of each kernel, in the order in which they run."""
+        arrays, _ = checked_inputs(inputs, self.inputs, self.metadata.size_rules)
+        return self._engine.time_layers(list(arrays.values()))
 
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""
@@ -147,12 +154,25 @@ def _photo_shape(metadata: Metadata, declared: TensorType, pixels: np.ndarray, o
     return shape
 
 
-def _open(path: Path, threads: int | None) -> Engine:
+def read_metadata(path: Path) -> Metadata:
+    """What an artifact says about itself. A `.so` is not loaded, so none of its code runs."""
+    if _checked_suffix(path) == ".so":
+        from convchain.runtime import tvm_engine
+
+        return tvm_engine.read_metadata(path)
+    return _open(path, threads=1).metadata
+
+
+def _checked_suffix(path: Path) -> str:
     if path.suffix.lower() not in (".onnx", ".so"):
         raise ConvchainError(f"{path} is not an artifact that can be run. Convert it to .onnx or .so first.")
     with file_errors("read", path):
         path.open("rb").close()
-    if path.suffix.lower() == ".so":
+    return path.suffix.lower()
+
+
+def _open(path: Path, threads: int | None) -> Engine:
+    if _checked_suffix(path) == ".so":
         from convchain.runtime.tvm_engine import TvmEngine
 
         return TvmEngine(path, threads)

@@ -1,0 +1,5 @@
+"""`python -m convchain`."""
+
+from convchain.cli import main
+
+main()

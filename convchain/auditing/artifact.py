@@ -1,0 +1,101 @@
+"""An artifact seen through the names and layouts of the model that it should match."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from convchain.comparison import overall_errors, squeezed
+from convchain.errors import ConvchainError
+from convchain.ir import Node, Shape, TensorType, reference
+from convchain.ir.dims import is_static
+from convchain.ir.signature import Arrays
+from convchain.loading import load
+from convchain.model import Model
+from convchain.runtime import Runner
+
+_CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+class Artifact:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._engine = load(path) if path.suffix.lower() == ".prototxt" else Runner(path)
+        self.metadata = self._engine.metadata
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._engine.run(self._fed(inputs))
+
+    def tensors(self, inputs: Arrays) -> Arrays | None:
+        """All that it computes on the way, by name. None for a compiled module, which hides them."""
+        if isinstance(self._engine, Model):
+            seen: Arrays = {}
+
+            def keep(node: Node, value: np.ndarray) -> np.ndarray:
+                seen[f"{node.origin.layer} ({len(seen)})" if node.origin.layer in seen else node.origin.layer] = value
+                return value
+
+            reference.run(self._engine.graph, self._fed(inputs), keep)
+            return seen
+        if self.path.suffix.lower() == ".onnx":
+            from convchain.runtime.onnx_engine import all_tensors
+
+            return all_tensors(self.path, self._fed(inputs))
+        return None
+
+    def input_shapes(self, model: Model) -> dict[str, Shape]:
+        """Its fixed input shapes, under the model's names and in the model's layout."""
+        shapes = {}
+        for name, (_, theirs) in self._counterparts(model.inputs).items():
+            if _is_channels_last(theirs.shape, model.inputs[name].shape):
+                theirs = theirs.with_shape(theirs.shape[axis] for axis in _CHANNELS_FIRST)
+            if theirs.rank == model.inputs[name].rank:
+                pairs = zip(theirs.shape, model.inputs[name].shape, strict=True)
+                shapes[name] = tuple(dim if isinstance(dim, int) else own for dim, own in pairs)
+        return {name: shape for name, shape in shapes.items() if is_static(shape)}
+
+    def _counterparts(self, inputs: Mapping[str, object]) -> dict[str, tuple[str, TensorType]]:
+        """Its input for each of the model's: by name, or else by position."""
+        own = self.metadata.inputs
+        if len(own) != len(inputs):
+            raise ConvchainError(f"The model takes the inputs {list(inputs)}, but {self.path} takes {list(own)}.")
+        order = inputs if set(inputs) == set(own) else own
+        return {name: (theirs, own[theirs]) for name, theirs in zip(inputs, order, strict=True)}
+
+    def _fed(self, inputs: Arrays) -> Arrays:
+        return {
+            theirs: inputs[name].transpose(_CHANNELS_LAST)
+            if _is_channels_last(declared.shape, inputs[name].shape)
+            else inputs[name]
+            for name, (theirs, declared) in self._counterparts(inputs).items()
+        }
+
+
+def views_like(x: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """The ways in which `x` has `shape`: but for axes of length 1, and with its channels first or last."""
+    for view in (x, x.transpose(_CHANNELS_FIRST)) if x.ndim == 4 else (x,):
+        if squeezed(view.shape) == squeezed(shape):
+            yield view.reshape(shape)
+
+
+def paired(outputs: Arrays, expected: Arrays) -> dict[str, tuple[str, np.ndarray]]:
+    """For each expected output that has one, the name and value of the artifact's that stands for it.
+
+    That is the one with its name and shape, or else, of those with its shape, the closest.
+    """
+    pairs = {name: (name, y) for name, y in outputs.items() if name in expected and y.shape == expected[name].shape}
+    options = [
+        (np.median(overall_errors(view.astype("f8"), want.astype("f8"))), name, theirs, view)
+        for name, want in expected.items()
+        for theirs, y in outputs.items()
+        if name not in pairs and theirs not in pairs
+        for view in views_like(y, want.shape)
+    ]
+    for _, name, theirs, view in sorted(options, key=lambda option: option[0]):
+        if name not in pairs and all(theirs != taken for taken, _ in pairs.values()):
+            pairs[name] = theirs, view
+    return pairs
+
+
+def _is_channels_last(theirs: Shape, ours: Shape) -> bool:
+    return len(theirs) == len(ours) == 4 and theirs[3] == ours[1] != theirs[1]

@@ -1,0 +1,151 @@
+"""Loads the source as the artifact was made, runs both, and explains a difference."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from convchain.arrays import ARRAY_SUFFIXES, read_inputs
+from convchain.auditing.artifact import Artifact, paired
+from convchain.auditing.divergence import first_divergence
+from convchain.errors import ConvchainError
+from convchain.ir import Graph
+from convchain.ir.signature import Arrays, checked_inputs
+from convchain.loading import load, source_format
+from convchain.model import Model, StrPath
+from convchain.options import HEADS, Options
+from convchain.progress import Progress, silent
+from convchain.runtime.photos import read_photo
+from convchain.runtime.runner import photo_inputs
+from convchain.verify import TOLERANCES, Mismatch, Sample, Verification, seeded_samples, verify
+
+# A fault may start small and grow, so layers are held to a tighter limit than outputs.
+_LAYER_STRICTNESS = {"fp32": 10, "fp16": 1}
+
+Inputs = Mapping[str, ArrayLike] | StrPath | Sequence[StrPath]
+
+
+@dataclass(frozen=True)
+class Audit:
+    verification: Verification
+    pairs: Mapping[str, str]  # the artifact's name for each of the model's outputs
+    notes: Sequence[str]
+
+
+def audit(
+    path: StrPath,
+    weights: StrPath | None = None,
+    *,
+    against: StrPath,
+    inputs: Inputs | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> Audit:
+    """Check that the .onnx, .so or .prototxt `against` computes what the model does. Raises ConvchainError if not.
+
+    `inputs` are arrays by name, a photo, or files of arrays; by default they are seeded. The options are those
+    of `convchain.load`. What they leave open is taken from the artifact.
+    """
+    progress(f"Opening {Path(against).name}", 0, 0)
+    artifact, refusals = Artifact(Path(against)), []
+    for model in _readings(Path(path), weights, artifact, Options.parse(**options), progress):
+        progress("Verifying", 0, 0)
+        samples = [_users_sample(model, inputs)] if inputs else seeded_samples(model.graph, model.metadata)
+        outputs = artifact.run(samples[0].inputs)
+        pairs = {name: theirs for name, (theirs, _) in paired(outputs, samples[0].expected).items()}
+        if len(pairs) == len(model.outputs):
+            notes = _notes(model, artifact)
+            notes += [f"its output {name!r} was not checked" for name in outputs if name not in pairs.values()]
+            return Audit(_verified(model, artifact, samples, progress), pairs, notes)
+        refusals.append(_shapes(samples[0].expected))
+    raise ConvchainError(
+        f"The outputs cannot be paired by shape. {against} gives {_shapes(outputs)}, and the model gives "
+        f"{'; or '.join(refusals)}. Cut the model at the same layers with --outputs."
+    )
+
+
+def _readings(
+    path: Path, weights: StrPath | None, artifact: Artifact, given: Options, progress: Progress
+) -> Iterator[Model]:
+    """The ways of loading the model that might be the artifact's, likeliest first."""
+    made, format = artifact.metadata, source_format(path)
+    options = given.given()
+    chose_shapes = bool(given.size or given.batch or given.input_shapes)
+    if made.sources and made.source_format == format:
+        overridden = ["random_weights"] * bool(weights) + ["size", "batch", "input_shapes"] * chose_shapes
+        options = {name: value for name, value in made.options.items() if name not in overridden} | options
+    if format == "darknet" and made.head in HEADS:
+        options.setdefault("head", made.head)
+
+    model = load(path, weights, progress=progress, **options)
+    shapes = artifact.input_shapes(model)
+    if not chose_shapes and any(model.inputs[name].shape != shape for name, shape in shapes.items()):
+        options |= {"size": None, "batch": None, "input_shapes": shapes}
+        model = load(path, weights, progress=progress, **options)
+    yield model
+    if model.raw:
+        for head in ("raw", "packed"):
+            yield load(path, weights, progress=progress, head=head, **options)
+
+
+def _users_sample(model: Model, inputs: Inputs) -> Sample:
+    given: Mapping[str, ArrayLike]
+    if isinstance(inputs, Mapping):
+        given = inputs
+    else:
+        files = [Path(inputs)] if isinstance(inputs, StrPath) else list(map(Path, inputs))
+        if len(files) == 1 and files[0].suffix.lower() not in ARRAY_SUFFIXES:
+            given, _ = photo_inputs(model.metadata, read_photo(files[0]), Options())
+        else:
+            given = read_inputs(list(model.inputs), files)
+    arrays, _ = checked_inputs(given, model.inputs, model.metadata.size_rules)
+    return Sample(arrays, model.run(arrays))
+
+
+def _verified(model: Model, artifact: Artifact, samples: list[Sample], progress: Progress) -> Verification:
+    expected = {id(sample.inputs): sample.expected for sample in samples}
+
+    def run(inputs: Arrays) -> Arrays:
+        want = expected[id(inputs)]
+        return {name: y.astype(want[name].dtype) for name, (_, y) in paired(artifact.run(inputs), want).items()}
+
+    precision = artifact.metadata.precision
+    try:
+        return verify(model.graph, replace(model.metadata, precision=precision), run, samples)
+    except Mismatch as mismatch:
+        progress("Comparing layers", 0, 0)
+        lines = [f"{artifact.path} differs from {model.files[0]}: {mismatch.finding}."]
+        lines.append(_where(model.graph, artifact, mismatch, TOLERANCES[precision] / _LAYER_STRICTNESS[precision]))
+        lines += [f"Note that {note}." for note in _notes(model, artifact)]
+        raise ConvchainError("\n".join(lines)) from mismatch
+
+
+def _where(graph: Graph, artifact: Artifact, mismatch: Mismatch, tolerance: float) -> str:
+    tensors = artifact.tensors(mismatch.inputs)
+    if tensors is None:
+        return "A compiled module does not show its layers, so the first that diverges is not known."
+    found = first_divergence(graph, mismatch.inputs, tensors, mismatch.outputs, tolerance)
+    if found is None:
+        return "Every layer has a match in the artifact, so it is the last steps that differ."
+    return (
+        f"The first layer that diverges: {found.origin}. "
+        f"The artifact's closest tensor, {found.closest!r}, is off by {found.error:.1e} of its scale."
+    )
+
+
+def _notes(model: Model, artifact: Artifact) -> list[str]:
+    made, notes = artifact.metadata, []
+    if made.sources and not set(made.sources.values()) <= set(model.metadata.sources.values()):
+        others = [name for name, digest in made.sources.items() if digest not in model.metadata.sources.values()]
+        notes.append(
+            f"the artifact was made from other files than these: its {' and '.join(others)} had other contents"
+        )
+    if made.random_weights:
+        notes.append("the artifact has random weights")
+    return notes
+
+
+def _shapes(arrays: Arrays) -> str:
+    return ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())

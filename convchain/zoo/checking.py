@@ -1,0 +1,119 @@
+"""What one process does with one case: check it on one route, or record its baseline."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convchain.arrays import write_arrays
+from convchain.comparison import holds_ssd_rows, output_errors, squeezed
+from convchain.errors import ConvchainError
+from convchain.ir.signature import Arrays
+from convchain.loading import load, source_format
+from convchain.model import Model
+from convchain.options import SUFFIXES
+from convchain.runtime import Runner
+from convchain.staging import staged
+from convchain.verify import Mismatch, seeded_samples
+from convchain.version import VERSION
+from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, Case
+from convchain.zoo.report import Verdict
+
+DEFAULT_TOLERANCE = 1e-4
+# What each route may add to a case's tolerance. Compiled kernels reorder their sums.
+SLACK = {"reference": 1, "onnx": 1, "caffe": 1, "tvm": 5}
+
+
+def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verdict:
+    """`saving` holds keywords for `Model.save`. Raises ConvchainError if the case itself is faulty."""
+    if "refuse" in case.info:
+        return _check_refusal(case, scratch)
+    inputs, limit = case.inputs, case.info.get("tolerance", DEFAULT_TOLERANCE) * SLACK[route]
+    fixed = {"input_shapes": {name: x.shape for name, x in inputs.items()}} if route == "caffe" else {}
+    largest = 0.0
+    for index, (options, expected) in enumerate(_views(case, route)):
+        try:
+            model = case.load(**options, **fixed)
+        except ConvchainError as error:
+            return _refused(case, route, error)
+        if "names" in case.info and list(model.names) != case.info["names"]:
+            return Verdict("wrong", f"the class names are {list(model.names)}, not {case.info['names']}")
+        try:
+            outputs = _converted(model, route, scratch / f"model_{index}", saving).run(inputs)
+        except ConvchainError as error:
+            return _refused(case, route, error)
+        if list(outputs) == ["output"] and list(expected) == ["raw_0"]:  # a Darknet model without a head
+            expected = {"output": expected["raw_0"]}
+        if set(outputs) != set(expected):
+            return Verdict("wrong", f"the outputs are {list(outputs)}, not {list(expected)}")
+        for name, want in expected.items():
+            got = outputs[name]
+            if model.metadata.source_format == "darknet" and squeezed(got.shape) == squeezed(want.shape):
+                got = got.reshape(want.shape)  # Darknet's own flat outputs have no shape
+            if got.shape != want.shape and not holds_ssd_rows(got, model.metadata.head):
+                return Verdict("wrong", f"{name} has the shape {list(got.shape)}, not {list(want.shape)}")
+            error_size = float(output_errors(name, got, want, model.metadata.head, inputs).max(initial=0))
+            if error_size > limit:
+                return Verdict("wrong", f"{name} is off by {error_size:.1e} of its scale (limit {limit:.0e})")
+            largest = max(largest, error_size)
+    return Verdict("right", error=largest)
+
+
+def record(case: Case, scratch: Path) -> Verdict:
+    """Write the reference's outputs, for the case's own input if it has one."""
+    if "refuse" in case.info or ("oracle" in case.info and (case.folder / EXPECTED).exists()):
+        return Verdict("kept", "its baseline does not come from convchain")
+    model, has_inputs = case.load(), (case.folder / INPUTS).exists()
+    inputs = case.inputs if has_inputs else seeded_samples(model.graph, model.metadata)[0].inputs
+    outputs = model.run(inputs) | (model.raw.run(inputs) if model.raw else {})
+    if unfit := [name for name, y in outputs.items() if np.isnan(y).any()]:
+        return Verdict("wrong", f"{unfit[0]} holds NaN, which is no baseline. Put a realistic input in {INPUTS}")
+    with staged(case.folder / EXPECTED, model.files) as temporary:
+        write_arrays(temporary, outputs)
+        if not has_inputs:
+            write_arrays(temporary.with_name(INPUTS), inputs)
+        if not (case.folder / INFO).exists():
+            info = {"format_version": CASE_VERSION, "about": f"Recorded with convchain {VERSION}."}
+            temporary.with_name(INFO).write_text(json.dumps(info, indent=1) + "\n", encoding="utf-8")
+    return Verdict("recorded")
+
+
+def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
+    """Options to load the model with, and the outputs to expect then. A Darknet baseline may cover two heads."""
+    expected = case.expected
+    raw = {name: y for name, y in expected.items() if name.startswith("raw_")}
+    if source_format(case.model_file) != "darknet" or not raw:
+        yield {}, expected
+        return
+    yield {"head": "raw", "conf": None, "iou": None, "max_det": None}, raw
+    if len(raw) < len(expected) and route != "caffe":
+        yield {}, {name: y for name, y in expected.items() if name not in raw}
+
+
+def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Model | Runner:
+    if route == "reference":
+        return model
+    path = model.save(stem.with_suffix(SUFFIXES[route][0]), **saving).path
+    return load(path) if route == "caffe" else Runner(path)
+
+
+def _refused(case: Case, route: str, error: ConvchainError) -> Verdict:
+    """Wrong numbers are never excused, though verification reports them as a refusal."""
+    if isinstance(error.__cause__, Mismatch):
+        return Verdict("wrong", str(error))
+    return Verdict("excused" if case.may_refuse(route) else "refused", str(error))
+
+
+def _check_refusal(case: Case, scratch: Path) -> Verdict:
+    model_file = case.model_file
+    try:
+        case.load().save(scratch / "model.onnx")
+    except ConvchainError as error:
+        message = " ".join(str(error).replace(str(model_file.parent), "").lower().split())
+        for words in case.info["refuse"]:
+            if not any(str(word).lower() in message for word in (words if isinstance(words, list) else [words])):
+                return Verdict("wrong", f"the refusal names none of {words}: {error}")
+        return Verdict("right")
+    return Verdict("wrong", "it was accepted, but must be refused")

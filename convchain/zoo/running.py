@@ -1,0 +1,99 @@
+"""Plans a run, and gathers its results."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from convchain.errors import ConvchainError
+from convchain.model import StrPath
+from convchain.options import checked_choice, flag
+from convchain.progress import Progress, silent
+from convchain.staging import staged
+from convchain.zoo import checking
+from convchain.zoo.cases import INFO, Case, find_cases
+from convchain.zoo.processes import Job, run_each
+from convchain.zoo.report import Report, Result
+
+_NEEDS = {
+    "reference": [],
+    "onnx": ["convchain.emit.onnx", "convchain.runtime.onnx_engine"],
+    "caffe": ["convchain.emit.caffe"],
+    "tvm": ["tvm.relax", "convchain.emit.tvm", "convchain.runtime.tvm_engine"],
+}
+_IMPORTERS = ["convchain.importers.darknet", "convchain.importers.caffe", "convchain.importers.onnx"]
+
+
+def run(
+    folder: StrPath,
+    to: str | Sequence[str] = ("reference", "onnx"),
+    *,
+    record: bool = False,
+    only: str = "",
+    opset: int | None = None,
+    target: str | None = None,
+    jobs: int | None = None,
+    timeout: float = 600,
+    json: StrPath | None = None,
+    junit: StrPath | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Check each case under `folder` whose path holds `only` on each route, or with `record` write its baseline.
+
+    Each check has a process of its own, so a calling script needs `if __name__ == "__main__":`.
+    """
+    folder, routes = Path(folder), _routes(to)
+    saving: dict[str, dict[str, Any]] = {"onnx": {"opset": opset}, "tvm": {"target": target}}
+    for route, options in saving.items():
+        for option, value in options.items():
+            if value is not None and (route not in routes or record):
+                raise ConvchainError(f"{flag(option)} applies only when checking with --to {route}.")
+    if (jobs is not None and jobs < 1) or not 0 < timeout <= 1e6:
+        raise ConvchainError("--jobs must be at least 1, and --timeout from 0 to a million seconds.")
+
+    plan: list[tuple[str, str, Job]] = []
+    for case in find_cases(folder):
+        name = str(case.folder.relative_to(folder)) if case.folder != folder else folder.resolve().name
+        if only in name and record:
+            plan.append((name, "record", partial(checking.record, case)))
+        elif only in name:
+            for route in ["refusal"] if _must_be_refused(case) else routes:
+                plan.append((name, route, partial(checking.check, case, route, saving.get(route, {}))))
+    if not plan:
+        raise ConvchainError(f"No case under {folder} has {only!r} in its path.")
+
+    with ExitStack() as stack:  # a path that cannot be written is refused before the long part
+        guarded = list(folder.rglob(INFO))
+        json_file, junit_file = (path and stack.enter_context(staged(Path(path), guarded)) for path in (json, junit))
+        preload = [checking.__name__, *_IMPORTERS, *(module for route in routes for module in _NEEDS[route])]
+        report = _results(plan, jobs or len(os.sched_getaffinity(0)), timeout, preload, progress)
+        for file, spell in ((json_file, report.to_json), (junit_file, report.to_junit)):
+            if file:
+                Path(file).write_text(spell() + "\n", encoding="utf-8")
+    return report
+
+
+def _routes(to: str | Sequence[str]) -> list[str]:
+    words = [word.strip() for text in ([to] if isinstance(to, str) else to) for word in text.split(",")]
+    return [checked_choice("to", word, list(_NEEDS)) for word in dict.fromkeys(words or [""])]
+
+
+def _must_be_refused(case: Case) -> bool:
+    try:
+        return "refuse" in case.info
+    except ConvchainError:
+        return False  # its own process reports the fault
+
+
+def _results(
+    plan: list[tuple[str, str, Job]], workers: int, timeout: float, preload: list[str], progress: Progress
+) -> Report:
+    results: dict[int, Result] = {}
+    progress("Running cases", 0, len(plan))
+    with closing(run_each([job for _, _, job in plan], workers, timeout, preload)) as endings:
+        for index, verdict, seconds in endings:
+            results[index] = Result(*plan[index][:2], **vars(verdict), seconds=seconds)
+            progress("Running cases", len(results), len(plan))
+    return Report([results[index] for index in sorted(results)])
