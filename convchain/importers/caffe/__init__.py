@@ -1,0 +1,15 @@
+"""Caffe: a prototxt, with the weights in a caffemodel."""
+
+# These modules register the layer types.
+from convchain.importers.caffe import (  # noqa: F401
+    elementwise,
+    movement,
+    normalising,
+    pooling,
+    recurrent,
+    ssd,
+    weighted,
+)
+from convchain.importers.caffe.reader import read
+
+__all__ = ["read"]

@@ -1,0 +1,110 @@
+"""Runs through the layers in order, keeping track of what each blob holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from convchain.errors import ConvchainError, did_you_mean
+from convchain.importers.caffe.kinds import KINDS, Kind, layer_fields, unsupported
+from convchain.importers.caffe.layer import Context, Layer
+from convchain.importers.caffe.net import Declared
+from convchain.ir import Node, ShapeError, at
+from convchain.ir.build import reshape
+
+# A layer that fails leaves its refusal in its tops, which matters only if an output needs them.
+Value = Node | ConvchainError
+
+
+@dataclass(eq=False)
+class Blob:
+    value: Value
+    is_read: bool = False  # since it was last written
+    memory: list["Blob"] = field(default_factory=list)  # all the blobs that share its memory, itself too
+
+    def __post_init__(self) -> None:
+        self.memory.append(self)
+
+    def overwrite(self, value: Value) -> None:
+        for other in self.memory:
+            if other is not self and isinstance(other.value, Node):
+                other.value = reshape(value, *other.value.shape) if isinstance(value, Node) else value
+        self.value, self.is_read = value, False
+
+
+class Builder:
+    def __init__(self, sources: Mapping[str, Node], layers: Sequence[Declared], context: Context) -> None:
+        self.context = context
+        self.blobs = {name: Blob(node) for name, node in sources.items()}
+        self.results: dict[str, Value] = {}  # the first top of each layer, by the layer's name
+        self.failures: list[ConvchainError] = []
+        self._layer_fields = layer_fields()
+        self._unsupported = unsupported(layers)
+        for layer in layers:
+            if not layer.is_source:
+                self._add(layer)
+
+    @property
+    def tensors(self) -> dict[str, Value]:
+        return self.results | {name: blob.value for name, blob in self.blobs.items()}
+
+    @property
+    def unread(self) -> list[str]:
+        """Caffe's outputs, in Caffe's order."""
+        return sorted(name for name, blob in self.blobs.items() if not blob.is_read)
+
+    def _add(self, declared: Declared) -> None:
+        for name in declared.bottoms:
+            if name not in self.blobs:
+                problem = f"it reads {name}, but no earlier layer writes that.{did_you_mean(name, self.blobs)}"
+                raise declared.message.error("bottom", problem)
+        bottoms = [self.blobs[name] for name in declared.bottoms]
+        tops, is_view = self._results(declared, [blob.value for blob in bottoms])
+        read_before = [blob.is_read for blob in bottoms]
+        for blob in bottoms:
+            blob.is_read = True
+
+        for index, (name, value) in enumerate(zip(declared.tops, tops, strict=True)):
+            if name not in self.blobs:
+                self.blobs[name] = Blob(value, memory=bottoms[0].memory if is_view else [])
+            elif name not in declared.bottoms[index : index + 1]:
+                raise declared.message.error("top", f"an earlier layer already writes {name}. Rename this top.")
+            elif read_before[index]:
+                raise declared.message.error(
+                    "top", f"it overwrites {name}, which an earlier layer reads. Rename this top."
+                )
+            else:
+                with at(declared.origin):
+                    self.blobs[name].overwrite(value)
+        if tops and declared.name:
+            self.results.setdefault(declared.name, tops[0])
+
+    def _results(self, declared: Declared, bottoms: list[Value]) -> tuple[Sequence[Value], bool]:
+        """The layer's tops, and whether they are views of its bottom."""
+        failure = next((value for value in bottoms if isinstance(value, ConvchainError)), None)
+        if failure is None and declared.type not in KINDS:
+            failure = self._unsupported
+        if failure is None:
+            try:
+                with at(declared.origin):
+                    return self._build(KINDS[declared.type], declared, bottoms)
+            except ConvchainError as error:
+                failure = error
+                self.failures.append(error)
+        return [failure] * len(declared.tops), False
+
+    def _build(self, kind: Kind, declared: Declared, bottoms: list[Value]) -> tuple[Sequence[Node], bool]:
+        declared.message.check_fields(self._layer_fields)
+        layer = Layer(declared, declared.message.child(kind.block), self.context, may_overwrite=kind.in_place)
+        layer.param.check_fields((*kind.fields, "engine"))
+        least, most = kind.bottoms
+        if not least <= len(bottoms) <= most:
+            bound = f"at least {least}" if len(bottoms) < least else f"at most {most}"
+            raise ShapeError(f"it has {len(bottoms)} bottoms, but {kind.name} takes {bound}.")
+
+        result = kind.build(layer, *bottoms)
+        tops = [result] if isinstance(result, Node) else result
+        if len(tops) != len(declared.tops):
+            raise ShapeError(f"it names {len(declared.tops)} tops, but gives {len(tops)}.")
+        if not (layer.may_overwrite or layer.is_view) and not set(declared.tops).isdisjoint(declared.bottoms):
+            raise ShapeError(f"{kind.name} cannot work in place: Caffe would overwrite what it reads. Rename the top.")
+        self.context.weights.check_all_taken(declared, layer.blobs_taken)
+        return tops, layer.is_view

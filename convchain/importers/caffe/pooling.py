@@ -1,0 +1,219 @@
+"""Layers that shrink or enlarge an image."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from convchain.caffe_schema import rounded_up
+from convchain.importers.caffe.kinds import kind
+from convchain.importers.caffe.layer import Layer, image, require_shape
+from convchain.importers.caffe.message import Message
+from convchain.importers.caffe.net import Declared
+from convchain.ir import Dim, Node, Shape, ShapeError, Window, constant, ops
+from convchain.ir.build import along, concat, extents, flatten, narrow, pad_axis, reshape
+from convchain.ir.dims import is_static, static
+
+# A mask takes a few ops for each cell of the window.
+MAX_MASKED_WINDOW = 1024
+
+_LOWEST = float(np.finfo("f4").min)
+
+
+@kind(
+    "Pooling",
+    "pooling_param",
+    "pool kernel_size kernel_h kernel_w stride stride_h stride_w pad pad_h pad_w global_pooling round_mode ceil_mode",
+)
+def pooling(layer: Layer, x: Node) -> list[Node]:
+    """MAX, with or without its mask, and AVE."""
+    param, size = layer.param, image(x)[2:]
+    is_max, has_mask = _is_max(param), layer.top_count == 2
+    strides, pads = layer.pair("stride", "stride", 1), layer.pair("pad", "pad", 0, least=0)
+    if param.flag("global_pooling"):
+        if strides != (1, 1) or any(pads) or any(key.startswith("kernel") for key in param.fields):
+            raise param.error("global_pooling", "global_pooling takes no kernel size, stride or padding.")
+        if not has_mask:
+            return [(ops.ReduceMax if is_max else ops.ReduceMean)((2, 3))(x)]
+        kernel = _fixed(size)
+    else:
+        kernel = layer.pair("kernel_size", "kernel", None)
+
+    declared = _declared_window(kernel, strides, pads)
+    rounds_up = param.choice("round_mode", ("CEIL", "FLOOR"), "CEIL") == "CEIL" and param.flag("ceil_mode", True)
+    window = rounded_up(declared) if rounds_up else declared
+    if layer.context.pools_keep_size and _is_patched(param):
+        window = replace(window, pads=tuple((before, after + 1) for before, after in window.pads))
+    window = _tightened(window, size)
+    y = _pooled(x, window, is_max)
+    if not (is_max and has_mask):
+        return [y]
+    mask = _mask(x, window, y.shape[2:])
+    layer.context.masks[mask] = window, size
+    return [y, mask]
+
+
+@kind("SPP", "spp_param", "pyramid_height pool")
+def spp(layer: Layer, x: Node) -> Node:
+    """Spatial pyramid pooling, at a fixed input size."""
+    size, levels = _fixed(image(x)[2:]), []
+    for level in range(layer.param.integer("pyramid_height", least=1)):
+        bins = 2**level
+        kernel = [-(-extent // bins) for extent in size]
+        pads = [(side * bins - extent + 1) // 2 for side, extent in zip(kernel, size, strict=True)]
+        window = _tightened(rounded_up(_declared_window(kernel, kernel, pads)), size)
+        levels.append(_pooled(x, window, _is_max(layer.param)))
+    return concat([flatten(level) for level in levels], 1) if len(levels) > 1 else levels[0]
+
+
+@kind(
+    "Upsample",
+    "upsample_param",
+    "scale scale_h scale_w pad_out_h pad_out_w upsample_h upsample_w",
+    fork="darknet2caffe, SegNet",
+)
+def upsample(layer: Layer, x: Node, mask: Node | None = None) -> Node:
+    """With one bottom, nearest neighbour. With two, unpooling by the mask of a Pooling layer."""
+    param, (batch, channels, *pooled) = layer.param, image(x)
+    if mask is None:
+        param.check_fields(["scale"])
+        scale = param.number("scale", 1)
+        if scale != int(scale):
+            raise param.error("scale", f"scale must be a whole number, not {scale:g}.")
+        return ops.Upsample((int(scale),) * 2)(x)
+
+    if mask not in layer.context.masks:
+        raise ShapeError("its second bottom must be the second top of a MAX Pooling layer.")
+    require_shape(mask.shape, x.shape)
+    size: Shape
+    if "upsample_h" in param and "upsample_w" in param:
+        size = layer.pair("", "upsample", None)
+    else:
+        factors, cuts = layer.pair("scale", "scale", 2), (param.flag("pad_out_h"), param.flag("pad_out_w"))
+        size = tuple(extent * factor - int(cut) for extent, factor, cut in zip(pooled, factors, cuts, strict=True))
+    y = _unpooled(x, mask, *layer.context.masks[mask])
+    # The mask counts cells row by row, so in a plane of another width they move, as they do in SegNet.
+    spare = size[0] * size[1] - y.shape[2] * y.shape[3]
+    if isinstance(spare, int) and spare:
+        if spare < 0:
+            raise ShapeError(f"its result of {size[0]}x{size[1]} is smaller than what the mask was made from.")
+        y = pad_axis(reshape(y, batch, channels, y.shape[2] * y.shape[3]), 2, 0, spare)
+    return reshape(y, batch, channels, *size)
+
+
+@kind("Interp", "interp_param", "height width zoom_factor shrink_factor pad_beg pad_end", fork="DeepLab, PSPNet")
+def interp(layer: Layer, x: Node, like: Node | None = None) -> Node:
+    """Bilinear, with aligned corners. A second bottom gives the size."""
+    param, _ = layer.param, image(x)
+    before, after = (-param.integer(key, 0, least=-(2**31)) for key in ("pad_beg", "pad_end"))
+    if min(before, after) < 0:
+        raise param.error(None, "pad_beg and pad_end can only crop, so they must not be positive.")
+    for axis in (2, 3):
+        x = narrow(x, axis, before, x.shape[axis] - before - after)
+    factors = sum(key in param for key in ("shrink_factor", "zoom_factor"))
+    size: Shape
+    if like is not None:
+        size = image(like)[2:]
+    elif factors == 0 or (factors == 2 and "height" in param and "width" in param):
+        size = param.integer("height", least=1), param.integer("width", least=1)
+    else:
+        shrink, zoom = (param.integer(key, 1, least=1) for key in ("shrink_factor", "zoom_factor"))
+        size = tuple((extent - 1) // shrink * zoom + 1 for extent in x.shape[2:])
+    return ops.Resize(size, "linear", "align_corners")(x)
+
+
+def patched_pools(layers: Sequence[Declared]) -> list[Declared]:
+    """The layers that darknet2caffe's patch would change, if it would make sense for all of them."""
+    pools = [(layer, layer.message.child("pooling_param")) for layer in layers if layer.type == "Pooling"]
+    changed = [(layer, param) for layer, param in pools if _is_patched(param)]
+    like_darknet = all(_is_max(param) and param.integer("stride", 1) == 1 for _, param in changed)
+    return [layer for layer, _ in changed] if like_darknet else []
+
+
+def _is_patched(param: Message) -> bool:
+    return "kernel_size" in param and (param.integer("kernel_size") - param.integer("stride", 1)) % 2 == 1
+
+
+def _is_max(param: Message) -> bool:
+    method = param.choice("pool", ("MAX", "AVE", "STOCHASTIC"), "MAX")
+    if method == "STOCHASTIC":
+        raise param.error("pool", "STOCHASTIC pooling is not supported; Caffe itself runs it only on a GPU.")
+    return method == "MAX"
+
+
+def _fixed(size: Shape) -> tuple[int, ...]:
+    if not is_static(size):
+        raise ShapeError("its window depends on the input's size, so --size cannot be dynamic.")
+    return static(size)
+
+
+def _declared_window(kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int]) -> Window:
+    if any(pad >= side for pad, side in zip(pads, kernel, strict=True)):
+        raise ShapeError(f"the padding {list(pads)} must be less than the kernel size {list(kernel)}.")
+    return Window(tuple(kernel), tuple(strides), (1, 1), tuple((pad, pad) for pad in pads))
+
+
+def _tightened(window: Window, size: Shape) -> Window:
+    """Where the size is known, the same windows with no more overhang than the last one needs."""
+    pads = []
+    for axis, count in enumerate(window.output_size(size)):
+        before, after = window.pads[axis]
+        needed = (count - 1) * window.strides[axis] + window.kernel[axis] - before - size[axis]
+        pads.append((before, max(before, needed) if isinstance(needed, int) and after > before else after))
+    return replace(window, pads=tuple(pads))
+
+
+def _pooled(x: Node, window: Window, is_max: bool) -> Node:
+    declared = tuple((before, min(before, after)) for before, after in window.pads)
+    overhang = tuple((0, max(after - before, 0)) for before, after in window.pads)
+    if any(after >= side for (_, after), side in zip(window.pads, window.kernel, strict=True)):
+        if not is_max:
+            raise ShapeError("its last window can lie wholly outside the input, where Caffe's average is undefined.")
+        return ops.MaxPool(replace(window, pads=((0, 0), (0, 0))))(_padded(x, window.pads, _LOWEST))
+    if is_max:
+        return ops.MaxPool(window)(x)
+    # Declared padding counts in an average, and the overhang from rounding up does not.
+    if declared == window.pads:
+        return ops.AvgPool(window, counts_padding=True)(x)
+    return ops.AvgPool(replace(window, pads=overhang))(_padded(x, declared, 0))
+
+
+def _padded(x: Node, pads: Sequence[tuple[int, int]], value: float) -> Node:
+    return ops.Pad(((0, 0), (0, 0), *pads), value)(x)
+
+
+def _cell_numbers(rows: Node, columns: Node, width: Dim) -> Node:
+    return along(rows, 2, 4) * extents(width) + along(columns, 3, 4)
+
+
+def _mask(x: Node, window: Window, count: Shape) -> Node:
+    """Where in its plane each window's first maximum lies."""
+    if window.taps > MAX_MASKED_WINDOW:
+        raise ShapeError(f"a pooling with a mask is limited to windows of {MAX_MASKED_WINDOW} cells.")
+    padded, width = _padded(x, window.pads, _LOWEST), x.shape[3]
+    rows, columns = (
+        ops.Range(0, count[axis])() * window.strides[axis] - window.pads[axis][0] for axis in range(window.rank)
+    )
+    best, offset = constant(_LOWEST), constant(0)
+    for down, across in np.ndindex(window.kernel):
+        seen = narrow(narrow(padded, 2, down, count[0], window.strides[0]), 3, across, count[1], window.strides[1])
+        offset = ops.Where()(ops.Greater()(seen, best), extents(down * width + across), offset)
+        best = ops.Max()(seen, best)
+    return ops.Where()(ops.Greater()(best, _LOWEST), offset + _cell_numbers(rows, columns, width), -1)
+
+
+def _unpooled(values: Node, mask: Node, window: Window, size: Shape) -> Node:
+    """Each cell looks among the few windows that cover it for the last whose mask names it."""
+    cells = _cell_numbers(ops.Range(0, size[0])(), ops.Range(0, size[1])(), size[1])
+    spread = [
+        _padded(ops.Upsample(window.strides)(x), [(side, side) for side in window.kernel], -1) for x in (values, mask)
+    ]
+    covering = [-(-side // stride) for side, stride in zip(window.kernel, window.strides, strict=True)]
+    y = constant(0)
+    for windows_back in reversed(list(np.ndindex(*covering))):
+        shifted = spread
+        for axis, back in enumerate(windows_back):
+            start = window.kernel[axis] + window.pads[axis][0] - back * window.strides[axis]
+            shifted = [narrow(x, axis + 2, start, size[axis]) for x in shifted]
+        y = ops.Where()(ops.Equal()(shifted[1], cells), shifted[0], y)
+    return y

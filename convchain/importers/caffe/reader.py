@@ -1,0 +1,114 @@
+"""Reads a prototxt and its caffemodel."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from convchain.errors import ConvchainError
+from convchain.importers.caffe.builder import Builder
+from convchain.importers.caffe.caffemodel import read_caffemodel
+from convchain.importers.caffe.inputs import preprocessing, source_nodes
+from convchain.importers.caffe.kinds import unsupported
+from convchain.importers.caffe.layer import Context
+from convchain.importers.caffe.net import Net, inference_net
+from convchain.importers.caffe.pooling import patched_pools
+from convchain.importers.caffe.prototxt import parse
+from convchain.importers.caffe.weights import SUFFIX, Weights
+from convchain.importers.files import find_weights, read_text
+from convchain.importers.imported import Imported, Note
+from convchain.ir import Graph, Node, ops
+from convchain.ir.detection import NmsRule
+from convchain.ir.graph import ancestors
+from convchain.metadata import MODULE_MARKER, Metadata
+from convchain.options import Options
+
+
+def read(path: Path, options: Options) -> Imported:
+    options.refuse("head", "dialect", "allow_extra_weights", because="it is for Darknet models")
+    options.refuse("iou", because="a Caffe net has its own NMS, or none")
+    # A byte that is not UTF-8 becomes the very escape that stands for it in a string.
+    text = read_text(path, "prototxt", errors="backslashreplace")
+    root = parse(text, path.name)
+    net = inference_net(root)
+    if not options.outputs and (refusal := unsupported(net.layers)):
+        raise refusal
+    sources, sizes = source_nodes(root, net, options)
+    caffemodel = find_weights(path, SUFFIX, options)
+    stored = read_caffemodel(caffemodel) if caffemodel else None
+
+    def build(pools_keep_size: bool) -> Builder:
+        notes: list[Note] = []
+        weights = Weights(path, net.layers, stored, options.random_weights, notes)
+        return Builder(sources, net.layers, Context(weights, notes, pools_keep_size))
+
+    built = _by_the_rule_that_works(build, net, sizes)
+    graph = _graph(built, sources, options)
+    notes = built.context.notes
+    if net.training_layers:
+        names = ", ".join(layer.origin.layer for layer in net.training_layers)
+        notes.append(Note(path.name, f"only training needs {names}", "left out"))
+
+    metadata = Metadata("caffe", default_sizes={name: sizes[name] for name in graph.symbols})
+    metadata = replace(metadata, preprocessing=preprocessing(net.layers, options, notes))
+    metadata = _with_recorded(metadata, text, path, graph)
+    classes = None
+    match [built.context.detectors.get(node) for node in graph.outputs.values()]:
+        case [(classes, iou)]:
+            metadata = replace(metadata, head="ssd", nms=options.applied_to(NmsRule(iou=iou), "conf", "max_det"))
+        case _:
+            options.refuse("conf", "max_det", because="the net's one output is not that of a DetectionOutput")
+    tensors = {name: value for name, value in built.tensors.items() if isinstance(value, Node)}
+    files = [path, *([caffemodel] if caffemodel else [])]
+    return Imported(graph, metadata, files, tensors, list(dict.fromkeys(notes)), classes)
+
+
+def _by_the_rule_that_works(build: Callable[[bool], Builder], net: Net, sizes: Mapping[str, int]) -> Builder:
+    """Stock Caffe's pooling, unless the net fits together only with darknet2caffe's."""
+
+    def faults(built: Builder) -> int:
+        nodes = {name: value for name, value in built.tensors.items() if isinstance(value, Node)}
+        return len(built.failures) + bool(sizes and not Graph({}, nodes).size_rules.allow(sizes))
+
+    stock = build(False)
+    if not faults(stock) or not (pools := patched_pools(net.layers)):
+        return stock
+    patched = build(True)
+    if faults(patched) >= faults(stock):
+        return stock
+    finding = "the net fits together only if this pooling keeps its input's size"
+    patched.context.notes += [Note(str(pool.origin), finding, "read as darknet2caffe's") for pool in pools]
+    return patched
+
+
+def _graph(built: Builder, sources: Mapping[str, Node], options: Options) -> Graph:
+    if built.failures and not options.outputs:
+        raise built.failures[0]
+    inputs = {name: node for name, node in sources.items() if isinstance(node.op, ops.Input)}
+    tensors, outputs = built.tensors, {}
+    for name in [name for name in options.outputs if name in tensors] if options.outputs else built.unread:
+        if isinstance(value := tensors[name], ConvchainError):
+            raise value
+        if name in inputs and f"{name}_out" in tensors:
+            raise ConvchainError(f"The output {name} is named like an input, and {name}_out is taken. Rename one.")
+        outputs[name + "_out" * (name in inputs)] = value
+    if options.outputs:
+        needed = set(ancestors(outputs.values()))
+        first = next(iter(inputs))  # it holds the symbols
+        inputs = {name: node for name, node in inputs.items() if node in needed or name == first}
+    elif not outputs:
+        raise ConvchainError("The net has no output: some layer reads every blob. Choose outputs with --outputs.")
+    return Graph(inputs, outputs)
+
+
+def _with_recorded(metadata: Metadata, text: str, path: Path, graph: Graph) -> Metadata:
+    """A prototxt that convchain wrote ends in a comment with what Caffe has no fields for."""
+    _, marker, rest = text.rpartition(f"\n# {MODULE_MARKER}")
+    if not marker:
+        return metadata
+    recorded = Metadata.from_json(rest.partition("\n")[0], path.name)
+    metadata = replace(metadata, preprocessing=recorded.preprocessing, random_weights=recorded.random_weights)
+    if set(recorded.outputs) != set(graph.outputs):
+        return metadata
+    return replace(
+        metadata, names=recorded.names, head=recorded.head, nms=recorded.nms, class_parents=recorded.class_parents
+    )

@@ -1,0 +1,52 @@
+"""Caffe models against the results that real Caffe gave."""
+
+import numpy as np
+import pytest
+
+from convchain import ConvchainError
+from tests.support import ROUTES, assert_close, cases, opened
+
+FASTER_RCNN = ("fork_proposal", "fork_proposal_python", "fork_psroi_pooling", "fork_roi_pooling")
+
+
+def without_fillers(detections):
+    return detections[:, :, detections[0, 0, :, 1] >= 0]
+
+
+def check(case, route, folder, **options):
+    if case.folder.name in FASTER_RCNN:
+        with pytest.raises(ConvchainError, match=r"Proposal|ROIPooling"):
+            case.load()
+        return
+    outputs, expected = opened(case.load(), route, folder, **options).run(case.inputs), case.expected
+    assert list(outputs) == sorted(expected)
+    for name, want in expected.items():
+        if case.folder.name.startswith("fork_ssd"):
+            np.testing.assert_allclose(without_fillers(outputs[name]), without_fillers(want), atol=1e-5)
+        else:
+            assert_close(outputs[name], want, route)
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+@cases("caffe/*")
+def test_matches_caffe(case, route, tmp_path):
+    check(case, route, tmp_path)
+
+
+@cases("caffe/*")
+def test_matches_caffe_at_the_lowest_opset(case, tmp_path):
+    check(case, "onnx", tmp_path, opset=11)
+
+
+@cases("saved/caffe_*")
+def test_files_as_people_save_them(case, tmp_path):
+    check(case, "reference", tmp_path)
+
+
+@cases("refused/caffe_*")
+def test_broken_files_are_explained(case):
+    with pytest.raises(ConvchainError) as refusal:
+        case.load()
+    message = str(refusal.value).replace(str(case.folder), "").lower()
+    for alternatives in case.info["refuse"]:
+        assert any(word in message for word in alternatives)
