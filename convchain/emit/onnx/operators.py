@@ -96,9 +96,13 @@ def _clip(op: ops.Clip, node: Node, w: Writer, x: str) -> str:
 
 @spell.register
 def _mish(op: ops.Mish, node: Node, w: Writer, x: str) -> str:
-    if w.opset >= 18:
-        return w.add("Mish", x)
-    return w.add("Mul", x, w.add("Tanh", w.add("Softplus", x)))
+    if node.dtype == "float16":  # which has too few digits for the subtraction below
+        return w.add("Mish", x) if w.opset >= 18 else w.add("Mul", x, w.add("Tanh", w.add("Softplus", x)))
+    # tanh(softplus(x)) is 2 / (1 + sigmoid(-x)^2) - 1. onnxruntime's Softplus is slow, and so is its Mish,
+    # which is built on it: see benchmarks/mish.py.
+    one, two = (w.constant(number, node.dtype) for number in (1, 2))
+    s = w.add("Sigmoid", w.add("Neg", x))
+    return w.add("Mul", x, w.add("Sub", w.add("Div", two, w.add("Add", w.add("Mul", s, s), one)), one))
 
 
 def _window(window: Window) -> dict[str, Any]:
