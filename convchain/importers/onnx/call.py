@@ -1,0 +1,187 @@
+"""What an operator's function is given: one node's inputs and attributes, checked as they are read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from onnx import AttributeProto, TensorProto, helper
+
+from convchain.errors import ConvchainError, did_you_mean
+from convchain.importers.onnx.extents import NeedsFixedShape
+from convchain.importers.onnx.file import TensorReader, text
+from convchain.importers.onnx.repairs import Repairs
+from convchain.importers.onnx.steps import Step
+from convchain.importers.onnx.values import Value, as_node, is_symbolic
+from convchain.ir import Dim, Node, ops
+from convchain.ir.dims import Expr, is_static, shape_text, static
+from convchain.ir.graph import ancestors
+
+_REQUIRED: Any = object()
+# Before IR version 2 an attribute did not state its type.
+_UNTYPED_FIELDS = ("f", "i", "s", "t", "floats", "ints")
+
+
+@dataclass
+class Context:
+    """What the nodes of one model share."""
+
+    opsets: Sequence[int]  # more than one if the stamp is missing
+    tensors: TensorReader
+    repairs: Repairs
+    rebatched: tuple[int, Dim] | None = None  # the declared batch and the chosen one, if they differ
+    slopes_are_per_channel: bool = False  # some PRelu has shown that this model's exporter meant that
+    slopes_were_unclear: bool = False
+
+
+@dataclass
+class Call:
+    step: Step
+    version: int  # the opset by whose rules to read the node
+    inputs: Sequence[Value | None]
+    wanted: Sequence[bool]  # for each output, whether anything reads it
+    context: Context
+    _read: set[str] = field(default_factory=lambda: {"consumed_inputs"})  # that one was a hint for memory reuse
+
+    def repair(self, fault: str, fix: str) -> None:
+        self.context.repairs.add(self.step, fault, fix)
+
+    def has(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
+
+    def value(self, index: int = 0) -> Value:
+        if index >= len(self.inputs) or (value := self.inputs[index]) is None:
+            raise ConvchainError(f"its input {index + 1} is missing.")
+        return value
+
+    def values(self) -> list[Value]:
+        return [self.value(index) for index in range(max(len(self.inputs), 1))]
+
+    def node(self, index: int = 0) -> Node:
+        return as_node(self.value(index))
+
+    def known(self, index: int, name: str) -> np.ndarray:
+        """An input that must not depend on the data. It may hold symbolic extents."""
+        if isinstance(value := self.value(index), Node):
+            if not any(isinstance(x.op, ops.Input) for x in ancestors([value])):
+                raise NeedsFixedShape(f"its input {name}")
+            raise ConvchainError(f"its input {name} is computed from the data, and must be a constant.")
+        return value
+
+    def weights(self, index: int, name: str) -> np.ndarray:
+        if is_symbolic(array := self.known(index, name)):
+            raise NeedsFixedShape(f"its input {name}")
+        if array.dtype.kind != "f" or not array.size:
+            raise ConvchainError(f"its input {name} must hold floats, not {array.dtype}{shape_text(array.shape)}.")
+        if not np.isfinite(array := np.asarray(array, np.float32)).all():
+            raise ConvchainError(f"its input {name} holds NaN or infinity: training diverged. Use earlier weights.")
+        return array
+
+    def flattened(self, array: np.ndarray, name: str) -> np.ndarray:
+        """A vector, which old converters wrote with extra axes."""
+        if array.ndim > 1 and array.size:
+            if max(array.shape) != array.size:
+                raise ConvchainError(f"its input {name} must be a vector, not {shape_text(array.shape)}.")
+            self.repair(f"its input {name} has the shape {shape_text(array.shape)}", "read as a vector")
+        return array.ravel()
+
+    def vector(self, index: int, name: str) -> list[Any] | None:
+        """What early opsets give as the attribute `name`, and later ones as an input."""
+        attribute = self.attribute(name, None)
+        listed = None if attribute is None else np.ravel(attribute).tolist()
+        if not self.has(index):
+            return listed
+        items = self.flattened(self.known(index, name), name).tolist()
+        if listed not in (None, items):
+            raise ConvchainError(f"its attribute {name} says {listed}, but its input says {items}. Remove one.")
+        return items
+
+    def dims(self, index: int, name: str, default: Any = _REQUIRED) -> list[Dim]:
+        items = self.vector(index, name)
+        return self._default(name, default) if items is None else [self._whole(x, name) for x in items]
+
+    def fixed(self, index: int, name: str, default: Any = _REQUIRED) -> list[int]:
+        """Like `dims`, where no symbol will do."""
+        if (items := self.dims(index, name, default)) and not is_static(items):
+            raise NeedsFixedShape(f"its input {name}")
+        return items and list(static(items))
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        self._read.add(name)
+        if (proto := self.step.attributes.get(name)) is None:
+            return self._default(name, default)
+        if proto.type == AttributeProto.UNDEFINED:
+            value = next((value for part, value in proto.ListFields() if part.name in _UNTYPED_FIELDS), [])
+        else:
+            value = helper.get_attribute_value(proto)
+        return text(value) if isinstance(value, bytes) else value
+
+    def tensor(self, name: str) -> np.ndarray:
+        if not isinstance(proto := self.attribute(name), TensorProto):
+            raise ConvchainError(f"its attribute {name} must be a tensor.")
+        return self.context.tensors.read(proto)
+
+    def real(self, name: str, default: Any = _REQUIRED) -> float:
+        if not isinstance(value := self.attribute(name, default), int | float) or np.isnan(value):
+            raise ConvchainError(f"its attribute {name} must be a number.")
+        return float(value)
+
+    def integer(self, name: str, default: Any = _REQUIRED) -> int:
+        return static([self._whole(self.attribute(name, default), name)])[0]
+
+    def integers(self, name: str, default: Any = _REQUIRED) -> tuple[int, ...]:
+        items = np.ravel(self.attribute(name, default)).tolist() or self._default(name, default)
+        return static(self._whole(x, name) for x in items)
+
+    def choice(self, name: str, *choices: str) -> Any:
+        """The first choice is the default."""
+        value = self.attribute(name, None) or choices[0]
+        if value not in choices:
+            hint = did_you_mean(str(value), choices)
+            raise ConvchainError(f"its {name} is {value!r}, which is none of {', '.join(choices)}.{hint}")
+        return value
+
+    def axis(self, rank: int, default: Any = _REQUIRED) -> int:
+        return checked_axes([self.integer("axis", default)], rank)[0]
+
+    def ignore(self, *names: str) -> None:
+        """For attributes that do not affect inference."""
+        self._read.update(names)
+
+    def check_all_was_read(self) -> None:
+        if unread := [name for name in self.step.attributes if name not in self._read]:
+            hint = did_you_mean(unread[0], self._read)
+            raise ConvchainError(f"the attribute {' and '.join(unread)} has no known meaning.{hint}")
+
+    def _whole(self, value: Any, name: str) -> Dim:
+        if isinstance(value, float) and value.is_integer():
+            self.repair(f"its {name} is given in floats", "read as integers")
+            return int(value)
+        if not isinstance(value, int | Expr):
+            raise ConvchainError(f"its {name} must be in whole numbers.")
+        return value
+
+    def _default(self, name: str, default: Any) -> Any:
+        if default is _REQUIRED:
+            raise ConvchainError(f"it lacks its {name}.")
+        return default
+
+
+def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
+    if any(not -rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+        raise ConvchainError(f"{list(axes)} are not distinct axes of a tensor of rank {rank}.")
+    return [axis % rank for axis in axes]
+
+
+Convert = TypeVar("Convert", bound=Callable[[Call], Value | Sequence[Value]])
+OPERATORS: dict[str, Callable[[Call], Value | Sequence[Value]]] = {}
+
+
+def operator(*names: str) -> Callable[[Convert], Convert]:
+    """Registers the function that converts these operators. It returns the output, or a list of them."""
+
+    def register(convert: Convert) -> Convert:
+        OPERATORS.update(dict.fromkeys(names, convert))
+        return convert
+
+    return register

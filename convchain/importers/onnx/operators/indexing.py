@@ -1,0 +1,162 @@
+"""Operators that pick cells, or add some at the border."""
+
+import numpy as np
+
+from convchain.errors import ConvchainError
+from convchain.importers.onnx.call import Call, checked_axes, operator
+from convchain.importers.onnx.extents import NeedsFixedShape, is_negative
+from convchain.importers.onnx.values import Value, as_node, as_nodes, check_growth, is_plain, moved, reshaped
+from convchain.ir import Dim, Node, build, ops
+from convchain.ir.dims import ceil_div, is_static, shape_text, static, volume
+
+# Exporters write "to the end" as some large number. No dynamic extent is taken to reach this one.
+_BEYOND_ANY_EXTENT = 1 << 16
+
+
+def _cells(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
+    if isinstance(length, int) and length < 1 and is_static(x.shape):
+        return np.empty(static((*x.shape[:axis], 0, *x.shape[axis + 1 :])), x.dtype)
+    return moved(ops.Slice(axis, start, length, step if length != 1 else 1), x)
+
+
+@operator("Slice", "DynamicSlice")
+def slice_(call: Call) -> Value:
+    x, starts, ends = call.value(), call.dims(1, "starts"), call.dims(2, "ends")
+    axes = checked_axes(call.fixed(3, "axes", range(len(starts))), len(x.shape))
+    for axis, start, end, step in zip(axes, starts, ends, call.fixed(4, "steps", [1] * len(axes)), strict=True):
+        extent = x.shape[axis]
+        if step > 0:
+            start, end = _position(start, extent, 0, extent), _position(end, extent, 0, extent)
+        else:
+            start, end = _position(start, extent, 0, extent - 1), _position(end, extent, -1, extent - 1)
+        x = _cells(x, axis, start, ceil_div(end - start if step > 0 else start - end, abs(step)), step)
+    return x
+
+
+def _position(index: Dim, extent: Dim, lowest: int, highest: Dim) -> Dim:
+    """Counted from the start, and clamped. Where symbols leave clamping open, Slice checks the range at run time."""
+    if isinstance(index, int) and not isinstance(extent, int) and abs(index) >= _BEYOND_ANY_EXTENT:
+        return highest if index > 0 else lowest
+    index = index + extent if is_negative(index) else index
+    if isinstance(excess := index - highest, int) and excess > 0:
+        return highest
+    return max(index, lowest) if isinstance(index, int) else index
+
+
+@operator("Crop")
+def crop(call: Call) -> Value:
+    """It was experimental, and left the standard with opset 10."""
+    x, (left, top, right, bottom) = call.value(), call.integers("border")
+    height, width = call.integers("scale", ()) or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    return _cells(_cells(x, 2, top, height), 3, left, width)
+
+
+@operator("Split")
+def split(call: Call) -> list[Value]:
+    x, count = call.value(), len(call.step.outputs)
+    axis = call.axis(len(x.shape), 0)
+    extent, lengths = x.shape[axis], call.dims(1, "split", None)
+    if call.integer("num_outputs", count) != count or len(lengths or range(count)) != count:
+        raise ConvchainError(f"its attributes contradict its {count} outputs.")
+    if not lengths:
+        lengths = [ceil_div(extent, count)] * (count - 1)
+        lengths.append(extent - sum(lengths))
+    if (isinstance(excess := sum(lengths) - extent, int) and excess) or any(map(is_negative, lengths)):
+        raise ConvchainError(f"parts of {shape_text(lengths)} do not add up to {extent}.")
+    return [_cells(x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
+
+
+@operator("Gather")
+def gather(call: Call) -> Value:
+    x, indices = call.value(), call.value(1)
+    axis = call.axis(len(x.shape), 0)
+    extent, flat = x.shape[axis], reshaped(indices, [volume(indices.shape)])
+    if isinstance(flat, np.ndarray) and flat.size == 1:
+        index = flat.item()
+        picked = _cells(x, axis, index + extent if is_negative(index) else index, 1)
+    else:
+        picked = moved(ops.Gather(axis), x, _in_range(flat, extent))
+    return reshaped(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@operator("GatherElements")
+def gather_elements(call: Call) -> Value:
+    x, indices = call.value(), call.value(1)
+    axis = call.axis(len(x.shape), 0)
+    for other, length in enumerate(indices.shape):
+        if other != axis and length != x.shape[other]:
+            x = _cells(x, other, 0, length)
+    return moved(ops.GatherElements(axis), x, _in_range(indices, x.shape[axis]))
+
+
+def _in_range(indices: Value, extent: Dim) -> Value:
+    """Negative indices count from the end. Computed ones are clamped, since compiled code does not check them."""
+    if "int" not in as_node(indices).dtype:
+        raise ConvchainError("its indices must be integers.")
+    if isinstance(indices, np.ndarray) and is_plain(indices) and isinstance(extent, int):
+        if indices.min() < -extent or indices.max() >= extent:
+            raise ConvchainError(f"some of its indices lie outside an axis of {extent}.")
+        return indices.astype(np.int64) % extent
+    given = build.cast(as_node(indices), "int64")
+    if isinstance(given.op, ops.TopK) and given.inputs[0].shape[given.op.axis] == extent:
+        return given
+    last, where, greater = build.reshape(ops.Range(extent - 1, 1, "int64")()), ops.Where(), ops.Greater()
+    counted = where(greater(0, given), given + last + 1, given)
+    return where(greater(counted, last), last, where(greater(0, counted), 0, counted))
+
+
+@operator("ScatterND")
+def scatter_nd(call: Call) -> Value:
+    """PyTorch writes this for an assignment such as `y[..., 0:2] = ...`, which becomes a Concat."""
+    call.choice("reduction", "none")
+    indices = call.known(1, "indices")
+    x, updates = as_nodes(call.value(), call.value(2))
+    depth = indices.shape[-1]
+    if not is_static(x.shape[:depth]) or not is_plain(indices):
+        raise NeedsFixedShape("what it overwrites")
+    size, inner = static(x.shape[:depth]), x.shape[depth:]
+    rows = indices.reshape(-1, depth)
+    targets = np.ravel_multi_index(tuple((rows + (rows < 0) * np.array(size)).T), size)
+    check_growth(size)
+    cells = np.arange(np.prod(size)).reshape(size)
+    for axis, extent in enumerate(size):
+        start, end = rows[0, axis].item() % extent, rows[-1, axis].item() % extent + 1
+        if np.array_equal(targets, cells.take(range(start, end), axis).ravel()):
+            middle = build.reshape(updates, *x.type.with_extent(axis, end - start).shape)
+            before = [build.narrow(x, axis, 0, start)] if start else []
+            after = [build.narrow(x, axis, end, extent - end)] if end < extent else []
+            return build.concat([*before, middle, *after], axis)
+    sources = cells.ravel()
+    sources[targets] = cells.size + np.arange(len(targets))
+    both = build.concat([build.reshape(x, cells.size, *inner), build.reshape(updates, len(targets), *inner)], 0)
+    return build.reshape(build.take(both, 0, sources), *x.shape)
+
+
+@operator("Pad")
+def pad(call: Call) -> Value:
+    x, mode = call.node(), call.choice("mode", "constant", "reflect", "edge", "wrap")
+    amounts = call.fixed(1, "paddings" if "paddings" in call.step.attributes else "pads")
+    (value,) = call.vector(2, "value") or [0]
+    axes = checked_axes(call.fixed(3, "axes", range(x.rank)), x.rank)
+    if len(amounts) != 2 * len(axes):
+        raise ConvchainError(f"it has {len(amounts)} pads for {len(axes)} axes, and needs two for each.")
+    pads = [(0, 0)] * x.rank
+    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        if min(before, after) < 0:
+            x = build.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        pads[axis] = (max(before, 0), max(after, 0))
+    if mode == "constant":
+        return ops.Pad(tuple(pads), float(value))(x)
+    for axis, pair in enumerate(pads):
+        first, last = ([_border(x, axis, mode, count, side)] if count else [] for side, count in enumerate(pair))
+        x = build.concat([*first, x, *last], axis)
+    return x
+
+
+def _border(x: Node, axis: int, mode: str, count: int, is_after: int) -> Node:
+    last = x.shape[axis] - 1
+    if mode == "reflect":
+        return build.narrow(x, axis, last - 1 if is_after else count, count, -1 if count > 1 else 1)
+    if mode == "wrap":
+        return build.narrow(x, axis, 0 if is_after else last + 1 - count, count)
+    return ops.Expand(x.type.with_extent(axis, count).shape)(build.narrow(x, axis, last if is_after else 0, 1))

@@ -1,0 +1,43 @@
+"""Pooling over windows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from convchain.importers.onnx.call import Call, operator
+from convchain.importers.onnx.operators.windows import auto_padded, declared_window, rounding_up
+from convchain.ir import Node, Window, constant, ops
+
+
+def _window(call: Call, x: Node, fill: float) -> tuple[Node, Window, Window]:
+    """The input, the window with its real padding, and the same with the overhang of `ceil_mode` too."""
+    window, auto_pad = declared_window(call, x, call.integers("kernel_shape"))
+    x, window = auto_padded(call, x, window, auto_pad, fill)
+    rounds_up = call.integer("ceil_mode", 0) and not auto_pad.startswith("SAME")
+    return x, window, rounding_up(window, x) if rounds_up else window
+
+
+@operator("MaxPool")
+def max_pool(call: Call) -> Node:
+    call.ignore("storage_order")  # it is for the indices
+    x, _, window = _window(call, call.node(), -np.inf)
+    return ops.MaxPool(window)(x)
+
+
+@operator("AveragePool")
+def average_pool(call: Call) -> Node:
+    given, counts_padding = call.node(), bool(call.integer("count_include_pad", 0))
+    x, padded, whole = _window(call, given, 0)
+    if x is not given and not counts_padding:
+        ones = ops.Expand((1, 1, *given.shape[2:]))(constant(np.ones((1,) * given.rank)))
+        return ops.AvgPool(whole)(x) / ops.AvgPool(whole)(_window(call, ones, 0)[0])
+    if counts_padding and whole != padded:  # the overhang never counts
+        overhang = tuple((0, a[1] - b[1]) for a, b in zip(whole.pads, padded.pads, strict=True))
+        return ops.AvgPool(replace(whole, pads=overhang))(ops.Pad(((0, 0), (0, 0), *padded.pads))(x))
+    return ops.AvgPool(whole, counts_padding)(x)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(call: Call) -> Node:
+    x, kind = call.node(), ops.ReduceMax if call.step.operator == "GlobalMaxPool" else ops.ReduceMean
+    return kind(tuple(range(2, x.rank)))(x)
