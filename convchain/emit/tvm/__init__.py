@@ -1,1 +1,34 @@
-"""TVM modules."""
+"""Lowers the IR to TVM: to plain Relax, or to a compiled module that runs on kernels of our own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import tvm
+
+from convchain.emit.tvm import cpu, library, relax, stock, targets
+from convchain.errors import ConvchainError
+from convchain.ir import Graph
+from convchain.metadata import Metadata
+from convchain.progress import Progress
+
+
+def write(graph: Graph, metadata: Metadata, path: Path, target_option: str, progress: Progress) -> None:
+    target = targets.parse(target_option)
+    if metadata.precision == "fp16" and target.kind.name == "llvm":
+        raise ConvchainError("CPU modules compute in fp32. --precision fp16 is for GPU targets and for ONNX.")
+    linker = library.find_linker(target.host.attrs["mtriple"])
+    executable = _build(graph, {name: metadata.default_sizes[name] for name in graph.symbols}, target, progress)
+    progress("Linking", 0, 0)
+    library.export(executable, replace(metadata, target=targets.describe(target)), path, linker)
+
+
+def _build(
+    graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress
+) -> tvm.runtime.Executable:
+    if not targets.has_own_kernels(target):
+        progress("Compiling with TVM's stock pipeline", 0, 0)
+        return stock.build(relax.lower(graph), target)
+    backend = cpu if target.kind.name == "llvm" else import_module("convchain.emit.tvm.cuda")
+    return backend.build(graph, typical_sizes, target, progress)

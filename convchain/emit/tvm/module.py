@@ -1,4 +1,6 @@
-"""Wraps a program in the Relax function `main`, which is what TVM's virtual machine calls."""
+"""Wraps a program in the Relax functions that TVM's virtual machine calls: `main`, and `profile` for timing."""
+
+import json
 
 import tvm
 from tvm import ir, relax, tirx
@@ -28,18 +30,23 @@ def build(module: ir.IRModule, storage: Storage, target: tvm.target.Target) -> t
     def shape(view: View) -> list[tir.Value]:
         return [tir.index(substitute(dim, sizes)) for dim in view.shape]
 
-    views = storage.plan.inputs.values()
-    inputs = [relax.Var(f"input_{n}", relax.TensorType(shape(view), view.dtype)) for n, view in enumerate(views)]
-    weights = relax.const(tvm.runtime.from_dlpack(storage.constants.take()))
+    def allocate(dims: list[tir.Value], dtype: str, device: int = 0) -> relax.Var:
+        return builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(dims), dtype, device))
+
+    host = 0 if target.kind.name == "llvm" else 1  # among the virtual machine's devices
     builder = relax.BlockBuilder()
-    with builder.function("main", inputs, pure=False):
-        threads = builder.emit(ir.Call(relax.ExternFunc("runtime.NumThreads"), [], ty_args=[ir.PrimType("int64")]))
-        outputs = [
-            builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(shape(view)), view.dtype, 0))
-            for view in storage.plan.outputs.values()
-        ]
-        builder.emit(ir.Call(relax.ExternFunc(ENTRY), [threads, *inputs, *outputs, weights]))
-        builder.emit_func_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+    weights = relax.const(tvm.runtime.from_dlpack(storage.constants.take()))
+    for name, marks in (("main", 0), ("profile", len(storage.labels) + 1)):
+        views = storage.plan.inputs.values()
+        inputs = [relax.Var(f"input_{n}", relax.TensorType(shape(view), view.dtype)) for n, view in enumerate(views)]
+        with builder.function(name, inputs, pure=False):
+            count = ir.Call(relax.ExternFunc("runtime.NumThreads"), [], ty_args=[ir.PrimType("int64")])
+            threads = builder.emit(count)
+            outputs = [allocate(shape(view), view.dtype) for view in storage.plan.outputs.values()]
+            clock = allocate([tir.index(marks), tir.index(2)], "int64", host)
+            builder.emit(ir.Call(relax.ExternFunc(ENTRY), [threads, *inputs, *outputs, weights, clock]))
+            results = [clock, ir.StringImm(json.dumps(storage.labels))] if marks else outputs
+            builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
     lower = ir.transform.Sequential(
         [
             relax.transform.LowerAllocTensor(),

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from convchain.emit.tvm.fusion import Group, fuse
 from convchain.emit.tvm.views import VIEW_OPS, View
 from convchain.ir import Graph, Node, ops
+from convchain.ir.dims import shape_text
 from convchain.ir.graph import Op
 
 WINDOW_OPS = (ops.Conv, ops.Pool)
@@ -33,6 +34,12 @@ class Step:
     @property
     def op(self) -> Op | None:
         return self.group.main.op if self.group.main else None
+
+    @property
+    def label(self) -> str:
+        node = self.group.main or self.group.root
+        name = type(node.op).__name__ if self.op or self.group.elementwise else "Copy"
+        return f"{node.origin.layer} {name} {shape_text(self.out.shape)}".lstrip()
 
     @property
     def results(self) -> list[View]:

@@ -8,9 +8,9 @@ from tvm.tirx.script.builder import ir as T
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.epilogue import ELEMENTWISE_OPS
+from convchain.emit.tvm.fusion import PLACED_OPS
 from convchain.emit.tvm.memory import Arena, Constants
 from convchain.emit.tvm.plan import Plan
-from convchain.emit.tvm.fusion import PLACED_OPS
 from convchain.emit.tvm.pointwise import POINTWISE_OPS
 from convchain.emit.tvm.tir import Index
 from convchain.emit.tvm.views import Buffer, View
@@ -20,6 +20,7 @@ from convchain.ir.graph import SizeRules
 from convchain.ir.rewrites import decompose
 
 ENTRY = "network"
+_CLOCK_REALTIME = 0  # the one clock that has the same number on every system
 
 _KERNEL_OPS = (*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.Pool, ops.TopK, ops.Nms)
 
@@ -36,9 +37,11 @@ class Storage:
         self.constants = Constants()
         self._passed = [*plan.inputs.values(), *plan.outputs.values()]
         self._uses: list[list[Buffer]] = []
+        self.labels: list[str] = []
 
-    def use(self, views: Sequence[View]) -> None:
-        """Note the views of the next kernel."""
+    def use(self, views: Sequence[View], label: str = "") -> None:
+        """Note the views of the next kernel, and what a profile calls it."""
+        self.labels.append(label)
         buffers = dict.fromkeys(view.buffer for view in views)
         for buffer in buffers:
             if buffer.value is not None:
@@ -47,13 +50,15 @@ class Storage:
         self._uses.append([buffer for buffer in buffers if buffer.value is None and buffer not in passed])
 
     def enter(self, rules: SizeRules, extra_bytes: Index = 0) -> "Frame":
-        """Declare the parameters of `network`: inputs, outputs, weights. Check the sizes, and claim the workspace."""
+        """Declare the parameters of `network`: inputs, outputs, weights, clock. Check sizes, claim the workspace."""
         sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
         bases = {}
         for number, view in enumerate(self._passed):
             shape = [tir.index(substitute(dim, sizes)) for dim in view.shape]
             bases[view.buffer] = T.arg(f"tensor_{number}", T.buffer(shape, view.dtype, align=1, layout=None)).data
         weights = T.arg("weights", T.buffer([tir.index(self.constants.size)], "uint8", layout=None)).data
+        marks = ir.Var("marks", "int64")
+        clock = tir.Pointer.to(T.arg("clock", T.buffer([marks, tir.index(2)], "int64", layout=None)).data, "int64")
 
         holds = [substitute(dim, sizes) > 0 for dim in rules.positive]
         holds += [tirx.EQ(*(tir.index(substitute(dim, sizes)) for dim in pair)) for pair in rules.equal]
@@ -63,7 +68,7 @@ class Storage:
 
         offsets, size = Arena(self._uses, self.typical_sizes).offsets(sizes)
         workspace = T.alloc_buffer([tir.index(size + extra_bytes + 1)], "uint8", layout=None).data
-        return Frame(sizes, bases, weights, self.constants, workspace, offsets, size)
+        return Frame(sizes, bases, weights, self.constants, workspace, offsets, size, clock, marks > 0)
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,13 @@ class Frame:
     workspace: tir.Value
     offsets: Mapping[Buffer, Index]
     end: Index  # where the extra bytes of the workspace begin
+    clock: tir.Pointer  # seconds and nanoseconds, before each kernel and after the last
+    is_profiled: tir.Value
+
+    def mark(self, number: int) -> None:
+        """Note the time before the kernel of this number, if `profile` is the caller."""
+        for _ in tir.when(self.is_profiled):
+            T.evaluate(tirx.call_extern("int32", "clock_gettime", _CLOCK_REALTIME, (self.clock + 2 * number).address))
 
     def address(self, view: View) -> tir.Value:
         buffer = view.buffer

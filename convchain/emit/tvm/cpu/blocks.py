@@ -16,6 +16,9 @@ class Blocking:
     # Whether threads get whole blocks. If not, they may split a block's panels, and each reads fewer weights.
     whole_blocks: bool
 
+    def __str__(self) -> str:
+        return f"{self.block} tiles of {self.tile.rows}x{self.tile.panel}"
+
 
 @dataclass(frozen=True)
 class Block:

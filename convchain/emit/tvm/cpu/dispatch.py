@@ -43,6 +43,7 @@ def _convolve(kernel: CpuKernel, conv: ops.Conv, exact: bool, growth: float) -> 
         growth,
     )
     kernel.cycles, how = costs.choose(problem, kernel.machine)
+    kernel.method = f" ({how})"
     if isinstance(how, winograd.Winograd):
         winograd.convolve(kernel, conv, how)
     else:

@@ -21,6 +21,7 @@ class CpuKernel(Kernel):
         self.scratch_address = tir.address_parameter("scratch", "float32")
         self.scratch_size = 0
         self.cycles = 0.0  # an estimate for one thread; kernels set it
+        self.method = ""  # for profiles
 
     def scratch(self, count: int) -> Pointer:
         """Floats for this thread alone."""

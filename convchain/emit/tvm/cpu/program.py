@@ -55,7 +55,7 @@ class CpuProgram:
         parameters = [parameter for parameter, _ in kernel.arguments]
         parameters += [*kernel.sizes.values(), kernel.scratch_address, kernel.thread, kernel.threads]
         views = [view for _, view in kernel.arguments]
-        self.storage.use(views)
+        self.storage.use(views, step.label + kernel.method)
         self._scratch_size = max(self._scratch_size, kernel.scratch_size)
         threaded = kernel.cycles > _WORTH_SHARING or (bool(kernel.sizes) and kernel.cycles > _WORTH_SHARING / 16)
         return _Call(self._define(tirx.PrimFunc(parameters, body), step), views, threaded)
@@ -81,12 +81,14 @@ class CpuProgram:
             arguments = [*map(frame.address, target.views), *frame.sizes.values(), scratch]
             T.evaluate(ir.Call(target.function, [*arguments, tir.index(thread), tir.index(threads)], ret_ty="int32"))
 
-        for target in self._calls:
+        for number, target in enumerate(self._calls):
+            frame.mark(number)
             if target.threaded:
                 with T.parallel(tir.index(0), threads) as thread:
                     call(target, thread, threads)
             else:
                 call(target, 0, 1)
+        frame.mark(len(self._calls))
 
     def module(self) -> ir.IRModule:
         def kept_apart(name: ir.GlobalVar, function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -30,6 +30,10 @@ class Winograd:
     # `chunk` channels of a panel at a time. None: they are stored transformed.
     chunk: int | None = None
 
+    def __str__(self) -> str:
+        chunks = f", chunks of {self.chunk}" if self.chunk else ""
+        return f"Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}"
+
 
 def convolve(kernel: CpuKernel, conv: ops.Conv, how: Winograd) -> None:
     layer = _Layer(kernel, conv, how)

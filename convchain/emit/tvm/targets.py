@@ -1,0 +1,106 @@
+"""Turns the `target` option into a TVM target, and says what a module built for it will need."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm.target import Target, codegen, list_tags
+
+from convchain import processor
+from convchain.errors import ConvchainError, did_you_mean
+
+_TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
+# A module for a level runs on every processor of that level, and as fast as one built for a single model.
+_X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
+_OLDEST_GPU = "sm_75"
+
+
+def parse(option: str | Mapping[str, Any]) -> Target:
+    """The result has a host: the processor that will load the module."""
+    try:
+        config = _config(option)
+        host = dict(config.pop("host", None) or {"kind": "llvm"})
+        if config.get("kind") == "llvm":
+            return Target(_completed(config), host=_completed(config))
+        if config.get("kind") == "cuda":
+            config.setdefault("arch", _present_gpu() or _OLDEST_GPU)  # TVM's own default is one that CUDA has dropped
+        return Target(config, host=_completed(host))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ConvchainError(f"TVM does not accept --target {option}: {str(error).strip().splitlines()[-1]}") from error
+
+
+def architecture(target: Target) -> str:
+    return processor.architecture(target.host.attrs["mtriple"])
+
+
+def features(cpu: Target) -> set[str]:
+    return set(map(str, codegen.llvm_get_cpu_features(cpu)))
+
+
+def has_own_kernels(target: Target) -> bool:
+    """Ours assume 64-bit addresses, and vectors of a fixed width."""
+    return target.kind.name in ("llvm", "cuda") and architecture(target) in _TRIPLES
+
+
+def describe(target: Target) -> dict[str, Any]:
+    """For the artifact's metadata, where the runtime reads it before it loads any code."""
+    host, device = target.host, {"arch": str(target.attrs["arch"])} if "arch" in target.attrs else {}
+    needed = sorted(features(host) & processor.EXTENSIONS)
+    cpu = str(host.attrs.get("mcpu", "generic"))
+    return {"kind": target.kind.name, **device, "machine": architecture(target), "cpu": cpu, "extensions": needed}
+
+
+def _config(option: str | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(option, Mapping):
+        return dict(option)
+    if option.lstrip().startswith("{"):
+        return json.loads(option)
+    if option in Target.list_kinds():
+        return {"kind": option}
+    if option in list_tags():
+        return _plain(Target(option).export())
+    if gpu := re.fullmatch(r"cuda:(sm_\d+[a-z]?)", option):
+        return {"kind": "cuda", "arch": gpu[1]}
+    if machine := _machine_of(option):
+        return {"kind": "llvm", "mtriple": _triple(machine), "mcpu": "generic" if option == machine else option}
+    choices = ["llvm", "cuda", "aarch64", *_X86_LEVELS, *list_tags()]
+    raise ConvchainError(
+        f"--target {option} is unknown.{did_you_mean(option, choices)} It may be llvm, an LLVM CPU name such as "
+        "x86-64-v3 or cortex-a76, aarch64, cuda, cuda:sm_87, a TVM tag or a TVM target as JSON."
+    )
+
+
+def _plain(exported: Mapping[str, Any]) -> dict[str, Any]:
+    """An exported target without what TVM derives, and will not take back."""
+    config = {str(key): value for key, value in exported.items() if not key.startswith("feature.")}
+    return config | ({"host": _plain(config["host"])} if "host" in config else {})
+
+
+def _machine_of(cpu: str) -> str | None:
+    machines = sorted(_TRIPLES, key=lambda machine: machine != processor.architecture())
+    return next((m for m in machines if cpu == m or codegen.llvm_is_valid_cpu(cpu, _TRIPLES[m])), None)
+
+
+def _triple(machine: str) -> str:
+    return codegen.llvm_get_system_triple() if machine == processor.architecture() else _TRIPLES[machine]
+
+
+def _completed(cpu: Mapping[str, Any]) -> dict[str, Any]:
+    """What is left open means this machine."""
+    machine = _machine_of(cpu["mcpu"]) if "mcpu" in cpu else None
+    config = {"mtriple": _triple(machine or processor.architecture()), **cpu}
+    if "mcpu" in cpu and not codegen.llvm_is_valid_cpu(cpu["mcpu"], config["mtriple"]):
+        raise ValueError(f"LLVM knows no CPU {cpu['mcpu']} for {config['mtriple']}.")
+    if not {"mcpu", "mtriple", "mattr"} & set(cpu) and processor.architecture() == "x86_64":
+        config["mcpu"] = next(level for level in _X86_LEVELS if _runs_here(Target(config | {"mcpu": level})))
+    return config
+
+
+def _runs_here(cpu: Target) -> bool:
+    return features(cpu) & processor.EXTENSIONS <= processor.extensions()
+
+
+def _present_gpu() -> str | None:
+    return "sm_" + tvm.cuda().compute_version.replace(".", "") if tvm.cuda().exist else None

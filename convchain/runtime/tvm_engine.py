@@ -1,0 +1,127 @@
+"""Runs a compiled module in TVM's virtual machine."""
+
+import json
+import mmap
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from convchain import processor
+from convchain.errors import CannotRunHere, ConvchainError, file_errors
+from convchain.ir.dims import is_static
+from convchain.metadata import MODULE_MARKER, Metadata
+from convchain.runtime.tvm_threads import Threads
+
+_FRESH_MEMORY, _POOLED_MEMORY = 1, 2  # TVM's allocators
+_PROFILE_RUNS = 9
+
+
+class TvmEngine:
+    def __init__(self, path: Path, threads: int | None) -> None:
+        self._path, self.metadata = path, read_metadata(path)
+        _check_processor(path, self.metadata)
+        self._device = _device(path, self.metadata)
+        self._threads = Threads(threads)
+        # A pool keeps a block for each size that it has met, and so would grow without end.
+        is_fixed = all(is_static(x.shape) for x in self.metadata.inputs.values())
+        try:
+            self._library = _load(path)
+            self._machine = self._library["vm_load_executable"]()
+            devices = [self._device] if self._device else []
+            places = [(device.dlpack_device_type(), device.index) for device in (*devices, tvm_ffi.device("cpu", 0))]
+            memory = _POOLED_MEMORY if is_fixed else _FRESH_MEMORY
+            self._machine["vm_initialization"](*(number for place in places for number in (*place, memory)))
+            self._main = self._machine["main"]
+        except (RuntimeError, ValueError, AttributeError) as error:
+            raise ConvchainError(f"TVM cannot load {path}: {error}") from error
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        result = self._call(self._main, arrays)
+        tensors = [result] if isinstance(result, tvm_ffi.Tensor) else result
+        return [tensor.numpy() if self._device else np.from_dlpack(tensor) for tensor in tensors]
+
+    def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:
+        """What each kernel computes, and the median of its seconds."""
+        if not self._machine.implements_function("profile"):
+            raise ConvchainError(f"{self._path} was built by TVM's stock pipeline, which does not time layers.")
+        seconds = []
+        for _ in range(_PROFILE_RUNS):
+            clock, labels = self._call(self._machine["profile"], arrays)
+            seconds.append(np.diff(np.from_dlpack(clock), axis=0) @ [1, 1e-9])
+        return list(zip(json.loads(labels), np.median(seconds, axis=0).tolist(), strict=True))
+
+    def _call(self, function: tvm_ffi.Function, arrays: Sequence[np.ndarray]) -> Any:
+        try:
+            return self._threads.call(function, *map(self._tensor, arrays))
+        except (RuntimeError, ValueError, MemoryError) as error:
+            raise ConvchainError(f"TVM cannot run {self._path}: {error}") from error
+
+    def _tensor(self, array: np.ndarray) -> tvm_ffi.Tensor:
+        if not self._device:
+            return tvm_ffi.from_dlpack(np.require(array, requirements="CAW"))
+        import tvm
+
+        return tvm.runtime.tensor(array, self._device)
+
+
+def read_metadata(path: Path) -> Metadata:
+    """Without loading the module, which would run its code."""
+    marker = f"\0{MODULE_MARKER}".encode()
+    with file_errors("read", path), path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        start = content.find(marker)
+        if start < 0:
+            raise ConvchainError(f"{path} is not a module that convchain compiled.")
+        _check_is_whole(path, content[:64], len(content))
+        text = content[start + len(marker) : content.find(b"\0", start + 1)]
+    return Metadata.from_json(text.decode(errors="replace"), str(path))
+
+
+def _check_is_whole(path: Path, header: bytes, size: int) -> None:
+    """The system's loader dies on a cut file. An ELF file ends with its table of sections."""
+    if header.startswith(b"\x7fELF\x02\x01") and int.from_bytes(header[40:48], "little") > size:
+        raise ConvchainError(f"{path} is cut short, at {size} bytes. Copy or convert it again.")
+
+
+def _check_processor(path: Path, metadata: Metadata) -> None:
+    target = metadata.target
+    if target["machine"] != processor.architecture():
+        raise CannotRunHere(path, f"it is built for {target['machine']}, and this is {processor.architecture()}")
+    if missing := sorted(set(target["extensions"]) - processor.extensions()):
+        raise CannotRunHere(path, f"it is built for {target['cpu']}, and this CPU lacks {', '.join(missing)}")
+
+
+def _device(path: Path, metadata: Metadata) -> Any:
+    """The accelerator that the module runs on, or None for the CPU."""
+    kind = metadata.target["kind"]
+    if kind == "llvm":
+        _load_runtime()
+        return None
+    import tvm
+
+    device = tvm.device(kind)
+    if not device.exist:
+        raise CannotRunHere(path, f"it needs a {kind} device and its driver, and TVM finds none")
+    return device
+
+
+@cache
+def _load_runtime() -> None:
+    """`import tvm` would take seconds more, for the compiler."""
+    package = find_spec("tvm")
+    folders = [Path(folder) / "lib" for folder in (package and package.submodule_search_locations) or ()]
+    tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=folders)
+
+
+def _load(path: Path) -> tvm_ffi.Module:
+    """Under a new name, since for a name that it knows the system returns the old module, not the file's."""
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder) / "module.so"
+        link.symlink_to(path.resolve())
+        return tvm_ffi.load_module(link, keep_module_alive=False)
