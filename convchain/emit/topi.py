@@ -54,6 +54,11 @@ def prepared(graph: Graph, lacks: Callable[[Node], bool]) -> Graph:
     return decompose(graph, is_missing)
 
 
+def has_no_spelling(op: Op, spell: Any) -> bool:
+    """`spell` is a `singledispatch` function that falls back on PLAIN."""
+    return type(op) not in (ops.Input, ops.Constant, *PLAIN) and spell.dispatch(type(op)) is spell.dispatch(Op)
+
+
 def _is_plain_bilinear(op: ops.Resize, x: Node) -> bool:
     """TOPI takes no scales, divides by zero on an axis of one cell, and rounds to nearest by its own rule."""
     is_fixed = x.rank == 4 and is_static((*x.shape[2:], *op.size))

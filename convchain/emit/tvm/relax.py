@@ -20,7 +20,7 @@ from convchain.ir.ops.checks import agreed
 
 def lower(graph: Graph) -> tvm.IRModule:
     """A module whose "main" takes the inputs in order, and returns the output or a tuple of them."""
-    graph = topi.prepared(graph, _is_lacking)
+    graph = topi.prepared(graph, lambda node: topi.has_no_spelling(node.op, _spell))
     b, names = _Builder(graph.symbols), Names()
     values = {x: relax.Var(names.fresh(topi.identifier(name)), b.type(x.type)) for name, x in graph.inputs.items()}
     with b.blocks.function("main", list(values.values())):
@@ -67,7 +67,7 @@ class _Builder:
             self.blocks.match_cast(self.blocks.emit(relax.ShapeExpr(faults)), relax.ShapeType([0] * len(faults)))
 
     def _with_shape(self, value: relax.Expr, shape: Shape) -> relax.Expr:
-        """The same tensor under another spelling of its shape. TVM cannot fuse across a match_cast, so it is a slice."""
+        """The same tensor with its shape spelled anew. It is a slice, as TVM cannot fuse across a match_cast."""
         proves = tvm.sym.Analyzer().can_prove_equal
         axes = [axis for axis, dim in enumerate(shape) if not proves(value.ty.shape[axis], self.extent(dim))]
         if not axes:
@@ -87,11 +87,6 @@ def _one_spelling(equalities: list[tuple[Dim, Dim]]) -> dict[Dim, Dim]:
 
 def _constant(value: np.ndarray) -> relax.Expr:
     return relax.const(tvm.runtime.tensor(np.asarray(value, order="C")))
-
-
-def _is_lacking(node: Node) -> bool:
-    kind = type(node.op)
-    return kind not in (ops.Input, ops.Constant, *topi.PLAIN) and _spell.dispatch(kind) is _spell.dispatch(Op)
 
 
 @singledispatch
