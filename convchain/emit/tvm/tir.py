@@ -152,6 +152,13 @@ def cast(value: Value, dtype: str) -> Value:
     return value if str(value.ty.dtype) == wanted else tirx.Cast(wanted, value)
 
 
+def as_data(position: Value, dtype: str) -> Value:
+    """An index as a number to compute with. Memory hides its range, since TVM's analysis of that fails on vectors."""
+    cell = Pointer.local(lanes_of(position), computed_as(dtype))
+    cell.store(position)
+    return cell.load(lanes_of(position))
+
+
 def lanes(value: Value, picks: Sequence[int]) -> Value:
     """A vector made of some of another's lanes."""
     if list(picks) == list(range(lanes_of(value))):
