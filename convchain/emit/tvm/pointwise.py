@@ -56,7 +56,7 @@ class Pointwise:
         match self._op:
             case ops.Range(dtype=dtype):
                 first = tir.index(self._start + coordinates[0])
-                return tir.as_data(first if width == 1 else tirx.Ramp(first, tir.index(1), width), dtype)
+                return tir.cast(first if width == 1 else tirx.Ramp(first, tir.index(1), width), tir.computed_as(dtype))
             case ops.Gather() | ops.GatherElements():
                 x, indices = self._sources
                 return x.at(coordinates).gather(
@@ -65,7 +65,7 @@ class Pointwise:
             case ops.ReduceMax():
                 return self._reduce(coordinates, width, tirx.Max, -math.inf)
             case ops.ReduceMean():
-                count = tir.as_data(tir.index(math.prod(self._depth)), "float32")
+                count = tir.cast(tir.index(math.prod(self._depth)), "float32")
                 return self._reduce(coordinates, width, tirx.Add, 0.0) / tir.splat(count, width)
             case ops.ReduceSum() | ops.MatMul():
                 return self._reduce(coordinates, width, tirx.Add, 0.0)

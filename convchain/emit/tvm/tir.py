@@ -149,14 +149,11 @@ def splat(value: Value | float, width: int, dtype: str = "float32") -> Value:
 
 def cast(value: Value, dtype: str) -> Value:
     wanted = vector_type(dtype, lanes_of(value))
-    return value if str(value.ty.dtype) == wanted else tirx.Cast(wanted, value)
-
-
-def as_data(position: Value, dtype: str) -> Value:
-    """An index as a number to compute with. Memory hides its range, since TVM's analysis of that fails on vectors."""
-    cell = Pointer.local(lanes_of(position), computed_as(dtype))
-    cell.store(position)
-    return cell.load(lanes_of(position))
+    if str(value.ty.dtype) == wanted:
+        return value
+    if str(value.ty.dtype).startswith("bool"):  # TVM's range analysis fails on a cast of a vector comparison
+        return tirx.Select(value, *(splat(number, lanes_of(value), dtype) for number in (1, 0)))
+    return tirx.Cast(wanted, value)
 
 
 def lanes(value: Value, picks: Sequence[int]) -> Value:

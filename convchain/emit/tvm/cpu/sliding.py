@@ -133,7 +133,7 @@ class _Layer:
                 reached = tir.smaller(taps, tir.ceil_quotient(self.x.shape[axis + 1] - first, dilation))
                 taps = reached - tir.ceil_quotient(tir.larger(0 - first, 0), dilation)
             count = count * taps
-        return tir.as_data(count, "float32")
+        return tir.cast(count, "float32")
 
 
 def _cell(window: Window, axis: int, position: Index, tap: Index) -> Index:
