@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -49,6 +49,10 @@ class Window:
     @property
     def is_padded(self) -> bool:
         return any(any(pair) for pair in self.pads)
+
+    @property
+    def unpadded(self) -> Window:
+        return replace(self, pads=((0, 0),) * self.rank)
 
     def spatial_shape(self, x: TensorType) -> Shape:
         if x.rank != self.rank + 2:

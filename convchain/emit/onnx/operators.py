@@ -30,6 +30,8 @@ def spell_nodes(w: Writer, roots: list[Node], known: Mapping[Node, str]) -> dict
 def lowest_opset(node: Node) -> float:
     """The first opset, from 11 on, with an operator for `node` that onnxruntime runs. Infinite if there is none."""
     match node:
+        case Node(ops.Pool(window)) if any(max(pads) >= k for pads, k in zip(window.pads, window.kernel, strict=True)):
+            return math.inf
         case Node(ops.AvgPool(window)) if max(window.dilations) > 1:
             return 19
         case Node(ops.GridSample(mode)):

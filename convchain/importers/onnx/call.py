@@ -46,6 +46,10 @@ class Call:
     def repair(self, fault: str, fix: str) -> None:
         self.context.repairs.add(self.step, fault, fix)
 
+    def overrule_onnxruntime(self, subject: str) -> None:
+        """Where it is known to be wrong. A model with a note is not verified against it."""
+        self.repair(f"onnxruntime departs from the standard for {subject}", "the standard is followed")
+
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
 

@@ -97,8 +97,7 @@ class ConvTranspose(Convolution):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         batch, _, *size = x.shape
-        unpadded = replace(self.window, pads=((0, 0),) * self.window.rank)
-        y = np.zeros((batch, self.filters, *static(unpadded.transposed_size(tuple(size)))), x.dtype)
+        y = np.zeros((batch, self.filters, *static(self.window.unpadded.transposed_size(tuple(size)))), x.dtype)
         matrices = self.weight.reshape(self.groups, self.filters // self.groups, -1, self.window.taps)
         columns = x.reshape(batch, self.groups, matrices.shape[2], -1)
         for tap, cells in enumerate(self.window.tap_slices(tuple(size))):

@@ -60,6 +60,13 @@ def _lrn(op: ops.Lrn, x: Node) -> Node:
 
 
 @spelled_out.register
+def _max_pool(op: ops.MaxPool, x: Node) -> Node:
+    """Only its padding can be taken out."""
+    padded = ops.Pad(((0, 0), (0, 0), *op.window.pads), -np.inf)(x)
+    return ops.MaxPool(op.window.unpadded)(padded)
+
+
+@spelled_out.register
 def _avg_pool(op: ops.AvgPool, x: Node) -> Node:
     def window_sums(values: Node) -> Node:
         ones = np.ones((1, 1, *op.window.kernel), x.dtype)

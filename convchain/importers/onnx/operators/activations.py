@@ -32,6 +32,11 @@ def _selu(call: Call, x: Node) -> Node:
     return ops.Elu(call.real("alpha", alpha))(x) * call.real("gamma", gamma)
 
 
+def _shrink(call: Call, x: Node) -> Node:
+    limit, bias, where = call.real("lambd", 0.5), call.real("bias", 0), ops.Where()
+    return where(ops.Greater()(-limit, x), x + bias, where(ops.Greater()(x, limit), x - bias, 0))
+
+
 _FUNCTIONS: dict[str, Callable[[Call, Node], Node]] = {
     "Celu": _celu,
     "Elu": lambda call, x: ops.Elu(call.real("alpha", 1))(x),
@@ -46,6 +51,7 @@ _FUNCTIONS: dict[str, Callable[[Call, Node], Node]] = {
     "Relu": lambda call, x: ops.LeakyRelu()(x),
     "Round": lambda call, x: round_to_even(x),
     "Selu": _selu,
+    "Shrink": _shrink,
     "Sigmoid": lambda call, x: ops.Sigmoid()(x),
     "Softplus": lambda call, x: ops.Softplus()(x),
     "Softsign": lambda call, x: x / (ops.Abs()(x) + 1),

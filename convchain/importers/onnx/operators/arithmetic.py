@@ -98,6 +98,8 @@ _FUNCTIONS = {
     "Mod": Function(np.mod, _only_constants),
     "Max": Function(np.maximum, _extreme(ops.Max())),
     "Min": Function(np.minimum, _extreme(ops.Min())),
+    "Sin": Function(np.sin, _only_constants, 1),
+    "Cos": Function(np.cos, _only_constants, 1),
     "Abs": Function(np.abs, ops.Abs(), 1),
     "Neg": Function(np.negative, lambda x: x * -1, 1),
     "Sign": Function(np.sign, lambda x: cast(ops.Greater()(x, 0), x.dtype) - cast(ops.Greater()(0, x), x.dtype), 1),

@@ -63,7 +63,7 @@ def _crops(call: Call, x: Node, window: Window, auto_pad: str) -> list[tuple[int
     extra, target = call.integers("output_padding", (0,) * window.rank), call.integers("output_shape", ())
     if len(extra) != window.rank or min(extra) < 0 or len(target) not in (0, window.rank, x.rank):
         raise ConvchainError(f"its output_padding or output_shape does not fit its {window.rank} spatial axes.")
-    unpadded = replace(window, pads=((0, 0),) * window.rank)
+    unpadded = window.unpadded
     if not target and not auto_pad.startswith("SAME"):
         if auto_pad == "VALID":
             check_pads_agree(call, window, unpadded)
@@ -78,6 +78,8 @@ def _crops(call: Call, x: Node, window: Window, auto_pad: str) -> list[tuple[int
         before, _ = static(split_padding(max(cut + more, 0), auto_pad))
         crops.append((before, cut - before))
     if not target:
+        if min(np.add(static(excess), extra)) < 0:
+            call.overrule_onnxruntime("a SAME kernel that is smaller than its stride")
         check_pads_agree(call, window, replace(window, pads=tuple((a, max(b, 0)) for a, b in crops)))
     return crops
 
@@ -104,19 +106,21 @@ def _matrix(call: Call, index: int, name: str) -> Node:
 @operator("Gemm")
 def gemm(call: Call) -> Node:
     call.ignore("broadcast")
-    a, b = _matrix(call, 0, "A"), _matrix(call, 1, "B")
-    a, is_turned = transpose(a, 1, 0) if call.integer("transA", 0) else a, call.integer("transB", 0)
+    a = call.node() if call.version >= 29 else _matrix(call, 0, "A")  # any rank will do since then
+    b, is_turned = _matrix(call, 1, "B"), call.integer("transB", 0)
+    if call.integer("transA", 0) and a.rank > 1:
+        a = transpose(a, *range(a.rank - 2), a.rank - 1, a.rank - 2)
     if is_plain(call.value(1)):
         weight = call.weights(1, "B").reshape(static(b.shape))
         product = _dense(a, weight if is_turned else np.ascontiguousarray(weight.T))
     else:
-        product = ops.MatMul()(a, transpose(b, 1, 0) if is_turned else b)
+        product = _product(a, transpose(b, 1, 0) if is_turned else b)
     alpha, beta = call.real("alpha", 1), call.real("beta", 1)
     y = product if alpha == 1 else product * alpha
     if not call.has(2) or not beta:
         return y
     bias = call.node(2)
-    if bias.rank > 2:
+    if bias.rank > max(y.rank, 2):
         bias = as_node(call.flattened(call.weights(2, "C"), "C"))
     return y + bias * beta
 
@@ -126,5 +130,10 @@ def matmul(call: Call) -> Node:
     a, b = call.node(), call.node(1)
     if b.rank == 2 and is_plain(call.value(1)):
         return _dense(a, np.ascontiguousarray(call.weights(1, "B").T))
+    return _product(a, b)
+
+
+def _product(a: Node, b: Node) -> Node:
+    """NumPy's matmul, which also takes vectors."""
     y = ops.MatMul()(reshape(a, 1, *a.shape) if a.rank == 1 else a, reshape(b, *b.shape, 1) if b.rank == 1 else b)
     return reshape(y, *y.shape[:-2], *y.shape[-2:-1] * (a.rank > 1), *y.shape[-1:] * (b.rank > 1))

@@ -80,6 +80,14 @@ def layer_normalization(call: Call) -> list[Node]:
     return [y + call.node(2) if call.has(2) else y, mean, gain]
 
 
+@operator("RMSNormalization")
+def rms_normalization(call: Call) -> Node:
+    call.ignore("stash_type")
+    x = call.node()
+    mean = ops.ReduceMean(tuple(range(call.axis(x.rank, -1), x.rank)))
+    return x / ops.Sqrt()(mean(x * x) + call.real("epsilon", 1e-5)) * call.node(1)
+
+
 @operator("MeanVarianceNormalization")
 def mean_variance_normalization(call: Call) -> Node:
     x = call.node()

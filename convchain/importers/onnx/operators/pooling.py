@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from convchain.errors import ConvchainError
 from convchain.importers.onnx.call import Call, operator
 from convchain.importers.onnx.operators.windows import auto_padded, declared_window, rounding_up
 from convchain.ir import Node, Window, constant, ops
@@ -13,7 +14,10 @@ def _window(call: Call, x: Node, fill: float) -> tuple[Node, Window, Window]:
     """The input, the window with its real padding, and the same with the overhang of `ceil_mode` too."""
     window, auto_pad = declared_window(call, x, call.integers("kernel_shape"))
     x, window = auto_padded(call, x, window, auto_pad, fill)
-    rounds_up = call.integer("ceil_mode", 0) and not auto_pad.startswith("SAME")
+    is_same = auto_pad.startswith("SAME")
+    if is_same and (window.spans != window.kernel or max(np.subtract(window.strides, window.spans)) > 1):
+        call.overrule_onnxruntime("SAME pooling with dilations or with gaps between the windows")
+    rounds_up = call.integer("ceil_mode", 0) and not is_same
     return x, window, rounding_up(window, x) if rounds_up else window
 
 
@@ -32,6 +36,11 @@ def average_pool(call: Call) -> Node:
         ones = ops.Expand((1, 1, *given.shape[2:]))(constant(np.ones((1,) * given.rank)))
         return ops.AvgPool(whole)(x) / ops.AvgPool(whole)(_window(call, ones, 0)[0])
     if counts_padding and whole != padded:  # the overhang never counts
+        if max(whole.dilations) > 1:
+            raise ConvchainError(
+                "with dilations, ceil_mode and count_include_pad together, ONNX's own test and onnxruntime divide "
+                "the last window differently. Write its padding out in pads."
+            )
         overhang = tuple((0, a[1] - b[1]) for a, b in zip(whole.pads, padded.pads, strict=True))
         return ops.AvgPool(replace(whole, pads=overhang))(ops.Pad(((0, 0), (0, 0), *padded.pads))(x))
     return ops.AvgPool(whole, counts_padding)(x)
@@ -41,3 +50,13 @@ def average_pool(call: Call) -> Node:
 def global_pool(call: Call) -> Node:
     x, kind = call.node(), ops.ReduceMax if call.step.operator == "GlobalMaxPool" else ops.ReduceMean
     return kind(tuple(range(2, x.rank)))(x)
+
+
+@operator("LpPool", "GlobalLpPool")
+def lp_pool(call: Call) -> Node:
+    power = call.real("p", 2)
+    powers = ops.Pow()(ops.Abs()(call.node()), power)
+    if call.step.operator == "GlobalLpPool":
+        return ops.Pow()(ops.ReduceSum(tuple(range(2, powers.rank)))(powers), 1 / power)
+    x, _, window = _window(call, powers, 0)
+    return ops.Pow()(ops.AvgPool(window, counts_padding=True)(x) * window.taps, 1 / power)
