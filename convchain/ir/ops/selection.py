@@ -12,6 +12,8 @@ from convchain.ir.ops.checks import check_axis, check_float
 
 Binary = Callable[[Any, Any], Any]
 
+_NMS_BLOCK = 48
+
 
 @dataclass(frozen=True)
 class TopK(Op):
@@ -61,17 +63,25 @@ class Nms(Op):
         return TensorType(labels.shape, "bool")
 
     def evaluate(self, boxes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return np.stack([self._survivors(rows.T, row_labels) for rows, row_labels in zip(boxes, labels, strict=True)])
+
+    def _survivors(self, edges: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """A block of candidates at a time: NumPy calls for each survivor would cost more than a small network."""
         survives = np.zeros(labels.shape, bool)
-        for sample, sample_labels in enumerate(labels):
-            edges = boxes[sample].T
-            for label in np.unique(sample_labels[sample_labels >= 0]):
-                waiting = np.flatnonzero(sample_labels == label)
-                while len(waiting):
-                    best, waiting = waiting[0], waiting[1:]
-                    survives[sample, best] = True
-                    with np.errstate(all="ignore"):
-                        overlaps = self.overlap(edges[:, best], edges[:, waiting], np.maximum, np.minimum, np.power)
-                    waiting = waiting[~(overlaps > np.float32(self.threshold))]
+        waiting = np.argsort(labels, kind="stable")
+        waiting = waiting[labels[waiting] >= 0]
+        while len(waiting):
+            block = waiting[:_NMS_BLOCK]
+            rivals = waiting[: np.searchsorted(labels[waiting], labels[block[-1]], "right")]
+            with np.errstate(all="ignore"):
+                overlaps = self.overlap(edges[:, block, None], edges[:, rivals], np.maximum, np.minimum, np.power)
+            removes = np.triu((overlaps > np.float32(self.threshold)) & (labels[block, None] == labels[rivals]), 1)
+            alive = np.ones(len(waiting), bool)
+            for index in np.flatnonzero(removes.any(axis=1)):
+                if alive[index]:
+                    alive[: len(rivals)] &= ~removes[index]
+            survives[block] = alive[: len(block)]
+            waiting = waiting[len(block) :][alive[len(block) :]]
         return survives
 
     def overlap(self, a: Any, b: Any, maximum: Binary, minimum: Binary, power: Binary) -> Any:
