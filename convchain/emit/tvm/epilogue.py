@@ -58,8 +58,12 @@ class Epilogue:
                 else tir.splat(number, width, tir.computed_as(node.dtype))
             )
         for node in self.group.elementwise:
-            values[node] = tir.let(_apply(node, *(values[x] for x in node.inputs)))
+            values[node] = tir.let(self.apply(node, *(values[x] for x in node.inputs)))
         self.out.store(coordinates, values[self.group.root])
+
+    def apply(self, node: Node, *inputs: Value) -> Value:
+        """One elementwise node. A target with instructions of its own for some overrides this."""
+        return _apply(node, *inputs)
 
 
 def _number(node: Node) -> float | None:

@@ -18,7 +18,7 @@ compilation_pipeline.register_tir_pipeline(
     lambda: (
         tirx.transform.MakePackedAPI(),
         compilation_pipeline.finalize_host_passes,
-        compilation_pipeline.finalize_device_passes,
+        tirx.transform.LowerIntrin,
     ),
 )
 
@@ -47,6 +47,11 @@ def build(module: ir.IRModule, storage: Storage, target: tvm.target.Target) -> t
             builder.emit(ir.Call(relax.ExternFunc(ENTRY), [threads, *inputs, *outputs, weights, clock]))
             results = [clock, ir.StringImm(json.dumps(storage.labels))] if marks else outputs
             builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
+    return compiled(builder.get(), module, target)
+
+
+def compiled(callers: ir.IRModule, module: ir.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
+    """`callers` are Relax functions that allocate tensors and pass them to the TIR functions in `module`."""
     lower = ir.transform.Sequential(
         [
             relax.transform.LowerAllocTensor(),
@@ -57,6 +62,6 @@ def build(module: ir.IRModule, storage: Storage, target: tvm.target.Target) -> t
         ]
     )
     with target:
-        whole = lower(builder.get())
+        whole = lower(callers)
     whole.update(module)  # only now, so that the kernels stay private
     return relax.build(whole, target, relax_pipeline=None, tir_pipeline=_PIPELINE)

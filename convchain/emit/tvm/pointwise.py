@@ -35,7 +35,7 @@ class Pointwise:
         order = _walking_order(views, sources, kernel, lanes)
         views = merged([view.transposed(order) for view in views])
         self._sources = [kernel.tensor(view) for view in views[: len(sources.views)]]
-        self._epilogue = kernel.epilogue(views[len(sources.views) :])
+        self.epilogue = kernel.epilogue(views[len(sources.views) :])
         self._depth = [kernel.dim(extent) for extent in sources.depth]
         self._depth_strides = [[kernel.dim(stride) for stride in strides] for strides in sources.depth_strides]
         self._start = kernel.dim(self._op.start) if isinstance(self._op, ops.Range) else 0
@@ -50,9 +50,10 @@ class Pointwise:
         return isinstance(self._op, ops.Reduce | ops.MatMul)
 
     def compute(self, coordinates: Sequence[Index], width: int) -> None:
-        self._epilogue.finish(coordinates, width, self._main(coordinates, width))
+        self.epilogue.finish(coordinates, width, self.main(coordinates, width))
 
-    def _main(self, coordinates: Sequence[Index], width: int) -> Value:
+    def main(self, coordinates: Sequence[Index], width: int) -> Value:
+        """The main op's results, if there is one."""
         match self._op:
             case ops.Range(dtype=dtype):
                 first = tir.index(self._start + coordinates[0])
@@ -63,20 +64,22 @@ class Pointwise:
                     indices.at(coordinates), self._depth_strides[0][0], width, x.strides[-1], indices.strides[-1]
                 )
             case ops.ReduceMax():
-                return self._reduce(coordinates, width, tirx.Max, -math.inf)
+                return self.reduce(coordinates, width, tirx.Max, -math.inf)
             case ops.ReduceMean():
                 count = tir.cast(tir.index(math.prod(self._depth)), "float32")
-                return self._reduce(coordinates, width, tirx.Add, 0.0) / tir.splat(count, width)
+                return self.reduce(coordinates, width, tirx.Add, 0.0) / tir.splat(count, width)
             case ops.ReduceSum() | ops.MatMul():
-                return self._reduce(coordinates, width, tirx.Add, 0.0)
+                return self.reduce(coordinates, width, tirx.Add, 0.0)
         return None
 
-    def _reduce(self, coordinates: Sequence[Index], width: int, combine: Callable, neutral: float) -> Value:
+    def reduced(self, coordinates: Sequence[Index]) -> list[Tensor]:
+        """What a reduction reads of each source for one result."""
+        pairs = zip(self._sources, self._depth_strides, strict=True)
+        return [Tensor(source.at(coordinates), self._depth, strides) for source, strides in pairs]
+
+    def reduce(self, coordinates: Sequence[Index], width: int, combine: Callable, neutral: float) -> Value:
         """Combines the products of the sources' elements."""
-        tensors = [
-            Tensor(source.at(coordinates), self._depth, strides)
-            for source, strides in zip(self._sources, self._depth_strides, strict=True)
-        ]
+        tensors = self.reduced(coordinates)
 
         def accumulate(total: Pointer, factors: Sequence[Value]) -> None:
             total.store(combine(total.load(tir.lanes_of(factors[0])), math.prod(factors[1:], start=factors[0])))

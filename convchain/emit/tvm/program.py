@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
@@ -10,7 +11,7 @@ from convchain.emit.tvm import tir
 from convchain.emit.tvm.epilogue import ELEMENTWISE_OPS
 from convchain.emit.tvm.fusion import PLACED_OPS
 from convchain.emit.tvm.memory import Arena, Constants
-from convchain.emit.tvm.plan import Plan
+from convchain.emit.tvm.plan import Plan, Step
 from convchain.emit.tvm.pointwise import POINTWISE_OPS
 from convchain.emit.tvm.tir import Index
 from convchain.emit.tvm.views import Buffer, View
@@ -27,6 +28,23 @@ _KERNEL_OPS = (*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.Pool
 
 def in_kernel_ops(graph: Graph) -> Graph:
     return decompose(graph, lambda node: not isinstance(node.op, _KERNEL_OPS))
+
+
+class Functions(dict[ir.GlobalVar, tirx.PrimFunc]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_hash: dict[int, list[ir.GlobalVar]] = {}
+
+    def define(self, function: tirx.PrimFunc, step: Step) -> ir.GlobalVar:
+        """Layers of one shape share a function."""
+        similar = self._by_hash.setdefault(tvm_ffi.structural_hash(function), [])
+        for name in similar:
+            if tvm_ffi.structural_equal(self[name], function):
+                return name
+        name = ir.GlobalVar(f"{type(step.op or step.group.root.op).__name__.lower()}_{len(self)}")
+        self[name] = function
+        similar.append(name)
+        return name
 
 
 class Storage:
@@ -49,7 +67,7 @@ class Storage:
         passed = {view.buffer for view in self._passed}
         self._uses.append([buffer for buffer in buffers if buffer.value is None and buffer not in passed])
 
-    def enter(self, rules: SizeRules, extra_bytes: Index = 0) -> "Frame":
+    def enter(self, rules: SizeRules, extra_bytes: Index = 0, workspace_is_passed: bool = False) -> "Frame":
         """Declare the parameters of `network`: inputs, outputs, weights, clock. Check sizes, claim the workspace."""
         sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
         bases = {}
@@ -67,7 +85,11 @@ class Storage:
                 T.evaluate(0)
 
         offsets, size = Arena(self._uses, self.typical_sizes).offsets(sizes)
-        workspace = T.alloc_buffer([tir.index(size + extra_bytes + 1)], "uint8", layout=None).data
+        room = [tir.index(size + extra_bytes + 1)]
+        if workspace_is_passed:  # as one more parameter
+            workspace = T.arg("workspace", T.buffer(room, "uint8", layout=None)).data
+        else:
+            workspace = T.alloc_buffer(room, "uint8", layout=None).data
         return Frame(sizes, bases, weights, self.constants, workspace, offsets, size, clock, marks > 0)
 
 

@@ -1,13 +1,14 @@
 """A small vocabulary for writing TIR as plain Python.
 
 Loops are generators, so `for i in loop(n):` emits a TIR loop, and runs its Python body once to fill it.
-Indices are Python integers where they are known now, and int64 expressions where they are not.
+Indices are Python integers where they are known now, and integer expressions where they are not.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -22,6 +23,8 @@ Condition = Any  # a bool, or a TIR one
 
 # Kernels compute in the second type what memory holds in the first.
 _COMPUTED_AS = {"float16": "float32"}
+_index_type = ContextVar("index_type", default="int64")
+_LONGEST_BUFFER = {"int32": 2**31 - 1, "int64": 2**40}
 
 
 def computed_as(dtype: str) -> str:
@@ -29,7 +32,7 @@ def computed_as(dtype: str) -> str:
 
 
 def index(value: Index) -> Value:
-    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+    return tirx.IntImm(_index_type.get(), value) if isinstance(value, int) else value
 
 
 def let(value: Any) -> Any:
@@ -185,7 +188,8 @@ class Pointer:
 
     @classmethod
     def to(cls, address: Value, dtype: str) -> Pointer:
-        return cls(T.decl_buffer((index(1 << 40),), _stored_as(dtype), let(address), align=1, layout=None), dtype)
+        extent = index(_LONGEST_BUFFER[_index_type.get()])
+        return cls(T.decl_buffer((extent,), _stored_as(dtype), let(address), align=1, layout=None), dtype)
 
     @classmethod
     def local(cls, count: int, dtype: str = "float32") -> Pointer:
@@ -267,9 +271,13 @@ def byte_address(base: Value, offset: Index, dtype: str) -> Value:
     return tirx.reinterpret(address_parameter("", dtype).ty, (as_bytes + offset).address)
 
 
-def function(write_body: Callable[[], None]) -> tirx.PrimFunc:
-    with IRBuilder() as builder, T.prim_func(s_tir=True):
-        write_body()
+def function(write_body: Callable[[], None], index_type: str = "int64") -> tirx.PrimFunc:
+    token = _index_type.set(index_type)
+    try:
+        with IRBuilder() as builder, T.prim_func(s_tir=True):
+            write_body()
+    finally:
+        _index_type.reset(token)
     return builder.get()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from convchain.emit.tvm.cpu.bilinear import MAX_POINTS, Algorithm, algorithm
+from convchain.emit.tvm.bilinear import MAX_POINTS, Algorithm, algorithm
 from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.direct import follows_lines
 from convchain.emit.tvm.cpu.gemm import Tile, tiles

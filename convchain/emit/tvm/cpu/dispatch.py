@@ -5,9 +5,10 @@ import math
 from convchain.emit.tvm import selection, tir
 from convchain.emit.tvm.cpu import costs, direct, winograd
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.cpu.prepare import is_depthwise, pool_size
+from convchain.emit.tvm.cpu.prepare import pool_size
 from convchain.emit.tvm.cpu.sliding import slide
 from convchain.emit.tvm.pointwise import Pointwise
+from convchain.emit.tvm.prepare import is_depthwise
 from convchain.emit.tvm.tir import Tensor
 from convchain.ir import ops
 

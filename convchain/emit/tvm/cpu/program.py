@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
@@ -14,10 +13,10 @@ from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import prepared
 from convchain.emit.tvm.memory import aligned
 from convchain.emit.tvm.plan import Step, plan
-from convchain.emit.tvm.program import ENTRY, Storage, in_kernel_ops
+from convchain.emit.tvm.prepare import ahead_of_steps
+from convchain.emit.tvm.program import ENTRY, Functions, Storage, in_kernel_ops
 from convchain.emit.tvm.views import View
-from convchain.ir import Graph, Node, ops
-from convchain.ir.graph import ancestors
+from convchain.ir import Graph, ops
 from convchain.progress import Progress
 
 # Waking the other threads takes about as long as this many cycles of work.
@@ -38,11 +37,10 @@ class CpuProgram:
         self._rules, self._machine = graph.size_rules, machine
         graph = prepared(in_kernel_ops(graph), machine)
         self.storage = Storage(plan(graph, machine.pitch), typical_sizes)
-        self.functions: dict[ir.GlobalVar, tirx.PrimFunc] = {}
-        self._by_hash: dict[int, list[ir.GlobalVar]] = {}
+        self.functions = Functions()
         self._scratch_size = 0
 
-        steps, exact = self.storage.plan.steps, _ahead_of_steps(graph)
+        steps, exact = self.storage.plan.steps, ahead_of_steps(graph)
         self._calls = []
         for number, step in enumerate(steps):
             progress("Writing kernels", number, len(steps))
@@ -58,18 +56,7 @@ class CpuProgram:
         self.storage.use(views, step.label + kernel.method)
         self._scratch_size = max(self._scratch_size, kernel.scratch_size)
         threaded = kernel.cycles > _WORTH_SHARING or (bool(kernel.sizes) and kernel.cycles > _WORTH_SHARING / 16)
-        return _Call(self._define(tirx.PrimFunc(parameters, body), step), views, threaded)
-
-    def _define(self, function: tirx.PrimFunc, step: Step) -> ir.GlobalVar:
-        """Layers of one shape share a function."""
-        similar = self._by_hash.setdefault(tvm_ffi.structural_hash(function), [])
-        for name in similar:
-            if tvm_ffi.structural_equal(self.functions[name], function):
-                return name
-        name = ir.GlobalVar(f"{type(step.op or step.group.root.op).__name__.lower()}_{len(self.functions)}")
-        self.functions[name] = function
-        similar.append(name)
-        return name
+        return _Call(self.functions.define(tirx.PrimFunc(parameters, body), step), views, threaded)
 
     def _write_entry(self) -> None:
         threads = T.arg("threads", ir.Var("threads", "int64"))
@@ -100,12 +87,6 @@ class CpuProgram:
             )
 
         return ir.IRModule({name: kept_apart(name, function) for name, function in self.functions.items()})
-
-
-def _ahead_of_steps(graph: Graph) -> set[Node]:
-    """The nodes that feed a sign or a threshold on which further layers depend, as in an XNOR net."""
-    backbone = ancestors(node for node in graph.nodes if isinstance(node.op, ops.Conv))
-    return set(ancestors(node for node in backbone if node.op.discontinuous))
 
 
 def _growth(step: Step) -> float:

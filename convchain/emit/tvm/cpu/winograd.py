@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convchain.emit.tvm import tir
-from convchain.emit.tvm.cpu.bilinear import Algorithm, transformed
+from convchain.emit.tvm.bilinear import Algorithm, transformed
 from convchain.emit.tvm.cpu.blocks import Block, Blocking, blocks
 from convchain.emit.tvm.cpu.gemm import UNROLL, Sums, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel

@@ -1,0 +1,56 @@
+"""Rewrites and questions that help the kernels of every target."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from convchain.ir import Graph, Node, ops
+from convchain.ir.graph import ancestors
+from convchain.ir.rewrites.driver import Uses
+from convchain.ir.window import Window
+
+
+def is_depthwise(conv: ops.Conv) -> bool:
+    return conv.groups == conv.filters > 1 and conv.weight.shape[1] == 1
+
+
+def trim_pool_padding(node: Node, uses: Uses) -> Node | None:
+    """Darknet pads pools at the end, where on even sizes no window reaches."""
+    if isinstance(node.op, ops.MaxPool) and node.op.window.is_padded:
+        window = replace(node.op.window, pads=tuple((before, 0) for before, _ in node.op.window.pads))
+        if window != node.op.window and window.output_size(node.inputs[0].shape[2:]) == node.shape[2:]:
+            return ops.MaxPool(window)(*node.inputs)
+    return None
+
+
+def separate_pool(node: Node, uses: Uses) -> Node | None:
+    """A large maximum is one across and then one down."""
+    match node:
+        case Node(ops.MaxPool(Window((rows, columns), strides, dilations, pads)), [x]) if min(rows, columns) > 1:
+            if rows * columns > 2 * (rows + columns * strides[0]):
+                across = Window((1, columns), (1, strides[1]), (1, dilations[1]), ((0, 0), pads[1]))
+                down = Window((rows, 1), (strides[0], 1), (dilations[0], 1), (pads[0], (0, 0)))
+                return ops.MaxPool(down)(ops.MaxPool(across)(x))
+    return None
+
+
+def merge_groups(node: Node, uses: Uses, lanes: int) -> Node | None:
+    """Groups too small to fill a vector are joined, with zeros between them."""
+    conv = node.op
+    if not isinstance(conv, ops.Conv) or is_depthwise(conv):
+        return None
+    filters, (_, channels, *kernel) = conv.filters // conv.groups, conv.weight.shape
+    joined = max(n for n in range(1, max(lanes // filters, 1) + 1) if conv.groups % n == 0)
+    if joined == 1:
+        return None
+    weight = np.zeros((conv.groups // joined, joined, filters, joined, channels, *kernel), conv.weight.dtype)
+    for member in range(joined):
+        weight[:, member, :, member] = conv.weight.reshape(-1, joined, filters, channels, *kernel)[:, member]
+    weight = weight.reshape(conv.filters, joined * channels, *kernel)
+    return replace(conv, weight=weight, groups=conv.groups // joined)(*node.inputs)
+
+
+def ahead_of_steps(graph: Graph) -> set[Node]:
+    """The nodes that feed a sign or a threshold on which further layers depend, as in an XNOR net."""
+    backbone = ancestors(node for node in graph.nodes if isinstance(node.op, ops.Conv))
+    return set(ancestors(node for node in backbone if node.op.discontinuous))
