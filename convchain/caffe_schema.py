@@ -12,6 +12,8 @@ from convchain.ir import Window
 MAX_CAFFEMODEL_BYTES = MAX_BLOB_ELEMENTS = 2**31 - 1
 # Caffe keeps indices in float32, which holds every whole number up to this one.
 MAX_INDEX = 1 << 24
+# A prototxt that convchain wrote ends in a comment with what Caffe has no fields for.
+METADATA_COMMENT = "# convchain-metadata:"
 
 # Names and blobs alone: forks give the other field numbers conflicting meanings. "[]" marks a repeated field.
 _MESSAGES = {

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from convchain.caffe_schema import METADATA_COMMENT
 from convchain.errors import ConvchainError
 from convchain.importers.caffe.builder import Builder
 from convchain.importers.caffe.caffemodel import read_caffemodel
@@ -19,7 +20,7 @@ from convchain.importers.imported import Imported, Note
 from convchain.ir import Graph, Node, ops
 from convchain.ir.detection import NmsRule
 from convchain.ir.graph import ancestors
-from convchain.metadata import MODULE_MARKER, Metadata
+from convchain.metadata import Metadata
 from convchain.options import Options
 
 
@@ -50,7 +51,9 @@ def read(path: Path, options: Options) -> Imported:
 
     metadata = Metadata("caffe", default_sizes={name: sizes[name] for name in graph.symbols})
     metadata = replace(metadata, preprocessing=preprocessing(net.layers, options, notes))
-    metadata = _with_recorded(metadata, text, path, graph)
+    _, marker, comment = text.rpartition(f"\n{METADATA_COMMENT}")
+    if marker:
+        graph, metadata = _with_recorded(graph, metadata, Metadata.from_json(comment.partition("\n")[0], path.name))
     classes = None
     match [built.context.detectors.get(node) for node in graph.outputs.values()]:
         case [(classes, iou)]:
@@ -100,15 +103,13 @@ def _graph(built: Builder, sources: Mapping[str, Node], options: Options) -> Gra
     return Graph(inputs, outputs)
 
 
-def _with_recorded(metadata: Metadata, text: str, path: Path, graph: Graph) -> Metadata:
-    """A prototxt that convchain wrote ends in a comment with what Caffe has no fields for."""
-    _, marker, rest = text.rpartition(f"\n# {MODULE_MARKER}")
-    if not marker:
-        return metadata
-    recorded = Metadata.from_json(rest.partition("\n")[0], path.name)
-    metadata = replace(metadata, preprocessing=recorded.preprocessing, random_weights=recorded.random_weights)
+def _with_recorded(graph: Graph, metadata: Metadata, recorded: Metadata) -> tuple[Graph, Metadata]:
+    """What convchain noted when it wrote the prototxt, as far as the net is still the same."""
+    how = recorded.preprocessing or metadata.preprocessing
+    metadata = replace(metadata, preprocessing=how, random_weights=recorded.random_weights)
     if set(recorded.outputs) != set(graph.outputs):
-        return metadata
-    return replace(
+        return graph, metadata
+    graph = Graph(graph.inputs, {name: graph.outputs[name] for name in recorded.outputs})
+    return graph, replace(
         metadata, names=recorded.names, head=recorded.head, nms=recorded.nms, class_parents=recorded.class_parents
     )

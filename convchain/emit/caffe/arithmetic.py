@@ -1,0 +1,160 @@
+"""Activations and arithmetic. Eltwise never broadcasts, and Scale and Bias only along a run of axes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from convchain.emit.caffe.layer import Layer, Word, layer, spelled, unless
+from convchain.ir import Node, Op, Shape, ops
+from convchain.ir.build import reshape
+from convchain.ir.dims import static
+from convchain.ir.rewrites.decompose import spelled_out
+from convchain.ir.rewrites.driver import Uses
+from convchain.ir.rewrites.simplify import channel_values, constant_value
+
+_LARGEST = float(np.finfo("f4").max)
+_PLAIN = {
+    ops.Abs: "AbsVal",
+    ops.Exp: "Exp",
+    ops.Log: "Log",
+    ops.Sigmoid: "Sigmoid",
+    ops.Softplus: "BNLL",
+    ops.Tanh: "TanH",
+}
+
+spelled.register(ops.Mish, spelled_out)
+
+
+@spelled.register
+def _plain(op: ops.Elementwise, x: Node, *others: Node) -> Node | None:
+    return layer(_PLAIN[type(op)], x) if type(op) in _PLAIN else None
+
+
+@spelled.register
+def _relu(op: ops.LeakyRelu, x: Node) -> Node:
+    return layer("ReLU", x, negative_slope=unless(0, op.slope))
+
+
+@spelled.register
+def _prelu(op: ops.PRelu, x: Node, slope: Node) -> Node:
+    slopes = channel_values(slope, x)
+    return spelled_out(op, x, slope) if slopes is None else layer("PReLU", x, blobs=[slopes])
+
+
+@spelled.register
+def _elu(op: ops.Elu, x: Node) -> Node:
+    return layer("ELU", x, alpha=unless(1, op.alpha))
+
+
+@spelled.register
+def _softmax(op: ops.Softmax, x: Node) -> Node:
+    return layer("Softmax", x, axis=unless(1, op.axis))
+
+
+@spelled.register
+def _lrn(op: ops.Lrn, x: Node) -> Node:
+    return layer("LRN", x, local_size=op.size, alpha=op.alpha, beta=op.beta, k=unless(1, op.bias))
+
+
+@spelled.register
+def _sqrt(op: ops.Sqrt, x: Node) -> Node:
+    return layer("Power", x, power=0.5)
+
+
+@spelled.register
+def _power(op: ops.Pow, base: Node, exponent: Node) -> Node | None:
+    if (power := uniform_value(exponent)) is not None:
+        return layer("Power", _stretched(base, op(base, exponent).shape), power=power)
+    if (bases := constant_value(base)) is not None and bases.min() > 0:
+        return ops.Exp()(exponent * np.log(bases))
+    return None
+
+
+@spelled.register
+def _clip(op: ops.Clip, x: Node) -> Node:
+    """`relu(x) - relu(x - 6)` would be shorter, but rounds differently for a large `x`."""
+    x = ops.Max()(x, op.low) if op.low > -_LARGEST else x
+    return ops.Min()(x, op.high) if op.high < _LARGEST else x
+
+
+@spelled.register
+def _minimum(op: ops.Min, a: Node, b: Node) -> Node:
+    return ops.Max()(a * -1, b * -1) * -1
+
+
+@spelled.register
+def _maximum(op: ops.Max, a: Node, b: Node) -> Node:
+    shape = op(a, b).shape
+    x, other = (b, a) if constant_value(a) is not None else (a, b)
+    x, floor = _stretched(x, shape), uniform_value(other)
+    if floor == -np.inf:
+        return x
+    if floor == 0:
+        return ops.LeakyRelu()(x)
+    other = _stretched(other, shape) if floor is None else layer("Power", x, scale=0, shift=floor)
+    return layer("Eltwise", x, other, operation=Word("MAX"))
+
+
+@spelled.register
+def _difference(op: ops.Sub, a: Node, b: Node) -> Node:
+    if a.shape == b.shape and constant_value(a) is None:
+        return layer("Eltwise", a, b, operation=Word("SUM"), coeff=[1, -1])
+    return a + b * -1
+
+
+@spelled.register
+def _quotient(op: ops.Div, a: Node, b: Node) -> Node:
+    return a * ops.Pow()(b, -1)
+
+
+@spelled.register
+def _sum_or_product(op: ops.Add | ops.Mul, x: Node, other: Node) -> Node:
+    shape, is_product = op(x, other).shape, isinstance(op, ops.Mul)
+    if other.shape == shape != x.shape and constant_value(other) is None:
+        x, other = other, x
+    x = _stretched(x, shape)
+    if (value := uniform_value(other)) is not None:
+        return layer("Power", x, **{"scale" if is_product else "shift": value})
+    if is_product and other is x:
+        return layer("Power", x, power=2)
+    if other.shape == shape and constant_value(other) is None:
+        return layer("Eltwise", x, other, operation=Word("PROD" if is_product else "SUM"))
+    return _along_axes(op, x, other)
+
+
+def merge_shift_into_scale(node: Node, uses: Uses) -> Node | None:
+    """Power and Scale can add as well."""
+    match node:
+        case Node(Layer() as second, [Node(Layer() as first, [x]) as inner]) if uses[inner] == 1:
+            if first.type == second.type == "Power" and [*first.param, *second.param] == ["scale", "shift"]:
+                return replace(first, param={**first.param, **second.param})(x)
+            if (first.type, second.type) == ("Scale", "Bias") and first.param == second.param:
+                return replace(first, param={**first.param, "bias_term": True}, blobs=[*first.blobs, *second.blobs])(x)
+    return None
+
+
+def uniform_value(x: Node) -> float | None:
+    """The value of a constant that is the same all over."""
+    values = constant_value(x)
+    return float(values.flat[0]) if values is not None and (values == values.flat[0]).all() else None
+
+
+def _along_axes(op: Op, x: Node, operand: Node) -> Node:
+    """Scale or Bias, with the operand stretched over the run of axes along which it varies."""
+    kind, extents = "Scale" if isinstance(op, ops.Mul) else "Bias", _aligned(operand, x.shape)
+    varying = [axis for axis, extent in enumerate(extents) if extent != 1] or [0]
+    start, end = varying[0], varying[-1] + 1
+    if (values := constant_value(operand)) is not None:
+        blob = np.broadcast_to(values.reshape(static(extents[start:end])), static(x.shape[start:end]))
+        return layer(kind, x, blobs=[blob], axis=unless(1, start), num_axes=unless(1, end - start))
+    if extents[:start] == x.shape[:start]:
+        start = 0  # so that a batch of one is not baked in
+    return layer(kind, x, ops.Expand(x.shape[start:end])(reshape(operand, *extents[start:end])), axis=unless(1, start))
+
+
+def _aligned(x: Node, shape: Shape) -> Shape:
+    return (1,) * (len(shape) - x.rank) + x.shape
+
+
+def _stretched(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else ops.Expand(shape)(reshape(x, *_aligned(x, shape)))

@@ -1,0 +1,51 @@
+"""A stock layer as an op, so that rewrites can turn a graph into layers step by step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from convchain.ir import Node, Op, Shape, TensorType
+from convchain.ir.dims import static, volume
+
+# A block of a prototxt. A list is a repeated field, and None a field that is left out.
+Fields = Mapping[str, Any]
+
+
+class Word(str):
+    """The value of an enum, which is written without quotes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer(Op):
+    type: str
+    result: TensorType
+    param: Fields
+    blobs: Sequence[np.ndarray] = ()
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return self.result
+
+
+def layer(
+    type: str, *bottoms: Node, result: Shape | None = None, blobs: Sequence[np.ndarray] = (), **param: Any
+) -> Node:
+    """Unless `result` says otherwise, the top has the first bottom's shape."""
+    return Layer(type, TensorType(bottoms[0].shape if result is None else result), param, blobs)(*bottoms)
+
+
+@singledispatch
+def spelled(op: Op, *inputs: Node) -> Node | None:
+    """The op as a layer, or in ops that are nearer to layers. None if Caffe has no way to compute it."""
+    return None
+
+
+def unless(default: Any, value: Any) -> Any:
+    """People leave out a field that has its default."""
+    return None if value == default else value
+
+
+def size(shape: Sequence) -> int:
+    return static([volume(shape)])[0]
