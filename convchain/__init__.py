@@ -7,6 +7,7 @@ from convchain.errors import ConvchainError
 from convchain.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from convchain import zoo
     from convchain.auditing import audit
     from convchain.inspection import inspect
     from convchain.loading import load
@@ -25,6 +26,7 @@ __all__ = [
     "bench",
     "inspect",
     "load",
+    "zoo",
 ]
 
 # Imported on first use, so that the command starts without NumPy.
@@ -41,6 +43,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "zoo":
+        return import_module("convchain.zoo")
     if name not in _MODULES:
         raise AttributeError(f"module 'convchain' has no attribute {name!r}")
     return getattr(import_module(f"convchain.{_MODULES[name]}"), name)

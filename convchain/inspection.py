@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ def inspect(path: StrPath, weights: StrPath | None = None, **options: Any) -> In
         return Inspection(metadata, notes=[Note(path.name, "it cannot be imported", "only its metadata is shown")])
     layers, peak = _measure(model.graph, model.metadata.default_sizes)
     totals = Totals(sum(layer.parameters for layer in layers), sum(layer.macs for layer in layers), peak)
-    return Inspection(replace(model.metadata, random_weights=False), layers, totals, model.notes)
+    return Inspection(model.metadata, layers, totals, model.notes)
 
 
 def _own_metadata(path: Path) -> Metadata | None:
@@ -98,7 +98,7 @@ def _own_metadata(path: Path) -> Metadata | None:
 def _measure(graph: Graph, sizes: Mapping[str, int]) -> tuple[list[Layer], int]:
     """The layers in an order in which they can run, and the most bytes of their results that are alive at once."""
     groups = graph_layers(graph)
-    handed_on = {node for nodes in groups for node in results_of(nodes, graph)}
+    handed_on = {node for nodes in groups for node in results_of(nodes, graph)} | set(graph.inputs.values())
     size_of = {node: substitute(volume(node.shape), sizes) * np.dtype(node.dtype).itemsize for node in handed_on}
     reads = [{x for node in nodes for x in node.inputs} - set(nodes) for nodes in groups]
     unread = Counter(x for read in reads for x in read) + Counter(graph.output_nodes)

@@ -47,7 +47,8 @@ def load_structure(path: Path, weights: StrPath | None, **options: Any) -> Model
     try:
         return _assembled(path, chosen, None, silent, for_numbers=False)
     except MissingWeights:
-        return _assembled(path, replace(chosen, random_weights=True), None, silent, for_numbers=False)
+        model = _assembled(path, replace(chosen, random_weights=True), None, silent, for_numbers=False)
+        return replace(model, metadata=replace(model.metadata, random_weights=False, options=chosen.shaping()))
 
 
 def source_format(path: Path, given: str | None = None) -> str:

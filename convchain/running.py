@@ -25,6 +25,8 @@ from convchain.staging import staged
 
 Findings = dict[Path, Sequence[Prediction]]
 
+RESULTS_VERSION = 1
+
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 _FOLDER = ""  # in place of a suffix
 
@@ -88,7 +90,8 @@ def _run_photos(
             if temporary and pictures:
                 _save(annotated(pixels, findings[file]), temporary.with_name(pictures[file]))
         if temporary and kind == ".json":
-            record = {str(file): [asdict(item) for item in found] for file, found in findings.items()}
+            photos = {str(file): [asdict(item) for item in found] for file, found in findings.items()}
+            record = {"format_version": RESULTS_VERSION, "photos": photos}
             temporary.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     return findings
 

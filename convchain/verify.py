@@ -14,6 +14,8 @@ from convchain.metadata import Metadata
 
 # The largest error allowed, as a share of the output's scale.
 TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+# What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
+_ROUNDING = 1e-5
 # Trained detectors find nothing in mild noise. Harsher noise makes them see things.
 _CONTRASTS = (1, 4, 16, 64)
 
@@ -73,20 +75,23 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
     errors = _errors(run(sample.inputs), sample, metadata)
     wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
     unstable = dict.fromkeys(wrong, 0)
-    if any(wrong.values()) and any(node.op.discontinuous for node in graph.nodes):
+    if any(wrong.values()):
+        strength = tolerance / 10 if any(node.op.discontinuous for node in graph.nodes) else _ROUNDING
         for sign in (1, -1):
-            shaken = reference.run(graph, sample.inputs, _shake(sign * tolerance / 10))
+            shaken = reference.run(graph, sample.inputs, _shake(sign * strength))
             for name, error in _errors(shaken, sample, metadata).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
-    if failed := [name for name, error in errors.items() if wrong[name] > unstable[name] or np.isinf(error).any()]:
+    chaotic = {name for name, error in errors.items() if wrong[name] and 2 * unstable[name] > error.size}
+    unexplained = {name for name in errors if wrong[name] > unstable[name]} - chaotic
+    if failed := [name for name, error in errors.items() if name in unexplained or np.isinf(error).any()]:
         worst = errors[failed[0]].max()
         fault = f"is off by {worst:.1e} of its scale (limit {tolerance:.0e})"
         if np.isinf(worst):
             fault = "differs from the reference in where it is NaN"
         raise Mismatch(f"output {failed[0]!r} {fault}", failed, sample.inputs)
-    if any(2 * wrong[name] > error.size for name, error in errors.items()):
-        return Verification(not_run="the network has steps, and rounding alone changes most of its output")
+    if any(2 * wrong[name] > errors[name].size or wrong[name] > unstable[name] for name in chaotic):
+        return Verification(not_run="on these inputs, rounding alone changes most of the network's output")
     if not _is_telling(sample.expected, metadata):
         return Verification(not_run="the network gives nothing to compare on these inputs")
     largest = {name: float(error.max(where=error <= tolerance, initial=0)) for name, error in errors.items()}

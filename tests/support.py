@@ -80,3 +80,35 @@ def model_of(inputs, outputs, sizes=None):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def contents(folder):
+    """All that is under `folder`, hidden or not, to show that nothing changed."""
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def altered_onnx(source, target, layer):
+    """A copy of an ONNX file in which one filter of the convolution `layer` has the wrong sign."""
+    import onnx
+
+    model = onnx.load(source)
+    conv = next(node for node in model.graph.node if node.op_type == "Conv" and node.name.split("/")[0] == layer)
+    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == conv.input[1])
+    weight = onnx.numpy_helper.to_array(tensor).copy()
+    weight[1] *= -1
+    tensor.CopyFrom(onnx.numpy_helper.from_array(weight, tensor.name))
+    onnx.save(model, target)
+    return target
+
+
+def write_classifier(folder, classes=7):
+    """A Darknet classifier whose logit for class `i` is `i` times the photo's mean red. Returns the cfg."""
+    cfg = folder / "classifier.cfg"
+    cfg.write_text(
+        f"[net]\nwidth=8\nheight=8\nchannels=3\n[convolutional]\nfilters={classes}\nsize=1\nactivation=linear\n"
+        "[avgpool]\n[softmax]\n"
+    )
+    header, kernel = np.array([0, 2, 0, 0, 0], "<i4"), np.outer(range(classes), [1, 0, 0]).astype("<f4")
+    cfg.with_suffix(".weights").write_bytes(header.tobytes() + bytes(4 * classes) + kernel.tobytes())
+    cfg.with_suffix(".names").write_text("".join(f"class {index}\n" for index in range(classes)))
+    return cfg

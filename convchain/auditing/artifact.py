@@ -94,7 +94,7 @@ def paired(outputs: Arrays, expected: Arrays) -> dict[str, tuple[str, np.ndarray
     for _, name, theirs, view in sorted(options, key=lambda option: option[0]):
         if name not in pairs and all(theirs != taken for taken, _ in pairs.values()):
             pairs[name] = theirs, view
-    return pairs
+    return {name: pairs[name] for name in expected if name in pairs}
 
 
 def _is_channels_last(theirs: Shape, ours: Shape) -> bool:

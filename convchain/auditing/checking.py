@@ -17,14 +17,14 @@ from convchain.loading import load, source_format
 from convchain.model import Model, StrPath
 from convchain.options import HEADS, Options
 from convchain.progress import Progress, silent
-from convchain.runtime.photos import read_photo
+from convchain.runtime.photos import Photo, read_photo
 from convchain.runtime.runner import photo_inputs
 from convchain.verify import TOLERANCES, Mismatch, Sample, Verification, seeded_samples, verify
 
 # A fault may start small and grow, so layers are held to a tighter limit than outputs.
 _LAYER_STRICTNESS = {"fp32": 10, "fp16": 1}
 
-Inputs = Mapping[str, ArrayLike] | StrPath | Sequence[StrPath]
+Inputs = Mapping[str, ArrayLike] | Photo | Sequence[StrPath]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def audit(
     artifact, refusals = Artifact(Path(against)), []
     for model in _readings(Path(path), weights, artifact, Options.parse(**options), progress):
         progress("Verifying", 0, 0)
-        samples = [_users_sample(model, inputs)] if inputs else seeded_samples(model.graph, model.metadata)
+        samples = seeded_samples(model.graph, model.metadata) if inputs is None else [_users_sample(model, inputs)]
         outputs = artifact.run(samples[0].inputs)
         pairs = {name: theirs for name, (theirs, _) in paired(outputs, samples[0].expected).items()}
         if len(pairs) == len(model.outputs):
@@ -91,17 +91,19 @@ def _readings(
 
 
 def _users_sample(model: Model, inputs: Inputs) -> Sample:
-    given: Mapping[str, ArrayLike]
-    if isinstance(inputs, Mapping):
-        given = inputs
-    else:
-        files = [Path(inputs)] if isinstance(inputs, StrPath) else list(map(Path, inputs))
-        if len(files) == 1 and files[0].suffix.lower() not in ARRAY_SUFFIXES:
-            given, _ = photo_inputs(model.metadata, read_photo(files[0]), Options())
-        else:
-            given = read_inputs(list(model.inputs), files)
-    arrays, _ = checked_inputs(given, model.inputs, model.metadata.size_rules)
+    arrays, _ = checked_inputs(_as_arrays(model, inputs), model.inputs, model.metadata.size_rules)
     return Sample(arrays, model.run(arrays))
+
+
+def _as_arrays(model: Model, inputs: Inputs) -> Mapping[str, ArrayLike]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    if isinstance(inputs, StrPath | Sequence):
+        files = [Path(inputs)] if isinstance(inputs, StrPath) else list(map(Path, inputs))
+        if len(files) != 1 or files[0].suffix.lower() in ARRAY_SUFFIXES:
+            return read_inputs(list(model.inputs), files)
+        inputs = files[0]
+    return photo_inputs(model.metadata, read_photo(inputs), Options())[0]
 
 
 def _verified(model: Model, artifact: Artifact, samples: list[Sample], progress: Progress) -> Verification:

@@ -116,7 +116,7 @@ def verify(
 ) -> None:
     """Check an artifact against its source, and name the first layer that diverges."""
     with display.progress_bar() as progress:
-        audit = convchain.audit(model, weights, against=against, inputs=inputs, progress=progress, **options)
+        audit = convchain.audit(model, weights, against=against, inputs=inputs or None, progress=progress, **options)
     reports.show_audit(audit)
     if audit.verification.not_run:
         raise typer.Exit(1)
@@ -161,11 +161,11 @@ def zoo(
     **options: Any,
 ) -> None:
     """Check a folder of models against their recorded results. Exits 1 on any regression."""
-    from convchain.zoo import run
+    from convchain.zoo import DEFAULT_ROUTES, run
 
     options |= {"record": record, "only": only, "jobs": jobs, "timeout": timeout, "json": json, "junit": junit}
     with display.progress_bar() as progress:
-        report = run(folder, progress=progress, **options, **({"to": to} if to else {}))
+        report = run(folder, to or DEFAULT_ROUTES, progress=progress, **options)
     reports.show_zoo(report)
     if report.failures:
         raise typer.Exit(1)

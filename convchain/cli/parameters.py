@@ -66,7 +66,8 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command these shared options and --quiet. Its `**options` get them in the API's form."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(quiet: bool, **values: Any) -> None:
+        def wrapper(**values: Any) -> None:
+            del values["quiet"]  # its callback has acted on it
             if values.get("outputs"):
                 values["outputs"] = ",".join(values["outputs"])
             if values.get("input_shapes"):

@@ -117,7 +117,7 @@ def show_zoo(report: Report) -> None:
         style = "red" if result.failed else "yellow" if result.status == "excused" else "green"
         matrix.setdefault(result.case, {})[result.route] = plain(result.status, style)
     if not is_quiet():
-        rows = [[case, *(cells.get(route, Text()) for route in routes)] for case, cells in matrix.items()]
+        rows = [[plain(case), *(cells.get(route, Text()) for route in routes)] for case, cells in matrix.items()]
         show_table(["case", *routes], rows, left=len(routes) + 1)
     for result in report.failures:
         show_error(f"{result.case}, {result.route}: {result.detail}")
@@ -158,6 +158,8 @@ def _description(metadata: Metadata) -> list[tuple[str, str]]:
         rule = metadata.nms
         limits = f" (conf {rule.conf:g}, iou {rule.iou:g}, max_det {rule.max_det})" if rule else ""
         facts.append(("head", metadata.head + limits))
+    if metadata.random_weights:
+        facts.append(("weights", "random"))
     if metadata.names:
         facts.append(("classes", f"{len(metadata.names)}: {_first(metadata.names, _MOST_NAMES_SHOWN)}"))
     return facts
@@ -167,7 +169,6 @@ def _provenance(metadata: Metadata) -> list[tuple[str, str]]:
     target = ", ".join(f"{key} {value}" for key, value in metadata.target.items())
     return [
         *(("source", f"{name} (SHA-256 {digest})") for name, digest in metadata.sources.items()),
-        *([("weights", "random")] if metadata.random_weights else []),
         *([("target", target)] if target else []),
         ("precision", metadata.precision),
         ("made by", metadata.producer),

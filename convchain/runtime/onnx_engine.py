@@ -5,6 +5,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,9 +31,8 @@ class OnnxEngine:
             self._session = _session(path, options)
         stored = self._session.get_modelmeta().custom_metadata_map.get(ONNX_KEY)
         inputs, outputs = _types(self._session.get_inputs()), _types(self._session.get_outputs())
-        self.metadata = (
-            Metadata.from_json(stored, str(path)) if stored else Metadata("onnx", inputs=inputs, outputs=outputs)
-        )
+        bare = Metadata("onnx", inputs=inputs, outputs=outputs)
+        self.metadata = _still_true(Metadata.from_json(stored, str(path)), bare) if stored else bare
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _refusing("run", self._path):
@@ -71,6 +71,20 @@ def all_tensors(path: Path, inputs: Arrays) -> Arrays:
     with _refusing("run", path):
         values = _session(model.SerializeToString(), options).run(names, inputs)
     return {name: value for name, value in zip(names, values, strict=True) if isinstance(value, np.ndarray)}
+
+
+def _still_true(stored: Metadata, bare: Metadata) -> Metadata:
+    """Tools that cut or resize an ONNX file carry its metadata along unchanged."""
+    if set(stored.inputs) != set(bare.inputs) or set(stored.outputs) != set(bare.outputs):
+        return bare
+
+    def fixed(x: TensorType) -> tuple[str, list[int | None]]:
+        return x.dtype, [dim if isinstance(dim, int) else None for dim in x.shape]
+
+    if all(fixed(x) == fixed(bare.inputs[name]) for name, x in stored.inputs.items()):
+        return stored
+    unsized = replace(stored, size_rules=bare.size_rules, multiply_adds=0, default_sizes={})
+    return replace(unsized, inputs=bare.inputs, outputs=bare.outputs)
 
 
 def _session(model: Path | bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:

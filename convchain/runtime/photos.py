@@ -41,12 +41,14 @@ class Placement:
 
 
 def read_photo(photo: Photo) -> np.ndarray:
-    """The photo upright, as uint8 of [H, W, 3] in RGB order. An array may also be grey or RGBA."""
+    """The photo upright, as uint8 of [H, W, 3] in RGB order. An array may also be grey, RGBA or uint16."""
     if isinstance(photo, Image.Image):
         return _upright_rgb(photo)
     if not isinstance(photo, np.ndarray):
         with opened_photo(photo) as image:
             return _upright_rgb(image)
+    if photo.dtype == np.uint16:
+        photo = (photo >> 8).astype(np.uint8)
     if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (1,), (3,), (4,)) or not photo.size:
         raise ConvchainError(f"A photo must be uint8 of [H, W, 3], not {photo.dtype} of {list(photo.shape)}.")
     return np.broadcast_to(np.atleast_3d(photo)[..., :3], (*photo.shape[:2], 3))
@@ -93,13 +95,13 @@ def prepare(pixels: np.ndarray, shape: tuple[int, ...], how: Preprocessing) -> t
 
 
 def _upright_rgb(image: Image.Image) -> np.ndarray:
-    if image.mode == "F":
-        raise ConvchainError("This photo holds floating-point values of no known range. Save it with 8 or 16 bits.")
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):  # those two stop at 16 bits
+        raise ConvchainError("This photo holds 32-bit values of no known range. Save it with 8 or 16 bits.")
     image.load()
     if image.getexif():
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -14,6 +14,8 @@ from convchain.runtime.photos import Placement
 
 @dataclass(frozen=True)
 class Prediction:
+    """A class and its score."""
+
     label: str  # the class's number, if the artifact has no names
     class_id: int
     score: float
@@ -21,6 +23,8 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Detection(Prediction):
+    """An object in a photo."""
+
     box: tuple[float, float, float, float]  # left, top, right, bottom in the photo's pixels, not clipped
 
 

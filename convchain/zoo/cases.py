@@ -1,6 +1,7 @@
 """A case is a folder: a model, `input.npz`, `expected.npz` and perhaps `case.json`. See docs/zoo.md."""
 
 import json
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,6 +46,8 @@ class Case:
         for key, kind in _KEYS.items():
             if key in info and not isinstance(info[key], kind):
                 raise ConvchainError(f"{path}: {key!r} cannot be {json.dumps(info[key])}.")
+        if not 0 <= info.get("tolerance", 0) < 1:
+            raise ConvchainError(f"{path}: the tolerance is a share of the output's scale, from 0 to below 1.")
         if info.get("format_version", CASE_VERSION) > CASE_VERSION:
             raise ConvchainError(f"{path} is of version {info['format_version']}. Upgrade convchain.")
         return info
@@ -55,7 +58,7 @@ class Case:
         if "model" in self.info:
             return self.folder / self.info["model"]
         for suffix in SOURCE_FORMATS:
-            found = sorted(file for file in self.folder.iterdir() if file.suffix.lower() == suffix)
+            found = sorted(file for file in self.folder.glob("[!.]*") if file.suffix.lower() == suffix)
             if len(found) > 1:
                 raise ConvchainError(
                     f"{self.folder} holds {found[0].name} and {found[1].name}. "
@@ -74,8 +77,9 @@ class Case:
         return self._baseline(EXPECTED)
 
     def load(self, **options: Any) -> Model:
-        own = {k: self.folder / str(v) if k in _PATH_OPTIONS else v for k, v in self.info.get("options", {}).items()}
-        return load(self.model_file, **own | options)
+        own = self.info.get("options", {})
+        paths = {name: self.folder / str(own[name]) for name in _PATH_OPTIONS if own.get(name)}
+        return load(self.model_file, **own | paths | options)
 
     def may_refuse(self, route: str) -> bool:
         allowed = self.info.get("may_refuse", False)
@@ -91,12 +95,21 @@ def find_cases(root: Path) -> list[Case]:
     """Each folder from `root` down with a model or a baseline in it, so that neither goes missing unseen."""
     if not root.is_dir():
         raise ConvchainError(f"{root} is not a folder.")
-    folders = {
-        file.parent
-        for file in root.rglob("*")
-        if file.suffix.lower() in SOURCE_FORMATS or file.name in (INFO, EXPECTED)
-        if not any(part.startswith(".") for part in file.relative_to(root).parts)
-    }
+    folders, seen = [], set()
+    for folder, children, files in os.walk(root, onerror=_unreadable, followlinks=True):
+        is_new = (real := Path(folder).resolve()) not in seen  # links may form a loop
+        seen.add(real)
+        children[:] = sorted(name for name in children if is_new and not name.startswith("."))
+        if is_new and any(map(_marks_a_case, files)):
+            folders.append(Path(folder))
     if not folders:
         raise ConvchainError(f"There is no model under {root}: no file ends in {' or '.join(SOURCE_FORMATS)}.")
     return [Case(folder) for folder in sorted(folders)]
+
+
+def _marks_a_case(name: str) -> bool:
+    return name in (INFO, EXPECTED) or (Path(name).suffix.lower() in SOURCE_FORMATS and not name.startswith("."))
+
+
+def _unreadable(error: OSError) -> None:
+    raise ConvchainError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -17,6 +17,9 @@ from convchain.zoo.cases import INFO, Case, find_cases
 from convchain.zoo.processes import Job, run_each
 from convchain.zoo.report import Report, Result
 
+DEFAULT_ROUTES = ("reference", "onnx")
+
+# The modules of each route, which are imported once for all processes.
 _NEEDS = {
     "reference": [],
     "onnx": ["convchain.emit.onnx", "convchain.runtime.onnx_engine"],
@@ -28,7 +31,7 @@ _IMPORTERS = ["convchain.importers.darknet", "convchain.importers.caffe", "convc
 
 def run(
     folder: StrPath,
-    to: str | Sequence[str] = ("reference", "onnx"),
+    to: str | Sequence[str] = DEFAULT_ROUTES,
     *,
     record: bool = False,
     only: str = "",
@@ -54,7 +57,8 @@ def run(
         raise ConvchainError("--jobs must be at least 1, and --timeout from 0 to a million seconds.")
 
     plan: list[tuple[str, str, Job]] = []
-    for case in find_cases(folder):
+    cases = find_cases(folder)
+    for case in cases:
         name = str(case.folder.relative_to(folder)) if case.folder != folder else folder.resolve().name
         if only in name and record:
             plan.append((name, "record", partial(checking.record, case)))
@@ -65,7 +69,7 @@ def run(
         raise ConvchainError(f"No case under {folder} has {only!r} in its path.")
 
     with ExitStack() as stack:  # a path that cannot be written is refused before the long part
-        guarded = list(folder.rglob(INFO))
+        guarded = [case.folder / INFO for case in cases]
         json_file, junit_file = (path and stack.enter_context(staged(Path(path), guarded)) for path in (json, junit))
         preload = [checking.__name__, *_IMPORTERS, *(module for route in routes for module in _NEEDS[route])]
         report = _results(plan, jobs or len(os.sched_getaffinity(0)), timeout, preload, progress)
