@@ -71,3 +71,18 @@ def round_to_even(x: Node) -> Node:
     low = ops.Floor()(x)
     rest, is_odd = x - low, low - ops.Floor()(low * 0.5) * 2
     return low + ops.Where()(ops.Equal()(rest, 0.5), is_odd, step(rest, 0.5, 1, 0))
+
+
+def floor_divide(x: Node, divisor: int, bits: int = 63) -> Node:
+    """`x // divisor` for int64 of up to `bits` bits, and a divisor from 1 to 2**20.
+
+    The IR divides only floats, so each round divides what the last one left over, and settles 21 more bits.
+    """
+
+    def estimate(rest: Node) -> Node:
+        return cast(ops.Floor()((cast(rest, "float32") + 0.5) / divisor), "int64")
+
+    quotient = estimate(x)
+    for _ in range((bits - 1) // 21):
+        quotient += estimate(x - quotient * divisor)
+    return quotient

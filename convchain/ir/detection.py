@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from convchain.ir import ops
-from convchain.ir.build import concat, flatten, narrow, pad_axis, reshape
+from convchain.ir.build import concat, flatten, floor_divide, narrow, pad_axis, reshape
 from convchain.ir.dims import static
-from convchain.ir.graph import Node
+from convchain.ir.graph import MAX_TENSOR_ELEMENTS, Node
 
 # Only this many of a picture's best (box, class) pairs enter NMS, or `max_det` if that is more.
 MAX_CANDIDATES = 4096
@@ -41,9 +41,7 @@ def detections(boxes: Node, scores: Node, rule: NmsRule) -> Node:
     pairs = flatten(ops.Where()(ops.Greater()(scores, rule.conf), scores, unused))
     score, pair = best(pairs, rule.candidates, unused)
 
-    # Exact in float32 only below 2**24, so a first estimate of `pair // classes` is corrected in integers.
-    estimate = _to_int(ops.Floor()(_to_float(pair) / classes))
-    anchor = estimate + _to_int(ops.Floor()((_to_float(pair - estimate * classes) + 0.5) / classes))
+    anchor = floor_divide(pair, classes, bits=MAX_TENSOR_ELEMENTS.bit_length())
     label = ops.Where()(ops.Greater()(score, rule.conf), _to_float(pair - anchor * classes), -1)
     box = pick_rows(boxes, anchor * _to_int(ops.Greater()(score, rule.conf)))
 

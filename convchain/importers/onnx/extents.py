@@ -94,6 +94,24 @@ def is_negative(dim: Dim) -> bool:
     return signs.pop()
 
 
+def bounds(dim: Dim, what: str) -> tuple[int, int]:
+    """The least and the most that `dim` can be. It must repeat as its one symbol grows, as a remainder does."""
+    names = symbols_in([dim])
+    sizes = np.arange(1, LARGEST_EXTENT + 1)
+    first, second = np.broadcast_to(substitute(dim, dict.fromkeys(names, sizes)), sizes.shape).reshape(2, -1)
+    if len(names) > 1 or (first.min(), first.max()) != (second.min(), second.max()):
+        raise NeedsFixedShape(what)
+    return int(first.min()), int(first.max())
+
+
+def _ordered(a: Any, b: Any) -> tuple[Any, Any]:
+    difference = ratio(a) - ratio(b)
+    least, most = bounds(difference.top, "a comparison")
+    if least < 0 < most or not isinstance(difference.bottom, int):
+        raise NeedsFixedShape("a comparison")
+    return (a, b) if most <= 0 else (b, a)
+
+
 def _arithmetic(function: Callable[[Ratio, Ratio], Ratio]) -> Callable[[Any, Any], Dim | Ratio]:
     def apply(a: Any, b: Any) -> Dim | Ratio:
         result = function(ratio(a), ratio(b))
@@ -127,6 +145,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda a: Ratio(1) / ratio(a),
     "Floor": lambda a: Ratio(ratio(a).floor()),
     "Ceil": lambda a: Ratio(-(Ratio(0) - ratio(a)).floor()),
+    "Min": lambda a, b: _ordered(a, b)[0],
+    "Max": lambda a, b: _ordered(a, b)[1],
     "Equal": _equal,
     "Where": lambda condition, a, b: a if condition else b,
 }

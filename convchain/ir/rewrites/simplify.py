@@ -1,5 +1,6 @@
 """Rewrites that every graph gets on import: fold constants and batch norm, drop what does nothing."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from convchain.ir.dims import exact_quotient, is_static, static, volume
 from convchain.ir.graph import Graph, Node, constant
 from convchain.ir.rewrites import recognise
 from convchain.ir.rewrites.driver import Uses, rewrite
+from convchain.ir.window import Pads
 
 # A constant that grows past this many elements is cheaper to compute at run time than to store.
 _MAX_FOLDED_GROWTH = 1 << 22
@@ -83,7 +85,13 @@ def merge_movements(node: Node, uses: Uses) -> Node | None:
             return outer(x)
         case Node(ops.Transpose(outer_order), [Node(ops.Transpose(inner_order), [x])]):
             return ops.Transpose(tuple(inner_order[axis] for axis in outer_order))(x)
+        case Node(ops.Pad(outer_pads, value), [Node(ops.Pad(inner_pads, same), [x])]) if value == same:
+            return ops.Pad(_summed(outer_pads, inner_pads), value)(x)
     return None
+
+
+def _summed(first: Iterable[tuple[int, int]], second: Iterable[tuple[int, int]]) -> Pads:
+    return tuple((a + c, b + d) for (a, b), (c, d) in zip(first, second, strict=True))
 
 
 def resize_by_repeating(node: Node, uses: Uses) -> Node | None:
@@ -128,8 +136,7 @@ def fold_affine_into_linear(node: Node, uses: Uses) -> Node | None:
 def fold_pad_into_conv(node: Node, uses: Uses) -> Node | None:
     match node:
         case Node(ops.Conv() as conv, [Node(ops.Pad(((0, 0), (0, 0), *pads), 0), [x])]):
-            total = tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, conv.window.pads, strict=True))
-            return replace(conv, window=replace(conv.window, pads=total))(x)
+            return replace(conv, window=replace(conv.window, pads=_summed(pads, conv.window.pads)))(x)
     return None
 
 

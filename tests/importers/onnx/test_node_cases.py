@@ -20,7 +20,7 @@ KNOWN_LIMITS = {
     "data type": r"data type \w+ is not|arithmetic on \w+ is not|takes floating-point|not booleans|a tensor\.",
     "empty tensor": r"empty|cannot take \w+ 0|input is float32\[batch, |fixed axes of up to",
     "training": r"training mode|\(Dropout\): its output 2",
-    "constants only": r"on constants and shapes|\(Mod\): its input A|\(Div\): ",
+    "constants only": r"on constants and shapes|\(Mod\): its input A|\(NonZero\)|on data, it is",
     "rare attribute": r"\(ScatterND\): its reduction|\(MaxPool\): its output 2|divide the last window differently",
 }
 # These have no data input, so all their inputs are bound.

@@ -7,7 +7,8 @@ import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.call import OPERATORS, Call, operator
-from convchain.importers.onnx.values import Value, as_node, is_plain
+from convchain.importers.onnx.operators.arithmetic import applied
+from convchain.importers.onnx.values import Value, as_node, is_plain, is_symbolic
 from convchain.ir import Node, ops
 from convchain.ir.build import along, cast, round_to_even
 
@@ -94,9 +95,11 @@ def dropout(call: Call) -> Value:
 @operator("Clip")
 def clip(call: Call) -> Value:
     x = call.value()
-    if any(call.has(index) and not is_plain(call.value(index)) for index in (1, 2)):
-        y = ops.Max()(call.node(), call.node(1)) if call.has(1) else call.node()
-        return ops.Min()(y, call.node(2)) if call.has(2) else y
+    if is_symbolic(x) or any(call.has(index) and not is_plain(call.value(index)) for index in (1, 2)):
+        for index, name, function in ((1, "min", "Max"), (2, "max", "Min")):
+            if call.has(index) or name in call.step.attributes:
+                x = applied(function, x, call.value(index) if call.has(index) else np.array(call.real(name), "f4"))
+        return x
     (low,), (high,) = call.vector(1, "min") or [None], call.vector(2, "max") or [None]
     if is_plain(x):
         return np.clip(x, low, high)  # type: ignore[arg-type]

@@ -23,9 +23,10 @@ from convchain.importers.onnx.values import (
     reshaped,
 )
 from convchain.ir import Node, constant, ops
-from convchain.ir.build import cast, ceil
+from convchain.ir.build import cast, ceil, floor_divide, reshape
 
 _COMPUTED_DTYPES = ("float32", "int32", "int64", "bool")
+_MAX_DIVISOR = 1 << 20
 
 
 class Function(NamedTuple):
@@ -67,6 +68,24 @@ def _divide_arrays(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _divmod(a: Node, b: Node) -> tuple[Node, Node]:
+    """Detectors split an index into a box and a class this way."""
+    if "int" not in a.dtype or not isinstance(b.op, ops.Constant) or b.op.value.size != 1:
+        raise ConvchainError("on data, it is supported for integers and one constant divisor.")
+    if not 1 <= (divisor := b.op.value.item()) <= _MAX_DIVISOR:
+        raise ConvchainError(f"on data, it is supported for a divisor from 1 to {_MAX_DIVISOR:,}.")
+    quotient = cast(floor_divide(cast(a, "int64"), divisor, np.iinfo(a.dtype).bits - 1), a.dtype)
+    rest = a - quotient * b
+    return reshape(quotient, *rest.shape), rest
+
+
+def _divide(a: Node, b: Node) -> Node:
+    if a.dtype == "float32":
+        return a / b
+    quotient, rest = _divmod(a, b)  # it rounds down, and ONNX toward zero
+    return quotient + cast(_both(ops.Greater()(0, a), ops.Greater()(rest, 0)), a.dtype)
+
+
 def _multiply(a: Node, b: Node) -> Node:
     """Also finds the form in which the ONNX emitter writes Mish."""
     match b:
@@ -93,9 +112,9 @@ _FUNCTIONS = {
     "Add": Function(np.add, ops.Add()),
     "Sub": Function(np.subtract, ops.Sub()),
     "Mul": Function(np.multiply, _multiply),
-    "Div": Function(_divide_arrays, ops.Div()),
+    "Div": Function(_divide_arrays, _divide),
     "Pow": Function(lambda a, b: np.power(a, b).astype(a.dtype), _power),
-    "Mod": Function(np.mod, _only_constants),
+    "Mod": Function(np.mod, lambda a, b: _divmod(a, b)[1]),
     "Max": Function(np.maximum, _extreme(ops.Max())),
     "Min": Function(np.minimum, _extreme(ops.Min())),
     "Sin": Function(np.sin, _only_constants, 1),

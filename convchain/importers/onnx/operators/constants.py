@@ -40,6 +40,15 @@ def size(call: Call) -> Value:
     return array_of([volume(call.value().shape)], ())
 
 
+@operator("NonZero")
+def non_zero(call: Call) -> Value:
+    """Before Range existed, PyTorch wrote `arange` as the NonZero of ones."""
+    if not is_plain(x := call.known(0, "X")):
+        raise NeedsFixedShape("its input")
+    check_growth((x.ndim, x.size))
+    return np.argwhere(x).T
+
+
 @operator("Range")
 def arange(call: Call) -> Value:
     call.ignore("stash_type")

@@ -4,7 +4,7 @@ import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.call import Call, checked_axes, operator
-from convchain.importers.onnx.extents import NeedsFixedShape, is_negative
+from convchain.importers.onnx.extents import NeedsFixedShape, bounds, is_negative
 from convchain.importers.onnx.values import Value, as_node, as_nodes, check_growth, is_plain, moved, reshaped
 from convchain.ir import Dim, Node, build, ops
 from convchain.ir.dims import ceil_div, is_static, shape_text, static, volume
@@ -89,6 +89,20 @@ def gather_elements(call: Call) -> Value:
     return moved(ops.GatherElements(axis), x, _in_range(indices, x.shape[axis]))
 
 
+@operator("GatherND")
+def gather_nd(call: Call) -> Value:
+    x, indices, shared = call.value(), call.value(1), call.integer("batch_dims", 0)
+    if not isinstance(depth := indices.shape[-1], int) or not 0 <= shared < shared + depth <= len(x.shape):
+        raise ConvchainError(f"indices of {shape_text(indices.shape)} do not fit a tensor of {shape_text(x.shape)}.")
+    samples, inner = volume(x.shape[:shared]), x.shape[shared + depth :]
+    tuples = reshaped(indices, (samples, volume(indices.shape[shared:-1]), depth))
+    row = build.reshape(ops.Range(0, samples, "int64")(), samples, 1, 1)
+    for column, extent in enumerate(x.shape[shared : shared + depth]):
+        row = row * ops.Range(extent, 1, "int64")() + as_node(_in_range(_cells(tuples, 2, column, 1), extent))
+    table = reshaped(x, (volume(x.shape[: shared + depth]), *inner))
+    return reshaped(moved(ops.Gather(0), table, reshaped(row, [volume(row.shape)])), (*indices.shape[:-1], *inner))
+
+
 def _in_range(indices: Value, extent: Dim) -> Value:
     """Negative indices count from the end. Computed ones are clamped, since compiled code does not check them."""
     if "int" not in as_node(indices).dtype:
@@ -135,22 +149,31 @@ def scatter_nd(call: Call) -> Value:
 @operator("Pad")
 def pad(call: Call) -> Value:
     x, mode = call.node(), call.choice("mode", "constant", "reflect", "edge", "wrap")
-    amounts = call.fixed(1, "paddings" if "paddings" in call.step.attributes else "pads")
+    amounts = call.dims(1, "paddings" if "paddings" in call.step.attributes else "pads")
     (value,) = call.vector(2, "value") or [0]
     axes = checked_axes(call.fixed(3, "axes", range(x.rank)), x.rank)
     if len(amounts) != 2 * len(axes):
         raise ConvchainError(f"it has {len(amounts)} pads for {len(axes)} axes, and needs two for each.")
-    pads = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
-        if min(before, after) < 0:
-            x = build.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        pads[axis] = (max(before, 0), max(after, 0))
-    if mode == "constant":
-        return ops.Pad(tuple(pads), float(value))(x)
-    for axis, pair in enumerate(pads):
-        first, last = ([_border(x, axis, mode, count, side)] if count else [] for side, count in enumerate(pair))
-        x = build.concat([*first, x, *last], axis)
+        x = _padded(x, axis, before, after, mode, float(value))
     return x
+
+
+def _padded(x: Node, axis: int, before: Dim, after: Dim, mode: str, value: float) -> Node:
+    """A negative amount crops. One that depends on the size is added in full, and the excess is cut off again."""
+    if isinstance(before, int) and isinstance(after, int) and min(before, after) < 0:
+        x = build.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        before, after = max(before, 0), max(after, 0)
+    ranges = [bounds(amount, "its padding") for amount in (before, after)]
+    if mode != "constant" and min(least for least, _ in ranges) < 0:
+        raise NeedsFixedShape("whether it crops")
+    widest = [max(most, 0) for _, most in ranges]
+    if mode == "constant":
+        y = build.pad_axis(x, axis, widest[0], widest[1], value)
+    else:
+        first, last = ([_border(x, axis, mode, count, side)] if count else [] for side, count in enumerate(widest))
+        y = build.concat([*first, x, *last], axis)
+    return build.narrow(y, axis, widest[0] - before, x.shape[axis] + before + after)
 
 
 def _border(x: Node, axis: int, mode: str, count: int, is_after: int) -> Node:
