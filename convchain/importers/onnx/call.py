@@ -163,7 +163,7 @@ class Call:
             return int(value)
         if not isinstance(value, int | Expr):
             raise ConvchainError(f"its {name} must be in whole numbers.")
-        return value
+        return value + 0  # a bool becomes an int
 
     def _default(self, name: str, default: Any) -> Any:
         if default is _REQUIRED:

@@ -27,7 +27,7 @@ _ALWAYS_SINGLE = (
 def half_precision(graph: Graph) -> Graph:
     """Run everything up to the last layer with weights in float16.
 
-    Inputs, outputs and whatever follows that layer, such as box decoding, stay in float32.
+    Whatever follows that layer, such as box decoding, stays in float32. Inputs and outputs keep their types.
     """
     backbone = set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
     from_input = set(graph.inputs.values())
@@ -50,7 +50,8 @@ def half_precision(graph: Graph) -> Graph:
         return with_inputs(node, inputs)
 
     mixed = map_nodes(graph, convert)
-    return simplify(Graph(mixed.inputs, {name: cast(node, "float32") for name, node in mixed.outputs.items()}))
+    outputs = {name: cast(node, graph.outputs[name].dtype) for name, node in mixed.outputs.items()}
+    return simplify(Graph(mixed.inputs, outputs))
 
 
 def _halved(array: np.ndarray, node: Node) -> np.ndarray:

@@ -127,7 +127,7 @@ def fold_affine_into_linear(node: Node, uses: Uses) -> Node | None:
     match node:
         case Node(ops.Add() | ops.Mul(), [Node(ops.Linear() as op, inputs) as inner, operand]):
             values = channel_values(operand, inner)
-            if values is not None and uses[inner] == 1:
+            if values is not None and uses[inner] == 1 and np.isfinite(values).all():
                 folded = op.scaled(values) if node.op == ops.Mul() else replace(op, bias=op.bias + values)
                 return Node(folded, inputs, inner.origin)
     return None
