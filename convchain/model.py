@@ -21,6 +21,7 @@ from convchain.ir.signature import Arrays
 from convchain.metadata import Metadata
 from convchain.options import SUFFIXES, Options, checked_choice, flag
 from convchain.progress import Progress, silent
+from convchain.runtime.runner import Runner, read_metadata
 from convchain.staging import is_among, staged
 from convchain.verify import TOLERANCES, Mismatch, Run, Sample, Verification, seeded_samples
 from convchain.verify import verify as verify_artifact
@@ -131,6 +132,8 @@ class Model:
             graph = half_precision(model.graph) if precision == "fp16" else model.graph
             extras = {"onnx": (opset,), "tvm": (target or "llvm", progress)}.get(to, ())
             import_module(f"convchain.emit.{to}").write(graph, metadata, temporary, *extras)
+            if to == "tvm":
+                metadata = read_metadata(temporary)  # which has the target spelled out
             verification = Verification(not_run="it was switched off")
             if verify:
                 progress("Verifying", 0, 0)
@@ -162,7 +165,6 @@ class Model:
 
     def _verify_import(self, original: Path, samples: list[Sample]) -> None:
         """The reference and the artifact share the import, so only the source itself can show a fault in that."""
-        from convchain.runtime import Runner
 
         def run(inputs: Arrays) -> Arrays:
             return dict(zip(self.outputs, runner.run(inputs).values(), strict=True))
@@ -194,8 +196,6 @@ class Model:
 
 def _read_back(artifact: Path, to: str, metadata: Metadata) -> Run:
     """A way to run what was written, which shares nothing with the graph that it was written from."""
-    from convchain.runtime import Runner
-
     if to == "relay":
         raise CannotRunHere(artifact, "the installed TVM has no Relay")
     if to == "caffe":

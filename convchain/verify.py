@@ -78,11 +78,12 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
     if any(wrong.values()):
         strength = tolerance / 10 if any(node.op.discontinuous for node in graph.nodes) else _ROUNDING
         for sign in (1, -1):
-            shaken = reference.run(graph, sample.inputs, _shake(sign * strength))
+            shaken = reference.run(graph, sample.inputs, _shake(graph, sign * strength))
             for name, error in _errors(shaken, sample, metadata).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
-    chaotic = {name for name, error in errors.items() if wrong[name] and 2 * unstable[name] > error.size}
+    telling = {name: min(errors[name].size, np.count_nonzero(y)) for name, y in sample.expected.items()}
+    chaotic = {name for name in errors if wrong[name] and 2 * unstable[name] > telling[name]}
     unexplained = {name for name in errors if wrong[name] > unstable[name]} - chaotic
     if failed := [name for name, error in errors.items() if name in unexplained or np.isinf(error).any()]:
         worst = errors[failed[0]].max()
@@ -90,7 +91,7 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
         if np.isinf(worst):
             fault = "differs from the reference in where it is NaN"
         raise Mismatch(f"output {failed[0]!r} {fault}", failed, sample.inputs)
-    if any(2 * wrong[name] > errors[name].size or wrong[name] > unstable[name] for name in chaotic):
+    if any(2 * wrong[name] > telling[name] or wrong[name] > unstable[name] for name in chaotic):
         return Verification(not_run="on these inputs, rounding alone changes most of the network's output")
     if not _is_telling(sample.expected, metadata):
         return Verification(not_run="the network gives nothing to compare on these inputs")
@@ -134,12 +135,13 @@ def _is_telling(outputs: Arrays, metadata: Metadata) -> bool:
     return any((np.isfinite(y) & (y != 0)).any() for y in values)
 
 
-def _shake(strength: float) -> reference.Observer:
+def _shake(graph: Graph, strength: float) -> reference.Observer:
     """Noise like rounding, but stronger. Opposite strengths push each near tie both ways."""
     rng = np.random.default_rng(0)
 
     def observe(node: Node, value: np.ndarray) -> np.ndarray:
-        if not isinstance(node.op, ops.Linear | ops.MatMul | ops.Exp | ops.Sigmoid | ops.Softmax):
+        feeds_softmax = any(isinstance(reader.op, ops.Softmax) for reader in graph.readers[node])
+        if not (feeds_softmax or isinstance(node.op, ops.Linear | ops.MatMul | ops.Exp | ops.Sigmoid | ops.Softmax)):
             return value
         typical = np.abs(value).mean()
         # Results of exp span many magnitudes, and each is rounded on its own scale.

@@ -178,4 +178,4 @@ def _convert(model: Path, **options: Any) -> None:
         for note in loaded.notes:
             display.show_note(str(note))
         conversion = loaded.save(saving.pop("output"), progress=progress, **saving)
-    reports.show_conversion(conversion)
+    reports.show_conversion(conversion, [file for file in (model, options.get("weights")) if file])

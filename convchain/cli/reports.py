@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,11 +25,14 @@ _MOST_OPS_SHOWN = 3
 _MOST_NAMES_SHOWN = 5
 
 
-def show_conversion(conversion: Conversion) -> None:
+def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
     tell("Wrote " + " and ".join(f"{file} ({decimal(file.stat().st_size)})" for file in conversion.files) + ".")
-    for label, text in _signature(conversion.metadata):
+    for label, text in _signature(conversion.metadata) + _target(conversion.metadata):
         tell(f"  {label:6} {text}")
     _show_verification(conversion.verification)
+    if conversion.verification.not_run and conversion.metadata.target:
+        words = ["convchain", "verify", *source, "--against", conversion.path]
+        tell(f"To check it on the machine that it is for: {shlex.join(map(str, words))}")
 
 
 def show_audit(audit: Audit) -> None:
@@ -165,11 +169,18 @@ def _description(metadata: Metadata) -> list[tuple[str, str]]:
     return facts
 
 
+def _target(metadata: Metadata) -> list[tuple[str, str]]:
+    if not (target := metadata.target):
+        return []
+    cpu = f"{target['cpu']} ({target['machine']})"
+    device = f"{target['kind']} {target['arch']}" if "arch" in target else target["kind"]
+    return [("target", cpu if device == "llvm" else f"{device}, with a host of {cpu}")]
+
+
 def _provenance(metadata: Metadata) -> list[tuple[str, str]]:
-    target = ", ".join(f"{key} {value}" for key, value in metadata.target.items())
     return [
         *(("source", f"{name} (SHA-256 {digest})") for name, digest in metadata.sources.items()),
-        *([("target", target)] if target else []),
+        *_target(metadata),
         ("precision", metadata.precision),
         ("made by", metadata.producer),
     ]

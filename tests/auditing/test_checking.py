@@ -1,0 +1,117 @@
+"""`convchain verify`, on our own artifacts and on those of another converter."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from PIL import Image
+
+import convchain
+from convchain import ConvchainError, audit
+from tests.support import SHAPES, altered_onnx, normal
+
+CFG = SHAPES / "shapes.cfg"
+
+
+def as_from_another_converter(path, channels_last=False):
+    """Rewrites the file with no metadata, no telling names, and its outputs in reverse."""
+    model, names = onnx.load(path), {"": ""}
+    graph = model.graph
+    del model.metadata_props[:], graph.value_info[:]
+    graph.output.reverse()
+    if channels_last:
+        (x,) = graph.input
+        graph.node.insert(0, helper.make_node("Transpose", ["nhwc"], [x.name], perm=(0, 3, 1, 2)))
+        batch, channels, height, width = (dim.dim_value for dim in x.type.tensor_type.shape.dim)
+        x.CopyFrom(helper.make_tensor_value_info("nhwc", onnx.TensorProto.FLOAT, (batch, height, width, channels)))
+        for y in graph.output:
+            graph.node.append(helper.make_node("Transpose", [y.name], [y.name + "_nhwc"], perm=(0, 2, 3, 1)))
+            y.CopyFrom(helper.make_tensor_value_info(y.name + "_nhwc", onnx.TensorProto.FLOAT, [None] * 4))
+
+    def anonymous(name):
+        return names.setdefault(name, f"t{len(names)}")
+
+    for node in graph.node:
+        node.name, node.input[:], node.output[:] = "", map(anonymous, node.input), map(anonymous, node.output)
+    for value in (*graph.input, *graph.output, *graph.initializer):
+        value.name = anonymous(value.name)
+    onnx.save(model, path)
+    return path
+
+
+def test_a_sound_artifact_passes(shapes_artifact):
+    result = audit(str(CFG), against=str(shapes_artifact))
+    assert (list(result.verification.errors), result.notes) == (["boxes", "scores"], [])
+
+
+@pytest.mark.parametrize(
+    "options", [{"head": "nms", "conf": 0.1}, {"size": "96x64", "batch": 2}, {"size": "dynamic"}, {"outputs": "conv_4"}]
+)
+def test_the_options_of_the_conversion_need_not_be_repeated(tmp_path, options):
+    model = convchain.load(CFG, **options)
+    assert list(audit(CFG, against=model.to_onnx(tmp_path / "m.onnx")).verification.errors) == list(model.outputs)
+
+
+def test_a_caffe_artifact_passes(shapes, tmp_path):
+    assert list(audit(CFG, against=shapes.to_caffe(tmp_path / "m.prototxt")).verification.errors) == ["raw_0", "raw_1"]
+
+
+@pytest.mark.parametrize(("layer", "line"), [("conv_0", 20), ("conv_4", 52), ("conv_10", 88), ("conv_18", 137)])
+@pytest.mark.parametrize("foreign", [False, True])
+def test_the_layer_with_altered_weights_is_named(shapes_onnx, tmp_path, command, layer, line, foreign):
+    altered = altered_onnx(shapes_onnx, tmp_path / "altered.onnx", layer)
+    ending = command("verify", CFG, "--against", as_from_another_converter(altered) if foreign else altered)
+    assert (ending.code, ending.out) == (1, "")
+    assert f"The first layer that diverges: shapes.cfg, line {line}, layer {layer}." in ending.err
+
+
+def test_of_two_altered_layers_the_first_is_named(shapes_onnx, tmp_path):
+    altered = altered_onnx(altered_onnx(shapes_onnx, tmp_path / "a.onnx", "conv_9"), tmp_path / "b.onnx", "conv_2")
+    with pytest.raises(ConvchainError, match=r"layer conv_2\."):
+        audit(CFG, against=altered)
+
+
+def test_the_layer_is_named_in_an_onnx_source_too(shapes_onnx, tmp_path):
+    with pytest.raises(ConvchainError, match=r"diverges: .*layer conv_7"):
+        audit(shapes_onnx, against=altered_onnx(shapes_onnx, tmp_path / "altered.onnx", "conv_7"))
+
+
+@pytest.mark.parametrize(("head", "channels_last"), [("boxes", False), ("packed", False), ("raw", True)])
+def test_another_converters_outputs_are_paired_by_shape(tmp_path, head, channels_last):
+    model = convchain.load(CFG, head=head, size="96x64")
+    result = audit(CFG, against=as_from_another_converter(model.to_onnx(tmp_path / "m.onnx"), channels_last))
+    assert list(result.verification.errors) == list(result.pairs) == list(model.outputs)
+    assert all(theirs.startswith("t") for theirs in result.pairs.values())
+
+
+def test_outputs_that_cannot_be_paired_are_listed(tmp_path):
+    cut = as_from_another_converter(convchain.load(CFG, outputs="conv_4").to_onnx(tmp_path / "cut.onnx"))
+    with pytest.raises(ConvchainError, match=r"cannot be paired by shape.*\[1, 32, 20, 20\].*--outputs"):
+        audit(CFG, against=cut)
+    assert audit(CFG, against=cut, outputs="conv_4").verification.errors["conv_4"] < 1e-5
+
+
+def test_the_users_own_input_is_used(shapes_onnx, tmp_path):
+    x, photo = normal(1, 3, 160, 160), SHAPES / "sample.png"
+    np.save(tmp_path / "x.npy", x)
+
+    def errors(inputs):
+        return audit(CFG, against=shapes_onnx, inputs=inputs).verification.errors
+
+    assert errors({"input": x}) == errors([tmp_path / "x.npy"]) != errors(None)
+    assert errors(photo) == errors(np.asarray(Image.open(photo))) != errors(None)
+
+
+def test_an_artifact_of_other_weights_says_so(shapes_artifact, tmp_path):
+    weights = np.fromfile(SHAPES / "shapes.weights", "<f4")
+    weights[-40:] += 1
+    weights.tofile(tmp_path / "newer.weights")
+    with pytest.raises(ConvchainError, match=r"(?s)differs from.*its shapes\.weights had other contents"):
+        audit(CFG, tmp_path / "newer.weights", against=shapes_artifact)
+
+
+def test_an_input_on_which_nothing_is_found_proves_nothing(command, tmp_path):
+    convchain.load(CFG, head="nms").to_onnx(tmp_path / "nms.onnx")
+    Image.new("RGB", (64, 64), "white").save(tmp_path / "blank.png")
+    ending = command("verify", CFG, "--against", tmp_path / "nms.onnx", "--input", tmp_path / "blank.png")
+    assert (ending.code, ending.out.startswith("Not verified")) == (1, True)

@@ -1,0 +1,135 @@
+import json
+import os
+import platform
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+import convchain
+from convchain.cli import commands
+from tests.support import contents
+
+ODD_NAMES = ["[bold red]circle", "[/square]:smile:", "tri\x1b[2Jangle"]
+SHOWN_NAMES = ["[bold red]circle", "[/square]:smile:", "tri\ufffd[2Jangle"]
+
+
+def imported_by(*words):
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "convchain", *words], capture_output=True)
+    assert done.returncode == 0
+    return {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.decode().splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    modules = imported_by("--help")
+    assert "typer" in modules
+    assert not modules & {"numpy", "onnx", "onnxruntime", "tvm", "tvm_ffi", "PIL", "google"}
+
+
+def test_a_conversion_to_onnx_never_imports_tvm(workspace):
+    modules = imported_by("darknet", "shapes.cfg")
+    assert "onnxruntime" in modules
+    assert not modules & {"tvm", "tvm_ffi"}
+
+
+def test_version(command):
+    assert command("--version").out == f"convchain {convchain.__version__}\n"
+
+
+@pytest.mark.parametrize("name", [item.callback.__name__ for item in commands.app.registered_commands])
+def test_every_command_has_help(command, name):
+    ending = command(name, "--help")
+    assert ending.code == 0
+    assert "Print only errors" in " ".join(ending.out.split())
+
+
+def test_the_shell_completes_commands_and_options(command, monkeypatch):
+    monkeypatch.setenv("_CONVCHAIN_COMPLETE", "complete_bash")
+    for line, want in (("convchain insp", "inspect"), ("convchain darknet --rand", "--random-weights")):
+        monkeypatch.setenv("COMP_WORDS", line)
+        monkeypatch.setenv("COMP_CWORD", str(line.count(" ")))
+        assert command().out.split() == [want]
+
+
+def test_a_conversion_says_what_it_wrote(command, workspace):
+    ending = command("darknet", "shapes.cfg", "shapes.weights", "--head", "nms", "--size", "96x64", "--opset", "11")
+    assert (ending.code, ending.err) == (0, "")
+    for text in ("Wrote shapes.onnx", "input: float32[1, 3, 64, 96]", "detections: float32[1, 300, 6]", "Verified"):
+        assert text in ending.out
+    assert onnx.load("shapes.onnx").opset_import[0].version == 11
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a linker for x86")
+def test_a_module_for_another_machine_says_how_to_verify_it(command, workspace, monkeypatch):
+    monkeypatch.setattr("convchain.runtime.tvm_engine.processor.extensions", frozenset)
+    ending = command("darknet", "shapes.cfg", "--outputs", "conv_0", "--to", "tvm", "--target", "x86-64-v3")
+    assert "target x86-64-v3 (x86_64)\nNot verified: " in ending.out
+    assert ending.out.endswith(": convchain verify shapes.cfg --against shapes.so\n")
+
+
+@pytest.mark.parametrize("words", ["-q darknet shapes.cfg", "darknet shapes.cfg -q", "darknet --quiet shapes.cfg"])
+def test_quiet(command, workspace, words):
+    assert vars(command(*words.split())) == {"code": 0, "out": "", "err": ""}
+    assert Path("shapes.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("darknet missing.cfg", "Cannot read missing.cfg"),
+        ("darknet shapes.weights shapes.cfg", "swapped"),
+        ("caffe shapes.cfg", "Use `convchain darknet`"),
+        ("darknet shapes.cfg --to onxx", "Did you mean onnx?"),
+        ("darknet shapes.cfg --to tvm -o m.onnx", "must end in .so"),
+        ("darknet shapes.cfg --target cuda", "--target applies only with --to tvm"),
+        ("darknet shapes.cfg --to caffe --size dynamic", "needs fixed shapes"),
+        ("darknet shapes.cfg --size 96x", "such as 608x352"),
+        ("darknet shapes.cfg --outputs conv4", "Did you mean conv_4?"),
+        ("darknet shapes.cfg --mean 1,2", "one for each input channel"),
+        ("inspect sample.png", "Cannot tell the format"),
+        ("verify shapes.cfg --against missing.onnx", "Cannot read missing.onnx"),
+        ("bench shapes.cfg", "Convert it to .onnx or .so first"),
+        ("zoo shapes.cfg", "is not a folder"),
+    ],
+)
+def test_a_refusal_is_one_line_on_standard_error(command, workspace, words, cause):
+    before = contents(workspace)
+    ending = command(*words.split())
+    assert (ending.code, ending.out, ending.err.count("\n")) == (1, "", 1)
+    assert cause in ending.err
+    assert contents(workspace) == before
+
+
+def test_inspect_prints_a_line_for_each_layer(command, workspace):
+    layers = json.loads(command("inspect", "shapes.cfg", "--json").out)["layers"]
+    lines = command("inspect", "shapes.cfg").out.splitlines()
+    assert [line.split()[0] for line in lines[1 : lines.index("")]] == [layer["origin"]["layer"] for layer in layers]
+    assert "MACs         13,260,800 (0.03 GFLOP)" in lines
+
+
+def test_names_stay_text(command, workspace):
+    Path("shapes.names").write_text("\n".join(ODD_NAMES))
+    assert "Wrote [red]m.onnx" in command("darknet", "shapes.cfg", "-o", "[red]m.onnx").out
+    for words in (("run", "[red]m.onnx", "sample.png"), ("inspect", "shapes.cfg")):
+        shown = command(*words).out
+        assert all(name in shown for name in SHOWN_NAMES)
+    assert "[/b]\ufffd.cfg" in command("darknet", "[/b]\x1b.cfg").err
+
+
+def test_only_a_terminal_gets_progress_and_colour(workspace):
+    words = [sys.executable, "-m", "convchain", "darknet", "shapes.cfg", "-o", "[b]m.onnx"]
+    plain = {name: value for name, value in os.environ.items() if "COLOR" not in name} | {"TERM": "xterm"}
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=terminal, env=plain) as process:
+        os.close(terminal)
+        shown = b""
+        with os.fdopen(screen, "rb", buffering=0) as stream, pytest.raises(OSError):  # that is how a terminal ends
+            while chunk := stream.read(4096):
+                shown += chunk
+        piped = process.stdout.read()
+    assert b"Writing [b]m.onnx" in shown
+    assert piped.startswith(b"Wrote [b]m.onnx")
+    assert b"\x1b" not in piped

@@ -1,0 +1,165 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from convchain import ConvchainError
+from convchain.metadata import Preprocessing
+from convchain.runtime.photos import prepare, read_photo
+
+PIXELS = np.random.default_rng(0).integers(256, size=(23, 37, 3), dtype=np.uint8)
+GREY = PIXELS[..., 0]
+GREY_AS_RGB = np.dstack([GREY] * 3)
+ORIENTATION = 0x0112
+# What is stored, for each EXIF orientation, if the picture is to be seen as PIXELS.
+STORED = {
+    1: PIXELS,
+    2: PIXELS[:, ::-1],
+    3: PIXELS[::-1, ::-1],
+    4: PIXELS[::-1],
+    5: PIXELS.transpose(1, 0, 2),
+    6: np.rot90(PIXELS),
+    7: PIXELS[::-1, ::-1].transpose(1, 0, 2),
+    8: np.rot90(PIXELS, -1),
+}
+
+
+def palette_image():
+    image = Image.fromarray(GREY).convert("P")
+    image.putpalette(np.repeat(np.arange(256), 3).tolist())
+    image.info["transparency"] = bytes(range(256))
+    return image
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "image", "want"),
+    [
+        *((f"rgb.{suffix}", Image.fromarray(PIXELS), PIXELS) for suffix in ("png", "bmp", "ppm", "tif")),
+        ("rgba.png", Image.fromarray(np.dstack([PIXELS, GREY])), PIXELS),
+        ("cmyk.tif", Image.fromarray(PIXELS).convert("CMYK"), PIXELS),
+        ("grey.png", Image.fromarray(GREY), GREY_AS_RGB),
+        ("grey_alpha.png", Image.fromarray(PIXELS[..., :2].copy()), GREY_AS_RGB),
+        ("palette.png", palette_image(), GREY_AS_RGB),
+        ("grey.gif", Image.fromarray(GREY), GREY_AS_RGB),
+        ("bits.png", Image.fromarray(GREY > 127), (GREY_AS_RGB > 127) * 255),
+        *((f"deep.{s}", Image.fromarray(GREY.astype("u2") * 257), GREY_AS_RGB) for s in ("png", "tif", "pgm")),
+    ],
+)
+def test_each_kind_of_photo_gives_the_same_pixels(tmp_path, name, image, want):
+    image.save(tmp_path / name)
+    for photo in (tmp_path / name, str(tmp_path / name), image):
+        np.testing.assert_array_equal(read_photo(photo), want)
+
+
+def test_a_cmyk_jpeg_keeps_its_colour(tmp_path):
+    Image.new("RGB", (16, 16), (200, 30, 90)).convert("CMYK").save(tmp_path / "print.jpg", quality=100)
+    np.testing.assert_allclose(read_photo(tmp_path / "print.jpg")[8, 8], (200, 30, 90), atol=2)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_a_rotated_photo_is_turned_upright(tmp_path, orientation, suffix):
+    exif = Image.Exif()
+    exif[ORIENTATION] = orientation
+    Image.fromarray(STORED[orientation].copy()).save(tmp_path / f"photo.{suffix}", exif=exif, lossless=True)
+    np.testing.assert_array_equal(read_photo(tmp_path / f"photo.{suffix}"), PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("array", "want"),
+    [
+        (GREY, GREY_AS_RGB),
+        (GREY[..., None], GREY_AS_RGB),
+        (np.dstack([PIXELS, GREY]), PIXELS),
+        (PIXELS.astype("u2") * 257, PIXELS),
+    ],
+)
+def test_arrays_are_photos_too(array, want):
+    np.testing.assert_array_equal(read_photo(array), want)
+
+
+@pytest.mark.parametrize(
+    ("photo", "cause"),
+    [
+        (PIXELS / 255, "not float64"),
+        (PIXELS.transpose(2, 0, 1), r"of \[3, 23, 37\]"),
+        (PIXELS[:0], r"of \[0, 37, 3\]"),
+        (None, "not NoneType"),
+        (Image.fromarray(GREY.astype("f4")), "no known range"),
+        (Image.fromarray(GREY.astype("i4")), "no known range"),
+        ("missing.jpg", "No such file"),
+        (__file__, "is not a photo"),
+    ],
+)
+def test_what_is_no_photo_is_refused(photo, cause):
+    with pytest.raises(ConvchainError, match=cause):
+        read_photo(photo)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "bmp", "gif", "ppm"])
+def test_a_photo_cut_short_is_refused(tmp_path, suffix):
+    path = tmp_path / f"cut.{suffix}"
+    Image.fromarray(PIXELS).save(path)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(ConvchainError, match=f"cut.{suffix}"):
+        read_photo(path)
+
+
+def test_a_photo_of_absurd_size_is_refused_unread(tmp_path):
+    (tmp_path / "huge.ppm").write_bytes(b"P6 100000 100000 255\n")
+    with pytest.raises(ConvchainError, match="exceeds limit"):
+        read_photo(tmp_path / "huge.ppm")
+
+
+def resized(pixels, height, width, position):
+    """Linear resizing as a product with two matrices. `position(cells, old, new)` is where each cell samples."""
+    down, across = (
+        np.maximum(0, 1 - np.abs(position(np.arange(new), old, new).clip(0, old - 1)[:, None] - np.arange(old)))
+        for old, new in zip(pixels.shape, (height, width), strict=False)
+    )
+    return down @ pixels.transpose(2, 0, 1) @ across.T
+
+
+def corners_aligned(cells, old, new):
+    return cells * (old - 1) / (new - 1)
+
+
+def centres_aligned(cells, old, new):
+    return (cells + 0.5) * old / new - 0.5
+
+
+@pytest.mark.parametrize(("height", "width"), [(23, 37), (9, 17), (65, 33), (513, 129)])
+@pytest.mark.parametrize(("sampling", "position"), [("darknet", corners_aligned), ("half_pixel", centres_aligned)])
+def test_stretching(height, width, sampling, position):
+    planes, _ = prepare(PIXELS, (3, height, width), Preprocessing(sampling=sampling))
+    np.testing.assert_allclose(planes, resized(PIXELS, height, width, position), atol=2e-3)
+
+
+@pytest.mark.parametrize("pixels", [PIXELS, PIXELS[..., ::-1].copy()[..., ::-1], np.asfortranarray(PIXELS)])
+def test_channel_order_mean_and_scale(pixels):
+    planes, _ = prepare(pixels, (3, 23, 37), Preprocessing(channel_order="bgr", mean=(1, 2, 3), scale=(0.5, 1, 2)))
+    np.testing.assert_array_equal(planes.transpose(1, 2, 0), (PIXELS[..., ::-1] - np.array([1, 2, 3])) * [0.5, 1, 2])
+
+
+def test_a_letterbox_has_grey_bars_and_maps_back():
+    planes, placement = prepare(PIXELS[:16, :32], (3, 32, 32), Preprocessing(fit="letterbox"))
+    np.testing.assert_array_equal(planes[:, 8:24].transpose(1, 2, 0), PIXELS[:16, :32])
+    assert (planes[:, :8] == 127.5).all() and (planes[:, 24:] == 127.5).all()
+    np.testing.assert_array_equal(placement.onto_photo(np.array([0, 0.25, 1, 0.75])), [0, 0, 1, 1])
+
+
+def test_a_crop_takes_the_middle():
+    planes, _ = prepare(PIXELS[:16, :32], (3, 16, 16), Preprocessing(fit="crop"))
+    np.testing.assert_array_equal(planes.transpose(1, 2, 0), PIXELS[:16, 8:24])
+
+
+def test_a_model_of_one_channel_gets_the_brightness():
+    planes, _ = prepare(PIXELS, (1, 23, 37), Preprocessing())
+    np.testing.assert_allclose(planes[0], PIXELS @ [0.299, 0.587, 0.114], atol=0.51)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 500), (500, 1)])
+@pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
+def test_a_sliver_of_a_photo(shape, fit):
+    planes, _ = prepare(np.full((*shape, 3), 200, np.uint8), (3, 16, 16), Preprocessing(fit=fit))
+    assert planes.max() == pytest.approx(200)

@@ -1,0 +1,156 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import convchain
+from convchain import ConvchainError, Runner
+from tests.support import MODELS, SHAPES, assert_close, normal, write_classifier
+
+SAMPLE = SHAPES / "sample.png"
+# Where models/shapes/train.py drew them.
+DRAWN = {"circle": (40, 50, 190, 200), "square": (300, 60, 410, 170), "triangle": (190, 240, 350, 385)}
+IMAGE = np.zeros((1, 3, 160, 160), "f4")
+
+
+def converted(folder, cfg=SHAPES / "shapes.cfg", **options):
+    return Runner(convchain.load(cfg, **options).to_onnx(folder / "model.onnx"))
+
+
+def assert_finds_the_shapes(found):
+    assert sorted(item.label for item in found) == sorted(DRAWN)
+    for item in found:
+        assert item.label == list(DRAWN)[item.class_id]
+        assert item.box == pytest.approx(DRAWN[item.label], abs=15)
+
+
+def test_detect_finds_the_shapes(shapes_artifact):
+    found = Runner(str(shapes_artifact)).detect(SAMPLE)
+    assert_finds_the_shapes(found)
+    assert [item.score for item in found] == sorted((item.score for item in found), reverse=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"head": "packed"}, {"head": "nms"}, {"letterbox": True}, {"size": "192x160"}, {"batch": 2}, {"size": "dynamic"}],
+    ids=str,
+)
+def test_boxes_are_in_the_photos_pixels_however_it_was_converted(tmp_path, options):
+    assert_finds_the_shapes(converted(tmp_path, **options).detect(SAMPLE))
+
+
+@pytest.mark.parametrize("head", ["packed", "nms"])
+def test_heads_agree_on_a_crowded_picture(tmp_path, head):
+    cfg = MODELS / "darknet/yolo_two_heads/model.cfg"
+    want, got = (converted(tmp_path, cfg, head=name, conf=0.02).detect(SAMPLE) for name in ("boxes", head))
+    assert len(want) > 20
+    assert [item.class_id for item in got] == [item.class_id for item in want]
+    np.testing.assert_allclose([item.box for item in got], [item.box for item in want], atol=0.01, rtol=1e-4)
+
+
+def test_thresholds_can_be_given_for_one_call(shapes_onnx):
+    runner = Runner(shapes_onnx)
+    assert runner.detect(SAMPLE, max_det=1) == runner.detect(SAMPLE)[:1]
+    assert runner.detect(SAMPLE, conf=1) == []
+    assert len(runner.detect(SAMPLE, iou=1, conf=0.001)) > len(runner.detect(SAMPLE, conf=0.001)) >= 3
+
+
+def test_built_in_nms_cannot_be_loosened(tmp_path):
+    runner = converted(tmp_path, head="nms")
+    assert len(runner.detect(SAMPLE, conf=0.5, max_det=2)) == 2
+    with pytest.raises(ConvchainError, match="does its own NMS"):
+        runner.detect(SAMPLE, conf=0.1)
+
+
+def test_a_raw_head_gives_no_detections(tmp_path):
+    with pytest.raises(ConvchainError, match="Convert with --head boxes"):
+        converted(tmp_path, head="raw").detect(SAMPLE)
+
+
+def test_classify_gives_the_five_likeliest(tmp_path):
+    found = converted(tmp_path, write_classifier(tmp_path)).classify(Image.new("RGB", (20, 12), "red"))
+    assert [item.label for item in found] == [f"class {index}" for index in (6, 5, 4, 3, 2)]
+    assert [item.score for item in found] == pytest.approx(np.exp([6, 5, 4, 3, 2]) / np.exp(range(7)).sum(), rel=1e-4)
+
+
+def test_a_detector_does_not_classify(shapes_onnx):
+    with pytest.raises(ConvchainError, match="no classifier"):
+        Runner(shapes_onnx).classify(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        ({"data": IMAGE}, r"inputs \['input'\], but got \['data'\]"),
+        ({"input": IMAGE, "more": IMAGE}, "but got"),
+        (IMAGE, "a bare ndarray"),
+        ({"input": IMAGE[0]}, r"must have the shape \[1, 3, 160, 160\], not \[3, 160, 160\]"),
+        ({"input": IMAGE.transpose(0, 2, 3, 1)}, "must have the shape"),
+        ({"input": IMAGE.astype("u1")}, "must hold float32 values, not uint8"),
+    ],
+)
+def test_wrong_inputs_are_explained(shapes_artifact, inputs, cause):
+    with pytest.raises(ConvchainError, match=cause):
+        Runner(shapes_artifact).run(inputs)
+
+
+def test_any_layout_and_width_of_floats_is_taken(shapes, shapes_artifact):
+    x = normal(1, 3, 160, 160)
+    frozen = x.copy()
+    frozen.flags.writeable = False
+    for given in (x.astype("f8"), np.asfortranarray(x), x.astype(">f4"), frozen):
+        got = Runner(shapes_artifact).run({"input": given})
+        assert_close(got["boxes"], shapes.run({"input": x})["boxes"], "tvm")
+
+
+def test_a_size_that_the_network_cannot_take_names_one_that_it_can(dynamic_shapes_onnx):
+    runner = Runner(dynamic_shapes_onnx)
+    with pytest.raises(ConvchainError, match=r"cannot take .*height 48.* nearest size that works") as refusal:
+        runner.run({"input": np.zeros((1, 3, 48, 64), "f4")})
+    height = int(str(refusal.value).rpartition("height ")[2].split(",")[0])
+    assert runner.run({"input": np.zeros((1, 3, height, 64), "f4")})["boxes"].shape[2] == 4
+    with pytest.raises(ConvchainError, match="cannot take"):
+        runner.detect(SAMPLE, size=(64, 48))
+
+
+def test_a_fixed_artifact_takes_no_other_size(shapes_onnx):
+    with pytest.raises(ConvchainError, match="takes only 160x160"):
+        Runner(shapes_onnx).detect(SAMPLE, size=320)
+
+
+def test_threads_share_one_runner(shapes_artifact):
+    runner = Runner(shapes_artifact, threads=1)
+    inputs = [{"input": normal(1, 3, 160, 160, seed=seed)} for seed in range(8)] * 8
+    want = [runner.run(x)["boxes"].copy() for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(runner.run, inputs))
+        found = list(pool.map(runner.detect, [SAMPLE] * 8))
+    np.testing.assert_array_equal([outputs["boxes"] for outputs in got], want)
+    assert found == [runner.detect(SAMPLE)] * 8
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".so", ".cfg"])
+@pytest.mark.parametrize("content", [None, b"", b"<html>"])
+def test_what_is_no_artifact_is_refused(tmp_path, suffix, content):
+    path = tmp_path / f"model{suffix}"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(ConvchainError, match=path.name):
+        Runner(path)
+
+
+def test_an_onnx_file_cut_by_another_tool_has_its_own_signature(shapes_onnx, tmp_path):
+    model = onnx.load(shapes_onnx)
+    del model.graph.output[0]
+    onnx.save(model, tmp_path / "cut.onnx")
+    assert list(Runner(tmp_path / "cut.onnx").run({"input": IMAGE})) == ["scores"]
+
+
+def test_an_onnx_file_fixed_in_size_by_another_tool_still_detects(dynamic_shapes_onnx, tmp_path):
+    model = onnx.load(dynamic_shapes_onnx)
+    for dim, extent in zip(model.graph.input[0].type.tensor_type.shape.dim, (1, 3, 160, 192), strict=True):
+        dim.dim_value = extent
+    onnx.save(model, tmp_path / "fixed.onnx")
+    assert_finds_the_shapes(Runner(tmp_path / "fixed.onnx").detect(SAMPLE))
