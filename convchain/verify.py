@@ -75,14 +75,16 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
     errors = _errors(run(sample.inputs), sample, metadata)
     wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
     unstable = dict.fromkeys(wrong, 0)
+    has_steps = any(node.op.discontinuous for node in graph.nodes)
     if any(wrong.values()):
-        strength = tolerance / 10 if any(node.op.discontinuous for node in graph.nodes) else _ROUNDING
+        strength = tolerance / 10 if has_steps else _ROUNDING
         for sign in (1, -1):
             shaken = reference.run(graph, sample.inputs, _shake(graph, sign * strength))
             for name, error in _errors(shaken, sample, metadata).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
-    telling = {name: min(errors[name].size, np.count_nonzero(y)) for name, y in sample.expected.items()}
+    # A step's zeros are results like any other. Those of a saturated softmax say nothing.
+    telling = {name: errors[name].size if has_steps else np.count_nonzero(y) for name, y in sample.expected.items()}
     chaotic = {name for name in errors if wrong[name] and 2 * unstable[name] > telling[name]}
     unexplained = {name for name in errors if wrong[name] > unstable[name]} - chaotic
     if failed := [name for name, error in errors.items() if name in unexplained or np.isinf(error).any()]:
