@@ -67,7 +67,7 @@ class Storage:
         passed = {view.buffer for view in self._passed}
         self._uses.append([buffer for buffer in buffers if buffer.value is None and buffer not in passed])
 
-    def enter(self, rules: SizeRules, extra_bytes: Index = 0, workspace_is_passed: bool = False) -> "Frame":
+    def enter(self, rules: SizeRules, extra_bytes: Index = 0, workspace: tir.Value = None) -> "Frame":
         """Declare the parameters of `network`: inputs, outputs, weights, clock. Check sizes, claim the workspace."""
         sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
         bases = {}
@@ -85,11 +85,8 @@ class Storage:
                 T.evaluate(0)
 
         offsets, size = Arena(self._uses, self.typical_sizes).offsets(sizes)
-        room = [tir.index(size + extra_bytes + 1)]
-        if workspace_is_passed:  # as one more parameter
-            workspace = T.arg("workspace", T.buffer(room, "uint8", layout=None)).data
-        else:
-            workspace = T.alloc_buffer(room, "uint8", layout=None).data
+        if workspace is None:
+            workspace = T.alloc_buffer([tir.index(size + extra_bytes + 1)], "uint8", layout=None).data
         return Frame(sizes, bases, weights, self.constants, workspace, offsets, size, clock, marks > 0)
 
 
