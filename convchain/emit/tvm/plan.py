@@ -82,7 +82,7 @@ class _Planner:
             self.views[node] = self._realise(node)
         for name, node in self.graph.outputs.items():
             self._copy(node, outputs[name])
-        return Plan({name: self.views[node] for name, node in self.graph.inputs.items()}, outputs, self.steps)
+        return Plan({name: self.natural[node] for name, node in self.graph.inputs.items()}, outputs, self.steps)
 
     def _natural_view(self, node: Node) -> View:
         if isinstance(node.op, ops.Constant):

@@ -1,0 +1,43 @@
+"""The ops besides convolution, on each vector width."""
+
+import numpy as np
+import pytest
+
+from convchain.ir import ops
+from tests.emit.samples import SAMPLES, assert_same, nms, sample
+from tests.emit.tvm.cpu.support import MACHINES, Compiled, each_machine
+from tests.support import model_of, normal, placeholder
+
+
+@pytest.mark.parametrize(("number", "name"), [*enumerate(SAMPLES)])
+def test_operators_match_the_reference(number, name):
+    model, inputs = sample(SAMPLES[name])
+    assert_same(Compiled(model, [*MACHINES.values()][number % len(MACHINES)])(inputs, threads=3), model.run(inputs))
+
+
+@each_machine
+def test_nms_by_distance_matches_the_reference(machine):
+    model, inputs = sample(lambda: nms(distance_power=0.6))
+    assert_same(Compiled(model, machine)(inputs), model.run(inputs))
+
+
+@each_machine
+def test_long_reductions_match_the_reference(machine):
+    x = placeholder(3, 77, 131)
+    model = model_of([x], [op(axes)(x) for op in (ops.ReduceMean, ops.ReduceMax) for axes in ((1,), (2,), (0, 2))])
+    inputs = {"x": normal(*x.shape)}
+    assert_same(Compiled(model, machine)(inputs, threads=5), model.run(inputs))
+
+
+def test_functions_are_right_over_all_floats():
+    functions = [ops.Exp, ops.Log, ops.Sigmoid, ops.Tanh, ops.Softplus, ops.Mish, ops.Erf]
+    magnitudes = np.concatenate([np.geomspace(1e-30, 1e30, 2001), np.linspace(0, 90, 4001)])
+    values = np.concatenate([magnitudes, -magnitudes, [np.nan, np.inf]]).astype("f4")
+    x = placeholder(len(values))
+    results = Compiled(model_of([x], [function()(x) for function in functions]), MACHINES["avx2"])({"x": values})
+    with np.errstate(all="ignore"):
+        for function, got in zip(functions, results, strict=True):
+            want = function().evaluate(values.astype("f8")).astype("f4")
+            # Mish holds exp's argument within bounds, which shows only far beyond any activation.
+            usual = ~(values < -1e20) if function is ops.Mish else ...
+            np.testing.assert_allclose(got[usual], want[usual], rtol=3e-6, atol=1e-12, err_msg=function.__name__)

@@ -1,0 +1,85 @@
+"""The `target` option."""
+
+import shutil
+
+import pytest
+
+import convchain
+from convchain import processor
+from convchain.emit.tvm import cpu, targets
+from convchain.runtime.tvm_engine import read_metadata
+from tests.support import MODELS
+
+SMALL = MODELS / "darknet/yolo_two_heads/model.cfg"
+FOREIGN = {"x86_64": "aarch64", "aarch64": "x86_64"}[processor.architecture()]
+
+
+@pytest.mark.parametrize(
+    ("option", "machine", "lanes", "registers"),
+    [
+        ("x86-64-v4", "x86_64", 16, 32),
+        ("x86-64-v3", "x86_64", 8, 16),
+        ("x86-64-v2", "x86_64", 4, 16),
+        ("znver3", "x86_64", 8, 16),
+        ("aarch64", "aarch64", 4, 32),
+        ("cortex-a76", "aarch64", 4, 32),
+        ("raspberry-pi/4b-aarch64", "aarch64", 4, 32),
+        ('{"kind": "llvm", "mcpu": "skylake-avx512"}', "x86_64", 16, 32),
+        ('{"kind": "llvm", "mcpu": "x86-64", "mattr": ["+avx2"]}', "x86_64", 8, 16),
+    ],
+)
+def test_vectors_and_registers_come_from_the_target(option, machine, lanes, registers):
+    target = targets.parse(option)
+    chosen = cpu.machine_of(target)
+    assert (targets.architecture(target), chosen.lanes, chosen.registers) == (machine, lanes, registers)
+
+
+@pytest.mark.skipif(processor.architecture() != "x86_64", reason="levels are x86's")
+@pytest.mark.parametrize("level", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+def test_llvm_means_the_best_level_that_this_cpu_has(level, monkeypatch):
+    present = frozenset(targets.describe(targets.parse(level))["extensions"])
+    monkeypatch.setattr(processor, "extensions", lambda: present)
+    assert targets.describe(targets.parse("llvm"))["cpu"] == level
+
+
+def test_cuda_targets_always_name_an_architecture():
+    assert int(targets.describe(targets.parse("cuda"))["arch"].removeprefix("sm_")) >= 50
+    assert targets.describe(targets.parse("cuda:sm_87"))["arch"] == "sm_87"
+    jetson = targets.describe(targets.parse("nvidia/jetson-orin-nano"))
+    assert (jetson["arch"], jetson["machine"]) == ("sm_87", "aarch64")
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("cude", "Did you mean cuda"),
+        ("llvm -mcpu=skylake", "an LLVM CPU name"),
+        ("{broken", "does not accept"),
+        ('{"kind": "llvm", "mcpu": "pentium9"}', "pentium9"),
+        ('{"kind": "llvm", "speed": 11}', "speed"),
+        ('{"kind": "abacus"}', "abacus"),
+    ],
+)
+def test_a_bad_target_is_explained(option, words):
+    with pytest.raises(convchain.ConvchainError, match=words):
+        targets.parse(option)
+
+
+def test_half_precision_is_refused_on_a_cpu(tmp_path):
+    with pytest.raises(convchain.ConvchainError, match="fp32"):
+        convchain.load(SMALL).to_tvm(tmp_path / "m.so", precision="fp16")
+
+
+def test_a_missing_cross_linker_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(convchain.ConvchainError, match=f"{FOREIGN}-linux-gnu-gcc was not found"):
+        convchain.load(SMALL).to_tvm(tmp_path / "m.so", target=FOREIGN)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(not shutil.which(f"{FOREIGN}-linux-gnu-gcc"), reason="no cross compiler is installed")
+def test_cross_compiling_gives_a_module_for_the_other_machine(tmp_path):
+    conversion = convchain.load(SMALL).save(tmp_path / "m.so", target=FOREIGN)
+    assert FOREIGN in conversion.verification.not_run
+    assert read_metadata(conversion.path).target["machine"] == FOREIGN
+    assert conversion.path.read_bytes()[18] == {"aarch64": 183, "x86_64": 62}[FOREIGN]  # ELF's e_machine

@@ -1,0 +1,113 @@
+"""Loading and running compiled modules."""
+
+import multiprocessing
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import convchain
+from convchain import ConvchainError, Runner, processor
+from convchain.ir.dims import symbol
+from convchain.runtime import tvm_engine
+from tests.support import SHAPES, assert_close, model_of, normal, placeholder
+
+INPUTS = {"input": normal(1, 3, 160, 160)}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return convchain.load(SHAPES / "shapes.cfg")
+
+
+@pytest.fixture(scope="module")
+def module(model, tmp_path_factory):
+    return model.to_tvm(tmp_path_factory.mktemp("a folder's \"name\"") / "shapes.so")
+
+
+def scaling(factor, path):
+    x = placeholder(symbol("batch"), 4)
+    return model_of([x], [x * factor], {"batch": 1}).to_tvm(path)
+
+
+def test_any_number_of_threads_gives_the_same_result(module):
+    first, *others = (Runner(module, threads).run(INPUTS)["scores"] for threads in (1, 7, 2, 16, 3))
+    for scores in others:
+        np.testing.assert_array_equal(scores, first)
+
+
+def test_results_outlive_later_calls_and_the_runner(model, module):
+    runner = Runner(module)
+    scores = runner.run(INPUTS)["scores"]
+    runner.run({"input": -INPUTS["input"]})
+    del runner
+    assert_close(scores, model.run(INPUTS)["scores"], "tvm")
+    scores[:] = 0  # they are the caller's
+
+
+def test_inputs_may_be_read_only_or_unaligned(model, module):
+    shifted = np.frombuffer(b"\0" + INPUTS["input"].tobytes(), np.float32, offset=1).reshape(1, 3, 160, 160)
+    assert_close(Runner(module).run({"input": shifted})["scores"], model.run(INPUTS)["scores"], "tvm")
+
+
+def test_threads_may_share_a_runner(module):
+    runner, inputs = Runner(module, threads=2), [{"input": normal(1, 3, 160, 160, seed=n)} for n in range(24)]
+    with ThreadPoolExecutor(6) as pool:
+        results = pool.map(runner.run, inputs)
+        for alone, together in zip([runner.run(x) for x in inputs], results, strict=True):
+            np.testing.assert_array_equal(together["boxes"], alone["boxes"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_runner_works_after_a_fork(module):
+    runner, context = Runner(module, threads=2), multiprocessing.get_context("fork")
+    before, answers = runner.run(INPUTS)["boxes"], context.Queue()
+    child = context.Process(target=lambda: answers.put(runner.run(INPUTS)["boxes"]), daemon=True)
+    child.start()
+    np.testing.assert_array_equal(answers.get(timeout=120), before)
+
+
+def test_a_replaced_file_is_loaded_anew(tmp_path):
+    old = Runner(scaling(2, tmp_path / "m.so"))
+    new = Runner(scaling(3, tmp_path / "m.so"))
+    ones = {"x": np.ones((5, 4), "f4")}
+    assert (old.run(ones)["y0"][4, 3], new.run(ones)["y0"][4, 3]) == (2, 3)
+
+
+def test_running_needs_no_compiler(module):
+    code = "import convchain, sys; convchain.Runner(sys.argv[1]).detect(sys.argv[2]); print('tvm' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, module, SHAPES / "sample.png"], text=True)
+    assert printed.strip() == "False"
+
+
+def test_a_module_that_this_cpu_cannot_execute_is_refused(module, monkeypatch):
+    needed = tvm_engine.read_metadata(module).target["extensions"]
+    if not needed:
+        pytest.skip("this machine's modules need no extension")
+    monkeypatch.setattr(processor, "extensions", lambda: frozenset(needed[1:]))
+    monkeypatch.setattr(tvm_engine, "_load", pytest.fail)
+    with pytest.raises(ConvchainError, match=f"this CPU lacks {needed[0]}"):
+        Runner(module)
+
+
+def test_a_cut_file_is_refused(module, tmp_path):
+    (tmp_path / "cut.so").write_bytes(module.read_bytes()[: module.stat().st_size * 9 // 10])
+    with pytest.raises(ConvchainError, match="cut short"):
+        Runner(tmp_path / "cut.so")
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>", shutil.which("sh")])
+def test_another_file_is_refused(content, tmp_path):
+    path = tmp_path / "other.so"
+    path.write_bytes(content) if isinstance(content, bytes) else shutil.copyfile(content, path)
+    with pytest.raises(ConvchainError, match="not a module that convchain compiled"):
+        Runner(path)
+
+
+def test_a_profile_names_the_layers(module):
+    layers = tvm_engine.TvmEngine(module, threads=1).time_layers(list(INPUTS.values()))
+    assert any(label.startswith("conv_2 Conv [1, 32, 20, 20]") for label, _ in layers)
+    assert all(seconds >= 0 for _, seconds in layers)
