@@ -12,6 +12,8 @@ from convchain import processor
 from convchain.errors import ConvchainError
 from convchain.metadata import MODULE_MARKER, Metadata
 
+_ROOM_FOR_CODE = 16 << 20  # bytes; the largest networks need a tenth
+
 # The assembler reads the bytes from a file, with none of the copies that LLVM would make of them.
 _DATA = """\
 #ifdef __APPLE__
@@ -63,6 +65,9 @@ def export(executable: tvm.runtime.Executable, metadata: Metadata, path: Path, l
                 complaint = str(error).partition("\n")[2].partition("\nCommand line")[0].strip()
                 raise ConvchainError(f"{linker} could not link {path.name}: {complaint}") from error
 
+        # LLVM ends the process if the disk fills while it writes, so we find out first.
+        (folder / "room").write_bytes(bytes(_ROOM_FOR_CODE))
+        (folder / "room").unlink()
         described = as_assembly("convchain_metadata", f"\0{MODULE_MARKER}{metadata.to_json()}\0".encode())
         executable.export_library(
             str(path.resolve()), fcompile=link, fpack_imports=pack_imports, addons=[described], workspace_dir=folder

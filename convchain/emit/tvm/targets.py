@@ -11,6 +11,7 @@ from tvm.target import Target, codegen, list_tags
 from convchain import processor
 from convchain.errors import ConvchainError, did_you_mean
 
+THIS_MACHINE = "this machine"  # as a target's model
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 # A module for a level runs on every processor of that level, and as fast as one built for a single model.
 _X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
@@ -93,7 +94,9 @@ def _completed(cpu: Mapping[str, Any]) -> dict[str, Any]:
     config = {"mtriple": _triple(machine or processor.architecture()), **cpu}
     if "mcpu" in cpu and not codegen.llvm_is_valid_cpu(cpu["mcpu"], config["mtriple"]):
         raise ValueError(f"LLVM knows no CPU {cpu['mcpu']} for {config['mtriple']}.")
-    if not {"mcpu", "mtriple", "mattr"} & set(cpu) and processor.architecture() == "x86_64":
+    if not {"mcpu", "mtriple", "mattr"} & set(cpu):
+        config["model"] = THIS_MACHINE
+    if config.get("model") == THIS_MACHINE and processor.architecture() == "x86_64":
         config["mcpu"] = next(level for level in _X86_LEVELS if _runs_here(Target(config | {"mcpu": level})))
     return config
 

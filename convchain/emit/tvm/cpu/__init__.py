@@ -1,6 +1,7 @@
 """Vectorised, threaded kernels for x86-64 and AArch64."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import tvm
 
@@ -14,6 +15,13 @@ from convchain.progress import Progress
 def build(
     graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress
 ) -> tvm.runtime.Executable:
-    program = CpuProgram(graph, typical_sizes, Machine.with_features(targets.features(target)), progress)
+    program = CpuProgram(graph, typical_sizes, machine_of(target), progress)
     progress("Compiling", 0, 0)
     return module.build(program.module(), program.storage, target)
+
+
+def machine_of(target: tvm.target.Target) -> Machine:
+    machine = Machine.with_features(targets.features(target))
+    if target.attrs.get("model") == targets.THIS_MACHINE:
+        machine = machine.as_here()
+    return replace(machine, cores=max(int(target.attrs.get("num-cores", machine.cores)), 1))

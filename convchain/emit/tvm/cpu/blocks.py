@@ -17,30 +17,36 @@ class Blocking:
     whole_blocks: bool
 
     def __str__(self) -> str:
-        return f"{self.block} tiles of {self.tile.rows}x{self.tile.panel}"
+        return f"{self.block} tiles of {self.tile.rows}x{self.tile.panel}{'' if self.whole_blocks else ' shared'}"
 
 
 @dataclass(frozen=True)
 class Block:
-    """A run of register tiles, and the panels of one group that this thread computes for them."""
+    """A run of register tiles, in one group of the convolution."""
 
+    number: Index  # among all blocks of all groups
+    group: Index
     first: Index
     count: Index
-    group: Index
-    begin: Index
-    end: Index
-
-    def panels(self, filters: int, tile: Tile) -> Iterator[tuple[Index, int]]:
-        return panel_range(self.begin, self.end, filters, tile)
 
 
-def blocks(kernel: CpuKernel, blocking: Blocking, tiles: Index, groups: int, filters: int) -> Iterator[Block]:
-    """`filters` counts those of one group. Blocks differ in length by one tile at most."""
-    count = tir.ceil_quotient(tiles, blocking.block)
-    if blocking.whole_blocks:
-        count = tir.smaller(tir.ceil_quotient(count, kernel.threads) * kernel.threads, tiles)
-    count = tir.let(count)
-    for row, begin, end in kernel.shared_rows(count * groups, blocking.tile.panels(filters)):
-        number, group = tir.unravel(row, [count, groups])
-        first, stop = (tir.let(tir.quotient(tiles * edge, count)) for edge in (number, number + 1))
-        yield Block(first, tir.let(stop - first), group, begin, end)
+class Blocks:
+    """They differ in length by one tile at most."""
+
+    def __init__(self, kernel: CpuKernel, blocking: Blocking, tiles: Index, groups: int) -> None:
+        self._kernel, self._tile, self._tiles, self._groups = kernel, blocking.tile, tiles, groups
+        count = tir.ceil_quotient(tiles, blocking.block)
+        if blocking.whole_blocks:
+            count = tir.smaller(tir.ceil_quotient(count, kernel.threads) * kernel.threads, tiles)
+        self._per_group = tir.let(count)
+        self.count = self._per_group * groups
+
+    def __getitem__(self, number: Index) -> Block:
+        place, group = tir.unravel(number, [self._per_group, self._groups])
+        first, stop = (tir.let(tir.quotient(self._tiles * edge, self._per_group)) for edge in (place, place + 1))
+        return Block(number, group, first, tir.let(stop - first))
+
+    def shared_out(self, filters: int) -> Iterator[tuple[Block, Iterator[tuple[Index, int]]]]:
+        """This thread's blocks, each with its panels there and their counts of filters. A group has `filters`."""
+        for number, begin, end in self._kernel.shared_rows(self.count, self._tile.panels(filters)):
+            yield self[number], panel_range(begin, end, filters, self._tile)

@@ -1,95 +1,160 @@
-"""Chooses each convolution's algorithm and tiles, from a model of its arithmetic and memory traffic.
-
-Costs are cycles of one core that does two vector multiply-adds a cycle. Only their order matters.
-"""
+"""Chooses each convolution's algorithm and tiles, from a model of its arithmetic and memory traffic."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 from convchain.emit.tvm.bilinear import MAX_POINTS, Algorithm, algorithm
+from convchain.emit.tvm.cpu import work
 from convchain.emit.tvm.cpu.blocks import Blocking
-from convchain.emit.tvm.cpu.direct import follows_lines
 from convchain.emit.tvm.cpu.gemm import Tile, tiles
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.winograd import Winograd
+from convchain.emit.tvm.cpu.work import Problem, Work
 from convchain.emit.tvm.plan import FEW_CHANNELS
-from convchain.ir.window import Window
 
-# Floats that reach a core in one cycle.
-_FROM_L2, _FROM_L3, _FROM_MEMORY = 7.0, 3.5, 1.0
+Method = Blocking | Winograd
+
+# Cycles for each thing that work.py counts. benchmarks/cpu_prices.py fits them to the times of random layers.
+PRICES = {
+    "multiply-add": 0.5,
+    "broadcast": 0.05,
+    "weight load": 0.05,
+    "lone broadcast": 0.1,
+    "loop": 10,
+    "weight from memory": 1,
+    "wait for memory": 8,
+    "weight from L3": 1.5,
+    "result": 1,
+    "pixel address": 3,
+    "border check": 1.5,
+    "weight from L2": 0.2,
+    "input from L2": 0.3,
+    "input from L3": 0.5,
+    "input": 1,
+    "input transform": 0.5,
+    "output transform": 0.5,
+    "patch": 3,
+    "product": 1,
+    "partial product": 1,
+    "product from L3": 3,
+    "partial product from L3": 2,
+    "input to L3": 2,
+    "input from another core": 4,
+    "weight transform": 0.6,
+    "weight transform from L2": 0.6,
+    "slab from L2": 0.5,
+}
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Channels and filters count those of one group."""
-
-    window: Window
-    groups: int
-    channels: int
-    filters: int
-    batch: int
-    size: tuple[int, ...]  # of the output, before any pooling
-    pool: tuple[int, ...]
-    line: int  # how many output pixels lie evenly spaced in every tensor
-    exact: bool  # a step or a sign follows, which Winograd's rounding would flip
-    growth: float  # how many times as large the stored weights may become
-
-    @property
-    def weights(self) -> int:
-        return self.groups * self.channels * self.filters * self.window.taps
+class Choice:
+    method: Method
+    cycles: float  # of the busiest thread
+    extra_weights: int  # how many more floats it stores than the layer has
 
 
-Choice = tuple[float, Blocking | Winograd]
+def choose(problems: Sequence[Problem], machine: Machine, room: int) -> list[Choice]:
+    """`room` floats of extra weights go to the layers where each saves the most time."""
+    ladders = [best_choices(problem, machine) for problem in problems]
+    chosen = [ladder[0] for ladder in ladders]
+
+    def gain(upgrade: tuple[int, Choice]) -> float:
+        old, new = ladders[upgrade[0]][0], upgrade[1]
+        return (old.cycles - new.cycles) / (new.extra_weights - old.extra_weights)
+
+    upgrades = [(layer, choice) for layer, ladder in enumerate(ladders) for choice in ladder[1:]]
+    for layer, choice in sorted(upgrades, key=gain, reverse=True):
+        needed = choice.extra_weights - chosen[layer].extra_weights
+        if 0 < needed <= room:
+            chosen[layer], room = choice, room - needed
+    return chosen
 
 
-@cache
-def choose(problem: Problem, machine: Machine) -> Choice:
-    return min(choices(problem, machine), key=lambda choice: choice[0])
+@lru_cache(maxsize=1024)
+def best_choices(problem: Problem, machine: Machine) -> list[Choice]:
+    """From the one that stores least to the fastest: each is faster than all that store less."""
+    fastest: dict[int, Choice] = {}
+    for least, extra, family in sorted(_families(problem, machine), key=lambda entry: entry[0]):
+        if any(known.cycles <= least for size, known in fastest.items() if size <= extra):
+            continue
+        for method in family:
+            choice = Choice(method, cycles(problem, method, machine), extra)
+            if extra not in fastest or choice.cycles < fastest[extra].cycles:
+                fastest[extra] = choice
+    choices: list[Choice] = []
+    for _, choice in sorted(fastest.items()):
+        if not choices or choice.cycles < choices[-1].cycles:
+            choices.append(choice)
+    return choices
 
 
-def choices(problem: Problem, machine: Machine) -> Iterator[Choice]:
-    useful = [tile for tile in tiles(machine) if tile.panel - machine.lanes < problem.filters]
-    yield from (_direct(problem, machine, tile) for tile in useful if tile.rows % math.prod(problem.pool) == 0)
-    if _suits_winograd(problem):
-        for down in _algorithms(problem, 0):
-            for across in _algorithms(problem, 1):
-                for tile in useful:
-                    if 2 * tile.rows * tile.vectors >= machine.registers or tile.vectors == 1:
-                        yield from _winograd(problem, machine, down, across, tile)
+def methods(problem: Problem, machine: Machine) -> Iterator[Method]:
+    """All that the kernels can run."""
+    return (method for _, _, family in _families(problem, machine) for method in family)
 
 
-def _direct(problem: Problem, machine: Machine, tile: Tile) -> Choice:
-    window, per_tile = problem.window, tile.rows // math.prod(problem.pool)
-    pixels = problem.batch * math.prod(problem.size) // math.prod(problem.pool)
-    along_lines = follows_lines(problem.line, per_tile)
-    count = pixels // problem.line * -(-problem.line // per_tile) if along_lines else -(-pixels // per_tile)
-    depth, panels = window.taps * problem.channels, tile.panels(problem.filters)
-
-    inputs_per_tile = tile.rows * problem.channels * min(window.taps, math.prod(window.strides) * 2 - 1)
-    room = machine.l1 // 2 if problem.weights < machine.l2 // 8 else machine.l2 // 3
-    block = min(max(room // inputs_per_tile, 4), count)
-
-    step = _step_cycles(tile, problem.filters, depth, machine)
-    addresses = tile.rows * (window.taps * 1.5 * window.is_padded + (0.3 if along_lines else 3))
-    cycles = problem.groups * count * (depth * step + panels * (15 + addresses + tile.rows * tile.vectors))
-    cycles = max(cycles, problem.weights / _FROM_MEMORY) + cycles / 100
-    return cycles, Blocking(tile, block, whole_blocks=panels < 8 or problem.filters * window.taps < pixels)
+def cycles(problem: Problem, method: Method, machine: Machine) -> float:
+    return sum(PRICES[event] * count for event, count in work_of(problem, method, machine).items())
 
 
-def _step_cycles(tile: Tile, filters: int, depth: int, machine: Machine) -> float:
-    """One step of the sum over all filters, when each panel of weights serves many tiles in turn."""
-    panel = depth * tile.panel
-    weights = 0 if panel <= machine.l1 * 0.6 else filters / (_FROM_L2 if panel <= machine.l2 * 0.6 else _FROM_L3)
-    traffic = weights + tile.panels(filters) * tile.rows / _FROM_L2
-    return max(tile.cycles(filters), traffic) + traffic / 10
+def work_of(problem: Problem, method: Method, machine: Machine) -> Work:
+    if isinstance(method, Winograd):
+        return work.winograd(problem, method, machine)
+    return work.direct(problem, method, machine)
 
 
-def _suits_winograd(problem: Problem) -> bool:
+def _families(problem: Problem, machine: Machine) -> Iterator[tuple[float, int, Iterator[Method]]]:
+    """Methods that do the same products, each lot with a lower bound on its cycles and with its extra weights."""
+    channels, filters = problem.groups * problem.channels, problem.filters
+    useful = [tile for tile in tiles(machine) if tile.panel - machine.lanes < filters]
+
+    def least(tile: Tile, count: int, steps: int) -> float:
+        vectors = -(-filters // tile.lanes)
+        loads = PRICES["broadcast"] * tile.rows * tile.panels(filters) + PRICES["weight load"] * vectors
+        return count * steps * channels * (PRICES["multiply-add"] * tile.rows * vectors + loads) / machine.cores
+
+    for tile in (tile for tile in useful if tile.rows % math.prod(problem.pool) == 0):
+        count = problem.tiles(tile)
+        yield least(tile, count, problem.window.taps), 0, _blockings(tile, count)
+    for down, across in _algorithm_pairs(problem):
+        extra = max(down.weights * across.weights - problem.window.taps, 0) * channels * filters
+        patches = problem.patches(down, across)
+        for tile in useful:
+            if tile.rows <= patches and (
+                2 * tile.rows * tile.vectors >= machine.registers or tile.rows == patches or tile.panel >= filters
+            ):
+                count = -(-patches // tile.rows)
+                bound = least(tile, count, down.products * across.products)
+                yield bound, extra, _winograds(problem, machine, down, across, tile, [None])
+                yield bound, 0, _winograds(problem, machine, down, across, tile, _chunks(problem.channels, machine))
+
+
+def _blockings(tile: Tile, count: int) -> Iterator[Blocking]:
+    lengths = {-(-count // parts) for parts in (1, 2, 3, 4, 6, 8)} | {1, 2, 3, 4, 8, 16, 32}
+    for length in sorted(length for length in lengths if length <= count):
+        yield from (Blocking(tile, length, whole_blocks) for whole_blocks in (True, False))
+
+
+def _winograds(
+    problem: Problem, machine: Machine, down: Algorithm, across: Algorithm, tile: Tile, chunks: list[int] | list[None]
+) -> Iterator[Winograd]:
+    floats_per_tile = down.products * across.products * tile.rows * (problem.channels + tile.panel)
+    count = -(-problem.patches(down, across) // tile.rows)
+    for blocking in _blockings(tile, count):
+        if blocking.block == 1 or blocking.block * floats_per_tile <= 8 * machine.l2:
+            is_shared = not blocking.whole_blocks and -(-count // blocking.block) * problem.groups < machine.cores
+            for chunk in chunks:
+                yield from (Winograd(down, across, blocking, chunk, shares) for shares in {False, is_shared})
+
+
+def _algorithm_pairs(problem: Problem) -> list[tuple[Algorithm, Algorithm]]:
     window = problem.window
     plain = window.rank == 2 and max(window.dilations) == 1 and max(window.strides) <= 2 and max(window.kernel) > 1
-    return plain and not problem.exact and problem.channels > FEW_CHANNELS
+    if problem.exact or not plain or problem.channels <= FEW_CHANNELS:
+        return []
+    return [(down, across) for down in _algorithms(problem, 0) for across in _algorithms(problem, 1)]
 
 
 def _algorithms(problem: Problem, axis: int) -> list[Algorithm]:
@@ -98,48 +163,7 @@ def _algorithms(problem: Problem, axis: int) -> list[Algorithm]:
     return [algorithm(outputs, taps, stride) for outputs in range(pool, (most if taps > 1 else pool) + 1, pool)]
 
 
-def _winograd(problem: Problem, machine: Machine, down: Algorithm, across: Algorithm, tile: Tile) -> Iterator[Choice]:
-    channels, filters, lanes = problem.channels, problem.filters, machine.lanes
-    patches = problem.batch * -(-problem.size[0] // down.outputs) * -(-problem.size[1] // across.outputs)
-    count, points = -(-patches // tile.rows), down.products * across.products
-    channel_vectors, filter_vectors, panels = -(-channels // lanes), -(-filters // lanes), tile.panels(filters)
-    transformed = down.weights * across.weights * channels * filters
-
-    # The transforms are bound by their stores, and by the setting up of short loops.
-    forward = (down.products * across.inputs + points) * 1.4 * channel_vectors + down.inputs * across.inputs * 2
-    back = (down.outputs * (across.products + across.outputs) + points) * 1.0 * filter_vectors + panels * 40
-    transforms = count * tile.rows * forward + patches * back
-
-    may_store = down.weights * across.weights <= problem.window.taps * problem.growth
-    for chunk in [None] * may_store + [_chunk(channels, down.weights * across.weights * tile.panel, machine)]:
-        depth = chunk or channels
-        calls = channels // depth * panels * (8 + tile.rows * tile.vectors * (0.7 if depth == channels else 1.2))
-        products = points * count * (channels * _step_cycles(tile, filters, depth, machine) + calls)
-        inputs_per_tile, products_per_tile = points * tile.rows * channels, points * tile.rows * tile.panel
-        for blocks in sorted({-(-count // 2**doublings) for doublings in range(8)}):
-            block = -(-count // blocks)
-            if block * inputs_per_tile > 8 * machine.l2 and block > 1:
-                continue
-            if chunk:
-                weights = blocks * transformed / lanes * 2.0
-                resident = block * products_per_tile + transformed // filters // channels * depth * tile.panel
-            else:
-                source = _FROM_L2 if transformed < machine.l2 / 3 else _FROM_L3
-                first_time = transformed / _FROM_MEMORY
-                streaming = blocks * transformed / source
-                weights = max(streaming + first_time - products * 0.8, 0) + streaming * 0.2 + first_time * 0.1
-                resident = block * products_per_tile
-            inputs_spill = min(max((resident + block * inputs_per_tile) / machine.l2 - 0.5, 0), 1)
-            products_spill = min(max(resident / machine.l2 - 0.5, 0), 1)
-            spills = count * inputs_spill * inputs_per_tile * (1.5 + panels * 0.15) / _FROM_L3
-            spills += count * products_spill * products_per_tile * panels * (channels // depth) / _FROM_L3
-            blocking = Blocking(tile, block, whole_blocks=panels < 4 or blocks >= 4)
-            cycles = problem.groups * (transforms + products + weights + spills)
-            yield cycles, Winograd(down, across, blocking, chunk)
-
-
-def _chunk(channels: int, floats_per_channel: int, machine: Machine) -> int:
-    """As many channels as leave most of the second-level cache to the rest."""
-    most = max(machine.l2 // 2 // floats_per_channel, machine.lanes)
-    fitting = [n for n in range(machine.lanes, most + 1, machine.lanes) if channels % n == 0]
-    return max(fitting, default=channels)
+def _chunks(channels: int, machine: Machine) -> list[int]:
+    """Numbers of channels whose weights may be transformed at a time."""
+    fitting = [size for size in range(max(machine.lanes, 8), 65) if channels % size == 0]
+    return [size for size in fitting if size % machine.lanes == 0] or fitting or [channels]

@@ -7,16 +7,17 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.emit.tvm import tir
-from convchain.emit.tvm.cpu.blocks import Blocking, blocks
-from convchain.emit.tvm.cpu.gemm import UNROLL, Sums, in_panels
+from convchain.emit.tvm.cpu.blocks import Blocking, Blocks
+from convchain.emit.tvm.cpu.gemm import Lookahead, Sums, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.cpu.machine import LINE
 from convchain.emit.tvm.cpu.prepare import pool_size
 from convchain.emit.tvm.plan import FEW_CHANNELS, Step
 from convchain.emit.tvm.tir import Index, Pointer, Tensor
 from convchain.emit.tvm.views import View, merged
 from convchain.ir import ops
 from convchain.ir.window import Window
+
+_MAX_LISTED_TAPS = 1024  # their offsets lie on the stack
 
 
 def walked_views(step: Step, conv: ops.Conv) -> list[View]:
@@ -43,25 +44,26 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     filters, channels = conv.filters // conv.groups, conv.weight.shape[1]
     x_view, *results = walked_views(kernel.step, conv)
     x, epilogue = kernel.tensor(x_view), kernel.epilogue(results)
-    taps = _Taps(kernel, conv)
+    taps = _Taps(kernel, conv, x)
     weights = kernel.constant(in_panels(np.moveaxis(conv.weight, 1, -1), conv.groups, tile))
     biases = kernel.constant(in_panels(conv.bias, conv.groups, tile))
-    panel_size = conv.window.taps * channels * tile.panel
+    depth = conv.window.taps * channels
+    panel_size = depth * tile.panel
     streams_weights = conv.weight.size > kernel.machine.l2 // 8
 
     per_tile = pixels_per_tile(conv, tile.rows)
     pixels = _Pixels(x.shape[:-1], per_tile, follows_lines(kernel.typical(x_view.shape[-2]), per_tile))
-    for block in blocks(kernel, blocking, pixels.tiles, conv.groups, filters):
-        for panel, count in block.panels(filters, tile):
+    for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).shared_out(filters):
+        for panel, count in panels:
             panel_number = tir.let(block.group * tile.panels(filters) + panel)
             panel_weights = weights + panel_number * panel_size
+            ahead = Lookahead.over(panel_weights + panel_size, panel_size, depth, block.count, blocking.block)
             for turn in tir.loop(block.count):
                 places = pixels.of_tile(block.first + turn)
-                sums = Sums(tile, count, lambda _, at: (biases + panel_number * tile.panel + at).load(lanes))
-                # The first tiles each fetch a part of the next panel.
-                fetched = tir.smaller(turn * (panel_size // tile.panel // UNROLL * LINE), panel_size)
-                ahead = panel_weights + tir.let(panel_size + fetched) if streams_weights else None
-                taps.add_all(sums, x, places, block.group * channels, panel_weights, ahead)
+                sums = Sums(tile, count)
+                sums.load(biases + panel_number * tile.panel, row_stride=0)
+                fetched = ahead.after(turn * depth) if streams_weights else None
+                taps.add_all(sums, places, block.group * channels, panel_weights, fetched)
 
                 pooled = tile.rows // per_tile
                 for number, place in enumerate(places):
@@ -97,8 +99,8 @@ class _Pixels:
 class _Taps:
     """Walks the cells of a window. A cell in the padding is read from a row of zeros."""
 
-    def __init__(self, kernel: CpuKernel, conv: ops.Conv) -> None:
-        source = kernel.step.main_inputs[0]
+    def __init__(self, kernel: CpuKernel, conv: ops.Conv, x: Tensor) -> None:
+        source, self._x = kernel.step.main_inputs[0], x
         self._window: Window = conv.window
         self._channels, self._pool = conv.weight.shape[1], pool_size(conv)
         self._size, self._strides = ([kernel.dim(dim) for dim in dims[2:]] for dims in (source.shape, source.strides))
@@ -107,34 +109,45 @@ class _Taps:
             for cells in np.ndindex(self._pool)
         ]
         self._zeros = kernel.constant(np.zeros(self._channels, np.float32)) if conv.window.is_padded else None
+        self._offsets = self._offset_table() if self._channels <= FEW_CHANNELS and not self._zeros else None
 
     def add_all(
-        self,
-        sums: Sums,
-        x: Tensor,
-        places: Sequence[Sequence[Index]],
-        channel: Index,
-        weights: Pointer,
-        ahead: Pointer | None,
+        self, sums: Sums, places: Sequence[Sequence[Index]], channel: Index, weights: Pointer, ahead: Lookahead | None
     ) -> None:
-        window, channels = self._window, self._channels
+        window, channels, x = self._window, self._channels, self._x
         corners = [
             x.pointer + tir.let(tir.dot([*place, channel], x.strides)) + offset
             for place in places
             for offset in self._pool_offsets
         ]
-        # With few channels the innermost loop would be too short, so a whole row of taps is unrolled.
-        unrolled = window.kernel[-1] if channels <= FEW_CHANNELS and window.kernel[-1] <= 11 else 1
-        for *outer, last in tir.grid([*window.kernel[:-1], window.kernel[-1] // unrolled]):
-            for tap in ([*outer, last * unrolled + offset] for offset in range(unrolled)):
-                cell = [k * d - pads[0] for k, d, pads in zip(tap, window.dilations, window.pads, strict=True)]
-                rows = [corner + tir.dot(cell, self._strides) for corner in corners]
-                if self._zeros:
-                    real = [self._inside(place, pooled, cell) for place in places for pooled in np.ndindex(self._pool)]
-                    rows = [row.where(inside, self._zeros) for row, inside in zip(rows, real, strict=True)]
-                steps = tir.dot(tap, [math.prod(window.kernel[axis + 1 :]) for axis in range(window.rank)]) * channels
-                fetch = [lambda turn, steps=steps: ahead + (tir.quotient(steps, UNROLL) + turn) * LINE] if ahead else []
-                sums.add_products(rows, x.strides[-1], weights + steps * sums.tile.panel, channels, fetch)
+        if table := self._offsets:
+            sums.add_products(corners, lambda step: (table + step).load(), weights, window.taps * channels, ahead)
+            return
+        for tap in tir.grid(window.kernel):
+            cell = self._cell(tap)
+            rows = [corner + tir.dot(cell, self._strides) for corner in corners]
+            if self._zeros:
+                real = [self._inside(place, pooled, cell) for place in places for pooled in np.ndindex(self._pool)]
+                rows = [row.where(inside, self._zeros) for row, inside in zip(rows, real, strict=True)]
+            done = self._number(tap) * channels
+            own_weights, fetched = weights + done * sums.tile.panel, ahead and ahead.after(done)
+            sums.add_products(rows, lambda step: step * x.strides[-1], own_weights, channels, fetched)
+
+    def _offset_table(self) -> Pointer | None:
+        """With few channels a loop over them would be too short, so one loop walks channels and taps alike."""
+        if not 1 < self._window.taps <= _MAX_LISTED_TAPS:
+            return None
+        table = Pointer.local(self._window.taps * self._channels, "int64")
+        for *tap, channel in tir.grid([*self._window.kernel, self._channels]):
+            offset = tir.dot([*self._cell(tap), channel], [*self._strides, self._x.strides[-1]])
+            (table + self._number(tap) * self._channels + channel).store(tir.index(offset))
+        return table
+
+    def _cell(self, tap: Sequence[Index]) -> list[Index]:
+        return [k * d - pads[0] for k, d, pads in zip(tap, self._window.dilations, self._window.pads, strict=True)]
+
+    def _number(self, tap: Sequence[Index]) -> Index:
+        return tir.dot(tap, [math.prod(self._window.kernel[axis + 1 :]) for axis in range(len(tap))])
 
     def _inside(self, place: Sequence[Index], pooled: Sequence[int], cell: Sequence[Index]) -> tir.Condition:
         position = [at * size + offset for at, size, offset in zip(place[1:], self._pool, pooled, strict=True)]

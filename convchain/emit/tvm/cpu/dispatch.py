@@ -1,26 +1,35 @@
 """Picks and writes the kernel for a step."""
 
 import math
+from collections.abc import Mapping
 
 from convchain.emit.tvm import selection, tir
-from convchain.emit.tvm.cpu import costs, direct, winograd
+from convchain.emit.tvm.cpu import direct, winograd
+from convchain.emit.tvm.cpu.costs import Choice
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.prepare import pool_size
 from convchain.emit.tvm.cpu.sliding import slide
+from convchain.emit.tvm.cpu.work import Problem
+from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.pointwise import Pointwise
 from convchain.emit.tvm.prepare import is_depthwise
 from convchain.emit.tvm.tir import Tensor
 from convchain.ir import ops
+from convchain.ir.dims import substitute
 
 # A thread takes runs of this many vectors, so that a tensor of one long line is still shared out.
 _RUN = 64
 
 
-def write_kernel(kernel: CpuKernel, exact: bool, growth: float) -> None:
-    """`exact` and `growth` are as in costs.Problem."""
+def write_kernel(kernel: CpuKernel, choice: Choice | None) -> None:
+    """A step that poses a problem needs a choice."""
     match op := kernel.step.op:
-        case ops.Conv() if not is_depthwise(op):
-            _convolve(kernel, op, exact, growth)
+        case ops.Conv() if choice:
+            kernel.cycles, kernel.method = choice.cycles * kernel.machine.cores, f" ({choice.method})"
+            if isinstance(choice.method, winograd.Winograd):
+                winograd.convolve(kernel, op, choice.method)
+            else:
+                direct.convolve(kernel, op, choice.method)
         case ops.Conv() | ops.Pool():
             slide(kernel, op)
         case ops.TopK() | ops.Nms():
@@ -29,26 +38,16 @@ def write_kernel(kernel: CpuKernel, exact: bool, growth: float) -> None:
             _map(kernel)
 
 
-def _convolve(kernel: CpuKernel, conv: ops.Conv, exact: bool, growth: float) -> None:
-    batch, _, *size = map(kernel.typical, kernel.step.out.shape)
-    problem = costs.Problem(
-        conv.window,
-        conv.groups,
-        conv.weight.shape[1],
-        conv.filters // conv.groups,
-        batch,
-        tuple(extent * pool for extent, pool in zip(size, pool_size(conv), strict=True)),
-        pool_size(conv),
-        kernel.typical(direct.walked_views(kernel.step, conv)[0].shape[-2]),
-        exact,
-        growth,
-    )
-    kernel.cycles, how = costs.choose(problem, kernel.machine)
-    kernel.method = f" ({how})"
-    if isinstance(how, winograd.Winograd):
-        winograd.convolve(kernel, conv, how)
-    else:
-        direct.convolve(kernel, conv, how)
+def problem_of(step: Step, typical_sizes: Mapping[str, int], exact: bool) -> Problem | None:
+    """If the step is a convolution that can be done in several ways."""
+    conv = step.op
+    if not isinstance(conv, ops.Conv) or is_depthwise(conv):
+        return None
+    batch, _, *size = (substitute(dim, typical_sizes) for dim in step.out.shape)
+    unpooled = tuple(extent * pool for extent, pool in zip(size, pool_size(conv), strict=True))
+    line = substitute(direct.walked_views(step, conv)[0].shape[-2], typical_sizes)
+    channels, filters = conv.weight.shape[1], conv.filters // conv.groups
+    return Problem(conv.window, conv.groups, channels, filters, batch, unpooled, pool_size(conv), line, exact)
 
 
 def _map(kernel: CpuKernel) -> None:

@@ -1,16 +1,18 @@
 """The register tile at the heart of every convolution, and the packing of its weights."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cpu.kernel import prefetch
-from convchain.emit.tvm.cpu.machine import Machine
+from convchain.emit.tvm.cpu.machine import LINE, Machine
 from convchain.emit.tvm.tir import Index, Pointer, Value
 
 UNROLL = 4  # steps of the sum in one turn of its loop
+_MAX_PREFETCHES = 8  # in one turn
 _MAX_ROWS = 14  # a row may need an address register
 
 
@@ -28,16 +30,6 @@ class Tile:
 
     def panels(self, filters: int) -> int:
         return -(-filters // self.panel)
-
-    def cycles(self, filters: int) -> float:
-        """For one step of the sum over all filters: two multiply-adds and two loads a cycle, four of latency."""
-
-        def one_panel(vectors: int) -> float:
-            products, loads = self.rows * vectors, self.rows + vectors
-            return max(products / 2, loads / 2, 4.5) + loads / 24 if vectors else 0
-
-        whole, rest = divmod(filters, self.panel)
-        return whole * one_panel(self.vectors) + one_panel(-(-rest // self.lanes))
 
 
 def tiles(machine: Machine) -> Iterator[Tile]:
@@ -65,37 +57,65 @@ def in_panels(values: np.ndarray, groups: int, tile: Tile) -> np.ndarray:
     return np.moveaxis(grouped.reshape(groups, -1, tile.panel, *values.shape[1:]), 2, -1)
 
 
+@dataclass(frozen=True)
+class Lookahead:
+    """Weights that will be needed next. A sum fetches a little of them in each turn of its loop."""
+
+    start: Pointer
+    step: Index  # floats for each turn
+    lines: int
+
+    @classmethod
+    def over(cls, start: Pointer, size: int, depth: int, tiles: Index, typical_tiles: int) -> "Lookahead":
+        """Spread evenly over so many tiles, each a sum of `depth` steps."""
+        turns = -(-depth // UNROLL)
+        step = tir.let(tir.ceil_quotient(size, tiles * turns))
+        return cls(start, step, min(-(-size // (typical_tiles * turns * LINE)), _MAX_PREFETCHES))
+
+    def after(self, steps: Index) -> "Lookahead":
+        return replace(self, start=self.start + tir.let(tir.quotient(steps, UNROLL) * self.step))
+
+    def fetch(self) -> None:
+        for line in range(self.lines):
+            prefetch(self.start + line * LINE)
+
+
 class Sums:
     """A tile's running sums, which live in registers."""
 
-    def __init__(self, tile: Tile, filters: int, initial: Callable[[int, int], Value]) -> None:
-        """`initial` gives the vector for a row and a first filter."""
+    def __init__(self, tile: Tile, filters: int) -> None:
         self.tile, self.columns = tile, range(0, filters, tile.lanes)
-        self._sums = {(row, column): Pointer.local(tile.lanes) for row in range(tile.rows) for column in self.columns}
-        self.set(initial)
+        places = itertools.product(range(tile.rows), self.columns)
+        self._sums = {place: Pointer.filled(0.0, tile.lanes) for place in places}
 
-    def set(self, value: Callable[[int, int], Value]) -> None:
-        for place, total in self._sums.items():
-            total.store(value(*place))
+    def load(self, source: Pointer, row_stride: int) -> None:
+        for (row, column), total in self._sums.items():
+            total.store((source + row * row_stride + column).load(self.tile.lanes))
+
+    def store(self, destination: Pointer, row_stride: int) -> None:
+        for row, column in self._sums:
+            (destination + row * row_stride + column).store(self[row, column])
 
     def __getitem__(self, place: tuple[int, int]) -> Value:
         return self._sums[place].load(self.tile.lanes)
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        return iter(self._sums)
-
     def add_products(
-        self, rows: Sequence[Pointer], stride: Index, weights: Pointer, depth: int, ahead: Sequence[Callable] = ()
+        self,
+        rows: Sequence[Pointer],
+        offset: Callable[[Index], Index],
+        weights: Pointer,
+        depth: int,
+        ahead: Lookahead | None = None,
     ) -> None:
-        """Add `depth` steps. Each turn of the loop also prefetches what each of `ahead` gives for its number."""
+        """Add `depth` steps. `offset` says where in each row a step's input lies."""
         for start, count in tir.spans(depth, UNROLL):
-            for place in ahead:
-                prefetch(place(tir.quotient(start, UNROLL)))
-            for step in range(count):
-                here = [row + (start + step) * stride for row in rows]
-                self.add_step(here, weights + (start + step) * self.tile.panel)
+            if ahead:
+                ahead.after(start).fetch()
+            for step in (start + number for number in range(count)):
+                place = offset(step)
+                self._add_step([row + place for row in rows], weights + step * self.tile.panel)
 
-    def add_step(self, rows: Sequence[Pointer], weights: Pointer) -> None:
+    def _add_step(self, rows: Sequence[Pointer], weights: Pointer) -> None:
         """Operands are loaded at their first use, in the order that holds the fewest at once."""
         lanes = self.tile.lanes
         inputs: dict[int, Value] = {}

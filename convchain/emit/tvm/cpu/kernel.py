@@ -11,6 +11,8 @@ from convchain.emit.tvm.cpu.machine import LINE, Machine
 from convchain.emit.tvm.kernel import Kernel
 from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.tir import Index, Pointer
+from convchain.emit.tvm.views import View
+from convchain.ir import Dim
 
 
 class CpuKernel(Kernel):
@@ -18,6 +20,7 @@ class CpuKernel(Kernel):
         super().__init__(step, typical_sizes)
         self.machine = machine
         self.thread, self.threads = ir.Var("thread", "int64"), ir.Var("threads", "int64")
+        self.current_phase, self.phases = ir.Var("phase", "int64"), 0
         self.scratch_address = tir.address_parameter("scratch", "float32")
         self.scratch_size = 0
         self.cycles = 0.0  # an estimate for one thread; kernels set it
@@ -28,6 +31,15 @@ class CpuKernel(Kernel):
         start = self.scratch_size
         self.scratch_size += -(-count // LINE) * LINE
         return Pointer.to(self.scratch_address, "float32") + start
+
+    def shared_scratch(self, count: Dim) -> Pointer:
+        """Floats that one phase leaves to the next."""
+        return self.tensor(View.dense((count,), "float32")).pointer
+
+    def phase(self) -> Iterator[None]:
+        """`for _ in kernel.phase():` holds work that starts once all threads have ended the phase before."""
+        self.phases += 1
+        return tir.when(tirx.EQ(self.current_phase, tir.index(self.phases - 1)))
 
     def share(self, jobs: Index) -> tuple[Index, Index]:
         """The first job of this thread, and the one after its last."""

@@ -1,7 +1,9 @@
 """What the kernels need to know about a processor."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from convchain import processor
 
 LINE = 16  # floats in a cache line
 KIB = 256  # floats in a kibibyte
@@ -15,6 +17,7 @@ class Machine:
     registers: int
     l1: int = 32 * KIB
     l2: int = 512 * KIB
+    cores: int = 4  # to tune for; a module runs on any number
 
     @classmethod
     def with_features(cls, features: Collection[str]) -> "Machine":
@@ -24,6 +27,11 @@ class Machine:
         if "avx" in features:
             return cls(lanes=8, registers=16)
         return cls(lanes=4, registers=32 if "fp-armv8" in features else 16)
+
+    def as_here(self) -> "Machine":
+        """With the caches and cores of the machine that this runs on."""
+        l1, l2 = ((processor.cache_bytes(level) or 0) // 4 for level in (1, 2))
+        return replace(self, l1=l1 or self.l1, l2=min(l2 or self.l2, 2048 * KIB), cores=processor.usable_cores())
 
     def pitch(self, channels: int) -> int:
         """Whole vectors for each pixel, and never a stride that maps neighbouring pixels to one cache set."""

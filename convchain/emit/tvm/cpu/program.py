@@ -1,13 +1,14 @@
 """Writes a graph's kernels, and the function that runs them on TVM's thread pool."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
 from convchain.emit.tvm import tir
-from convchain.emit.tvm.cpu.dispatch import write_kernel
+from convchain.emit.tvm.cpu import costs
+from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import prepared
@@ -21,6 +22,11 @@ from convchain.progress import Progress
 
 # Waking the other threads takes about as long as this many cycles of work.
 _WORTH_SHARING = 6000
+# Weights that are stored transformed may add this share, which keeps a module under twice their size.
+_EXTRA_WEIGHTS = 0.9
+_EXTRA_FLOATS = 1 << 20  # or this much, in a small one
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14  # Linux's; other systems decline it
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class _Call:
     function: ir.GlobalVar
     views: list[View]
     threaded: bool
+    phases: int
 
 
 class CpuProgram:
@@ -35,46 +42,60 @@ class CpuProgram:
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], machine: Machine, progress: Progress) -> None:
         self._rules, self._machine = graph.size_rules, machine
+        weights = sum(node.op.weight.size for node in graph.nodes if isinstance(node.op, ops.Conv))
+        room = max(int(weights * _EXTRA_WEIGHTS), _EXTRA_FLOATS)
         graph = prepared(in_kernel_ops(graph), machine)
         self.storage = Storage(plan(graph, machine.pitch), typical_sizes)
         self.functions = Functions()
         self._scratch_size = 0
 
         steps, exact = self.storage.plan.steps, ahead_of_steps(graph)
+        posed = {n: problem_of(step, typical_sizes, step.group.main in exact) for n, step in enumerate(steps)}
+        problems = {number: problem for number, problem in posed.items() if problem}
+        choices = dict(zip(problems, costs.choose(list(problems.values()), machine, room), strict=True))
         self._calls = []
         for number, step in enumerate(steps):
             progress("Writing kernels", number, len(steps))
-            self._calls.append(self._write_kernel(step, step.group.main in exact, _growth(step)))
+            self._calls.append(self._write_kernel(step, choices.get(number)))
         self.functions[ir.GlobalVar(ENTRY)] = tir.function(self._write_entry).with_attr("global_symbol", ENTRY)
 
-    def _write_kernel(self, step: Step, exact: bool, growth: float) -> _Call:
+    def _write_kernel(self, step: Step, choice: costs.Choice | None) -> _Call:
         kernel = CpuKernel(step, self.storage.typical_sizes, self._machine)
-        body = tir.function(lambda: write_kernel(kernel, exact, growth)).body
+        body = tir.function(lambda: write_kernel(kernel, choice)).body
         parameters = [parameter for parameter, _ in kernel.arguments]
-        parameters += [*kernel.sizes.values(), kernel.scratch_address, kernel.thread, kernel.threads]
+        parameters += [
+            *kernel.sizes.values(),
+            kernel.scratch_address,
+            kernel.current_phase,
+            kernel.thread,
+            kernel.threads,
+        ]
         views = [view for _, view in kernel.arguments]
         self.storage.use(views, step.label + kernel.method)
         self._scratch_size = max(self._scratch_size, kernel.scratch_size)
         threaded = kernel.cycles > _WORTH_SHARING or (bool(kernel.sizes) and kernel.cycles > _WORTH_SHARING / 16)
-        return _Call(self.functions.define(tirx.PrimFunc(parameters, body), step), views, threaded)
+        return _Call(self.functions.define(tirx.PrimFunc(parameters, body), step), views, threaded, kernel.phases or 1)
 
     def _write_entry(self) -> None:
         threads = T.arg("threads", ir.Var("threads", "int64"))
         scratch_bytes = aligned(self._scratch_size * 4)
-        frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes)
+        frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes + 2 * _HUGE_PAGE)
+        frame = replace(frame, workspace=_on_huge_pages(frame.workspace, frame.end + threads * scratch_bytes))
 
-        def call(target: _Call, thread: tir.Index, threads: tir.Index) -> None:
-            scratch = tir.byte_address(frame.workspace, frame.end + thread * scratch_bytes, "float32")
-            arguments = [*map(frame.address, target.views), *frame.sizes.values(), scratch]
-            T.evaluate(ir.Call(target.function, [*arguments, tir.index(thread), tir.index(threads)], ret_ty="int32"))
+        def call(target: _Call, *place: tir.Index) -> None:
+            """`place` is the phase, the thread and the number of threads."""
+            scratch = tir.byte_address(frame.workspace, frame.end + place[1] * scratch_bytes, "float32")
+            arguments = [*map(frame.address, target.views), *frame.sizes.values(), scratch, *map(tir.index, place)]
+            T.evaluate(ir.Call(target.function, arguments, ret_ty="int32"))
 
         for number, target in enumerate(self._calls):
             frame.mark(number)
-            if target.threaded:
-                with T.parallel(tir.index(0), threads) as thread:
-                    call(target, thread, threads)
-            else:
-                call(target, 0, 1)
+            for phase in range(target.phases):
+                if target.threaded:
+                    with T.parallel(tir.index(0), threads) as thread:
+                        call(target, phase, thread, threads)
+                else:
+                    call(target, phase, 0, 1)
         frame.mark(len(self._calls))
 
     def module(self) -> ir.IRModule:
@@ -89,5 +110,10 @@ class CpuProgram:
         return ir.IRModule({name: kept_apart(name, function) for name, function in self.functions.items()})
 
 
-def _growth(step: Step) -> float:
-    return 8.0 if isinstance(step.op, ops.Conv) and step.op.weight.size < 400_000 else 1.0
+def _on_huge_pages(room: tir.Value, size: tir.Index) -> tir.Value:
+    """Where `size` bytes of whole huge pages start in `room`. Layers on large maps gain a sixth from those."""
+    gap = -tirx.Cast("int64", tirx.reinterpret("uint64", room)) & (_HUGE_PAGE - 1)
+    start = tir.let(tir.byte_address(room, gap, "uint8"))
+    pages = tir.quotient(size + _HUGE_PAGE // 2, _HUGE_PAGE)
+    T.evaluate(tirx.call_extern("int32", "madvise", start, tir.index(pages * _HUGE_PAGE), _MADV_HUGEPAGE))
+    return start
