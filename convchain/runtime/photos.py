@@ -22,7 +22,7 @@ PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif
 
 _LETTERBOX_GREY = 127.5
 # Rows are resized in bands of about this many values. Temporaries then stay in the cache, which is 5 times faster.
-_BAND_VALUES = 30_000
+_BAND_VALUES = 60_000
 
 
 @dataclass(frozen=True)
@@ -148,12 +148,11 @@ def _resize(pixels: np.ndarray, rows: _Taps, columns: _Taps, planes: np.ndarray)
     lines = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
     picks = columns.sources[:, None] * channels + np.arange(channels)[:, None]
     shares = np.broadcast_to(columns.shares[:, None], picks.shape).copy()
+    row_shares = rows.shares.T[:, None].copy()
     step = max(1, _BAND_VALUES // lines.shape[1])
     for start in range(0, planes.shape[1], step):
         band = slice(start, start + step)
-        pair = lines.take(rows.sources[:, band], axis=0).astype("f4")
-        pair *= rows.shares[:, band, None]
-        pair[0] += pair[1]
-        picked = pair[0].take(picks, axis=1, mode="wrap")  # the mode that checks bounds most cheaply
+        mixed = row_shares[band] @ lines.take(rows.sources.T[band], axis=0).astype("f4")
+        picked = mixed[:, 0].take(picks, axis=1, mode="wrap")  # the mode that checks bounds most cheaply
         picked *= shares
         np.add(picked[:, 0], picked[:, 1], out=planes[:, band].transpose(1, 0, 2))

@@ -49,10 +49,11 @@ def detections(
         corners, scores, classes = _suppress(first[:4].T / input_pixels, first[4:].T, rule, placement)
     else:
         corners, scores, classes = _suppress(first, outputs["scores"][0], rule, placement)
-    boxes = corners * np.array(photo_size * 2)
+    shown = np.flatnonzero(scores > np.float32(rule.conf))[: rule.max_det]
+    columns = (classes[shown].astype(int), scores[shown], corners[shown] * np.array(photo_size * 2))
     return [
-        Detection(_label(metadata, int(classes[i])), int(classes[i]), float(scores[i]), tuple(boxes[i].tolist()))
-        for i in np.flatnonzero(scores > np.float32(rule.conf))[: rule.max_det]
+        Detection(_label(metadata, class_id), class_id, score, tuple(box))
+        for class_id, score, box in zip(*(column.tolist() for column in columns), strict=True)
     ]
 
 
@@ -76,14 +77,25 @@ def _suppress(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """What `ir.detection.detections` computes, but touching only the few scores above the threshold."""
     pairs = np.flatnonzero(scores > np.float32(rule.conf))
-    anchors, classes = np.divmod(pairs, scores.shape[1])
-    best_first = np.argsort(-scores[anchors, classes], kind="stable")[: rule.candidates]
-    anchors, classes = anchors[best_first], classes[best_first]
-    centres, halves = boxes[anchors, :2], boxes[anchors, 2:] / 2
-    corners = placement.onto_photo(np.hstack([centres - halves, centres + halves]))
+    values = scores.flat[pairs]
     nms = ops.Nms(scores.shape[1], rule.iou, rule.distance_power)
-    kept = nms.evaluate(corners[None], classes[None])[0]
-    return corners[kept], scores[anchors, classes][kept], classes[kept]
+    # A box cannot remove a better one, so if the best few give `max_det` survivors, the rest do not matter.
+    for count in (min(2 * rule.max_det, rule.candidates), rule.candidates):
+        best = _largest(values, count)
+        anchors, classes = np.divmod(pairs[best], scores.shape[1])
+        centres, halves = boxes[anchors, :2], boxes[anchors, 2:] / 2
+        corners = placement.onto_photo(np.hstack([centres - halves, centres + halves]))
+        kept = nms.evaluate(corners[None], classes[None])[0]
+        if count >= min(len(values), rule.candidates) or np.count_nonzero(kept) >= rule.max_det:
+            break
+    return corners[kept], values[best][kept], classes[kept]
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of up to `count` values, best first. Of equals the earliest wins."""
+    floor = np.partition(values, -count)[-count] if count < len(values) else -np.inf
+    places = np.flatnonzero(values >= floor)
+    return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
 def _label(metadata: Metadata, class_id: int) -> str:

@@ -41,11 +41,12 @@ def test_boxes_are_in_the_photos_pixels_however_it_was_converted(tmp_path, optio
     assert_finds_the_shapes(converted(tmp_path, **options).detect(SAMPLE))
 
 
+@pytest.mark.parametrize(("iou", "max_det"), [(0.45, 300), (0.9, 10), (0.0, 10)])
 @pytest.mark.parametrize("head", ["packed", "nms"])
-def test_heads_agree_on_a_crowded_picture(tmp_path, head):
-    cfg = MODELS / "darknet/yolo_two_heads/model.cfg"
-    want, got = (converted(tmp_path, cfg, head=name, conf=0.02).detect(SAMPLE) for name in ("boxes", head))
-    assert len(want) > 20
+def test_heads_agree_on_a_crowded_picture(tmp_path, head, iou, max_det):
+    cfg, rule = MODELS / "darknet/yolo_two_heads/model.cfg", {"conf": 0.02, "iou": iou, "max_det": max_det}
+    want, got = (converted(tmp_path, cfg, head=name, size=128, **rule).detect(SAMPLE) for name in ("boxes", head))
+    assert len(want) >= min(max_det, 20)
     assert [item.class_id for item in got] == [item.class_id for item in want]
     np.testing.assert_allclose([item.box for item in got], [item.box for item in want], atol=0.01, rtol=1e-4)
 
