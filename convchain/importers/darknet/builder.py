@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convchain.errors import ConvchainError
-from convchain.importers.darknet.cfg import Block, Section
+from convchain.importers.darknet.cfg import MAX_COUNT, Block, Section
 from convchain.importers.darknet.kinds import KINDS, NET_TRAINING_KEYS
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.weights import Header, Tally, Weights
@@ -46,6 +46,8 @@ def build(
     for section in sections:
         with at(section.origin):
             x = KINDS[section.block.name].build(section, net, x)
+        if x.rank == 4 and net.image(section, x)[1] > MAX_COUNT:
+            raise section.error(None, f"its {x.shape[1]:,} channels are above the limit of {MAX_COUNT:,}.")
         net.layers.append(x)
         if isinstance(weights, Tally):
             weights.ends.append((weights.size, section.origin))
@@ -55,6 +57,8 @@ def build(
 def _declared_shape(settings: Section, options: Options) -> Shape:
     channels, height, width = (settings.integer(key, 0, least=0) for key in ("channels", "height", "width"))
     inputs = settings.integer("inputs", 0, least=0)
+    if channels > MAX_COUNT:
+        raise settings.error("channels", f"channels={channels} is above the limit of {MAX_COUNT:,}.")
     if channels and ((height and width) or isinstance(options.size, tuple)):
         if inputs and inputs != channels * height * width:
             raise settings.error("inputs", f"inputs={inputs} is not width * height * channels.")

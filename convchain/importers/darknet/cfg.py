@@ -19,7 +19,9 @@ PICK_A_FORK = "name the fork that trained the model with --dialect alexeyab, pjr
 MAX_COUNT = 1 << 20
 
 _INTEGER = re.compile(r"[+-]?[0-9]+")
-_FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_FLOAT = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_OTHER_C_FLOAT = re.compile(r"[+-]?(0x\.?[0-9a-f]|inf|nan)", re.IGNORECASE)
+_BLANKS = str.maketrans("", "", " \t")
 _LARGEST_INTEGER = 2**31 - 1
 _LARGEST_FLOAT = 3.4e38
 
@@ -44,7 +46,7 @@ def parse(path: Path) -> tuple[list[Block], list[Note]]:
     blocks: list[Block] = []
     notes = []
     for number, raw in enumerate(read_text(path, "Darknet cfg").split("\n"), start=1):
-        line = "".join(raw.split())  # Darknet deletes every blank, wherever it stands
+        line = "".join(raw.split())
         if not line or line[0] in "#;":
             continue
         header = re.fullmatch(r"\[([^\]]*)\]([#;].*)?", line)
@@ -55,7 +57,8 @@ def parse(path: Path) -> tuple[list[Block], list[Note]]:
         elif line[0] == "[":
             raise ConvchainError(f"{path.name}, line {number}: {raw.strip()[:80]!r} is not of the form [name].")
         else:
-            key, equals, value = line.partition("=")
+            # Darknet deletes spaces and tabs wherever they stand, but a no-break space changes what it reads.
+            key, equals, value = raw.translate(_BLANKS).partition("=")
             blocks[-1].entries.append(Entry(key, value if equals else None, number))
     if not blocks or blocks[0].name not in ("net", "network"):
         raise ConvchainError(f"{path} is not a Darknet cfg: its first section must be [net].")
@@ -84,7 +87,7 @@ class Section:
                 self._keep(entry)
             elif entry.key in foreign:
                 self.note(entry, f"{self.dialect} does not read {entry.key}", "ignored")
-            elif entry.key.lower() not in inert:
+            elif entry.key.lower() not in inert or entry.key.lower() in read:
                 self._report_unknown(entry, read)
 
     def __contains__(self, key: str) -> bool:
@@ -137,19 +140,20 @@ class Section:
         if raw in choices or (plain in choices and (self.dialect == "hank" or unknown in (None, plain))):
             return plain
         if unknown and self.dialect in ("alexeyab", "pjreddie"):
-            self.note(key, f"{self.dialect} does not know {key}={raw}", f"it uses {unknown}")
+            self.note(key, f"{self.dialect} does not know {key}={_shown(raw)}", f"it uses {unknown}")
             return unknown
         if plain in choices:
+            culprit = "comment" if raw[len(plain)] in "#;" else f"invisible character {raw[len(plain)]!r}"
             raise self.error(
                 key,
-                f"the comment after {key}={plain} makes it {unknown} in two Darknet forks, but not in the "
-                f"third. Remove the comment if the model was trained with {plain}, or {PICK_A_FORK}.",
+                f"the {culprit} after {key}={plain} makes it {unknown} in two Darknet forks, but not in the "
+                f"third. Remove it if the model was trained with {plain}, or {PICK_A_FORK}.",
             )
-        close = difflib.get_close_matches(plain.lower(), list(choices), n=1)
+        close = difflib.get_close_matches(plain[:80].lower(), list(choices), n=1)
         remedy = f"Did you mean {close[0]}?" if close else f"The choices are {', '.join(choices)}."
         if unknown and not self.dialect:
             remedy += f" Two Darknet forks silently use {unknown}; if one of them did, {PICK_A_FORK}."
-        raise self.error(key, f"{key}={raw} is unknown. {remedy}")
+        raise self.error(key, f"{key}={_shown(raw)} is unknown. {remedy}")
 
     def _raw(self, key: str) -> str | None:
         return self._entries[key].value if key in self._entries else None
@@ -172,14 +176,14 @@ class Section:
             if self.dialect in (None, "hank"):
                 raise self._error_at(
                     entry,
-                    f"{entry.key} is given twice, as {first.value} and as {entry.value}. Two Darknet forks use "
-                    f"the first and the third stops. Remove one, or {PICK_A_FORK}.",
+                    f"{entry.key} is given twice, as {_shown(first.value)} and as {_shown(entry.value)}. "
+                    f"Two Darknet forks use the first and the third stops. Remove one, or {PICK_A_FORK}.",
                 )
             self.note(entry, f"{entry.key} is given again", f"line {first.line} wins")
 
     def _report_unknown(self, entry: Entry, read: Collection[str]) -> None:
-        stem = re.sub(r"[^a-z_].*", "", entry.key.lower())  # `stride: 2` has become `stride:2`
-        close = difflib.get_close_matches(stem, list(read), n=1, cutoff=0.8)
+        stem = re.search(r"[a-z_]+", entry.key[:80].lower())  # `stride: 2` has become `stride:2`
+        close = difflib.get_close_matches(stem[0], list(read), n=1, cutoff=0.8) if stem else []
         if close and not self.dialect:
             raise self._error_at(
                 entry,
@@ -208,25 +212,32 @@ class Section:
         value = float(digits[0]) if digits else 0.0
         self._check_number(key, text, value, bool(_FLOAT.fullmatch(text)) and float(text) == value)
         if abs(value) > _LARGEST_INTEGER:
-            raise self.error(key, f"{key}={text[:80]} is too large.")
+            raise self.error(key, f"{key}={_shown(text)} is too large.")
         return int(value)
 
     def _float(self, key: str, text: str) -> float:
+        if _OTHER_C_FLOAT.match(text):
+            raise self.error(key, f"{key}={_shown(text)} must be a finite decimal number.")
         digits = _FLOAT.match(text)
         value = float(digits[0]) if digits else 0.0
         self._check_number(key, text, value, bool(_FLOAT.fullmatch(text.removesuffix("f"))))
         if not math.fabs(value) < _LARGEST_FLOAT:
-            raise self.error(key, f"{key}={text[:80]} is too large.")
+            raise self.error(key, f"{key}={_shown(text)} is too large.")
         return value
 
     def _check_number(self, key: str, text: str, value: float, is_plain: bool) -> None:
         if is_plain:
             return
-        finding = f"in {key}={(self._raw(key) or '')[:80]}, Darknet reads {text[:80]!r} as {value:g}"
+        finding = f"in {key}={_shown(self._raw(key))}, Darknet reads {text[:80]!r} as {value:g}"
         if self.dialect in (None, "hank"):
             raise self.error(key, f"{finding}. Write the number that you mean, or {PICK_A_FORK}.")
         self.note(key, finding, "so does convchain")
 
 
 def _without_comment(text: str) -> str:
-    return re.split("[#;]", text, maxsplit=1)[0]
+    return re.split("[#;]", text, maxsplit=1)[0].rstrip()
+
+
+def _shown(text: str | None) -> str:
+    """For a message: short, and with invisible characters spelled out."""
+    return repr((text or "")[:80])[1:-1]

@@ -42,6 +42,16 @@ def check_could_be_pjreddie(file: str, blocks: list[Block], because: str) -> Non
         )
 
 
+def check_keys_were_read(file: str, blocks: list[Block], weights: str) -> None:
+    """For weights that a later fork wrote. It runs a cfg with pjreddie's keys too, and ignores them."""
+    has_own_section = any(KINDS[block.name].forks == ("pjreddie",) for block in blocks)
+    if not has_own_section and (key := next(evidence(blocks, pjreddie=True), None)):
+        raise ConvchainError(
+            f"{file}: only pjreddie's Darknet reads {key}, but {weights} was written by a later fork, which "
+            f"ignores it. Remove the key, or {PICK_A_FORK}."
+        )
+
+
 def _problem(name: str, dialect: str | None) -> str | None:
     if name in RECURRENT:
         return f"[{name}] is recurrent: it keeps state between frames. Only feed-forward networks convert."

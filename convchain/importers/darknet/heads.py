@@ -62,14 +62,9 @@ def yolo(cfg: Section, net: Network, x: Node) -> Node:
     def squashed(start: int, count: int) -> Node:
         return grid.field(start, count) if new_coords else _sigmoid(grid.field(start, count))
 
-    offsets, sizes, objectness, chances = (
-        squashed(0, 2),
-        grid.field(2, 2),
-        squashed(4, 1),
-        squashed(5, classes),
-    )
+    offsets, sizes, objectness, chances = squashed(0, 2), grid.field(2, 2), squashed(4, 1), squashed(5, classes)
     factors, unit = (sizes * sizes, anchors * 4) if new_coords else (ops.Exp()(sizes), anchors)
-    boxes = [grid.centres(offsets, scale), factors * (unit / _input_size(net))]
+    boxes = [grid.centres(offsets, scale), factors * (unit / extents(*net.input_size(cfg)))]
     _add_head(cfg, net, x, boxes, chances * objectness)
 
     fields = concat([offsets * scale - (scale - 1) / 2, sizes, objectness, chances], 3)
@@ -86,20 +81,15 @@ def gaussian_yolo(cfg: Section, net: Network, x: Node) -> Node:
     """YOLOv3 with uncertainties, which lower the scores."""
     classes, anchors = cfg.count("classes", 20), _masked_anchors(cfg, comment_ends_list=False)
     grid = _grid(cfg, net, x, len(anchors), classes, 9)
-    sizes = ops.Exp()(grid.field(4, 2, step=2)) * (anchors / _input_size(net))
+    sizes = ops.Exp()(grid.field(4, 2, step=2)) * (anchors / extents(*net.input_size(cfg)))
     centres = grid.centres(_sigmoid(grid.field(0, 2, step=2)), cfg.number("scale_x_y", 1))
     shifts = {"center": 0, "left_top": 0.5, "right_bottom": -0.5}
     if shift := shifts[cfg.word("yolo_point", "center", shifts, unknown="center")]:
         centres += sizes * shift
     certainty = 1 - ops.ReduceMean((3,))(_sigmoid(grid.field(1, 4, step=2)))
-    _add_head(
-        cfg,
-        net,
-        x,
-        [centres, sizes],
-        _sigmoid(grid.field(9, classes)) * (_sigmoid(grid.field(8)) * certainty),
-    )
-    return _unreadable(cfg, net, x)
+    scores = _sigmoid(grid.field(9, classes)) * (_sigmoid(grid.field(8)) * certainty)
+    _add_head(cfg, net, x, [centres, sizes], scores)
+    return net.unreadable(cfg, x)
 
 
 @layer(
@@ -121,6 +111,9 @@ def region(cfg: Section, net: Network, x: Node) -> Node:
     if cfg.integer("classfix", 0) == -1:
         objectness = ops.Where()(ops.Greater()(0.5, objectness), 0, objectness)
 
+    if cfg.flag("background") and ("tree" in cfg or not cfg.flag("softmax")):
+        raise cfg.error("background", "background=1 is supported only with softmax=1 and without a tree.")
+
     if "tree" in cfg:
         tree = read_tree(cfg, net, classes)
         chances = tree.path_products(tree.softmax(logits))
@@ -129,15 +122,13 @@ def region(cfg: Section, net: Network, x: Node) -> Node:
         else:
             _add_head(cfg, net, x, boxes, _last_likely(chances) * chances, objectness)
     elif cfg.flag("background"):
-        if not cfg.flag("softmax"):
-            raise cfg.error("background", "background=1 is supported only with softmax=1.")
         _add_head(cfg, net, x, boxes, narrow(ops.Softmax(3)(grid.field(4, classes + 1)), 3, 1, classes))
     elif cfg.flag("softmax"):
         _add_head(cfg, net, x, boxes, ops.Softmax(3)(logits) * objectness)
     else:
         net.require_dialect(cfg, "softmax", "without softmax=1 AlexeyAB uses raw class values and pjreddie sigmoids")
         _add_head(cfg, net, x, boxes, (_sigmoid(logits) if net.is_pjreddie else logits) * objectness)
-    return _unreadable(cfg, net, x)
+    return net.unreadable(cfg, x)
 
 
 @layer("detection", "classes coords num side sqrt softmax", inert_keys=_TRAINING_KEYS, forks=ORIGINAL)
@@ -158,7 +149,7 @@ def detection(cfg: Section, net: Network, x: Node) -> Node:
     sizes = grid.field(2, 2)
     boxes = [grid.centres(grid.field(0, 2)), sizes * sizes if cfg.flag("sqrt") else sizes]
     _add_head(cfg, net, flat, boxes, chances * block(classes, count, 1))
-    return _unreadable(cfg, net, x)
+    return net.unreadable(cfg, x)
 
 
 def _grid(cfg: Section, net: Network, x: Node, anchors: int, classes: int, box_fields: int) -> Grid:
@@ -176,8 +167,9 @@ def _grid(cfg: Section, net: Network, x: Node, anchors: int, classes: int, box_f
 def _masked_anchors(cfg: Section, comment_ends_list: bool) -> np.ndarray:
     count = cfg.count("num", 1)
     mask = cfg.integers("mask", comment_ends_list=True) or list(range(count))
-    if not all(0 <= index < count for index in mask):
-        raise cfg.error("mask", f"mask is {mask}, but with num={count} the anchors are 0 to {count - 1}.")
+    for index in mask:
+        if not 0 <= index < count:
+            raise cfg.error("mask", f"mask names anchor {index}, but with num={count} they are 0 to {count - 1}.")
     return _anchors(cfg, count, mask, comment_ends_list)
 
 
@@ -186,10 +178,6 @@ def _anchors(cfg: Section, count: int, used: list[int], comment_ends_list: bool)
     if len(given) < 2 * max(used) + 2:
         cfg.note("anchors", f"anchors has {len(given)} values for num={count}", "the rest are 0.5, as in Darknet")
     return np.array(given + [0.5] * (2 * count - len(given)), "f4").reshape(count, 2)[used]
-
-
-def _input_size(net: Network) -> Node:
-    return extents(net.input.shape[-1], net.input.shape[-2])
 
 
 def _last_likely(chances: Node) -> Node:
@@ -218,12 +206,7 @@ def _add_head(
     nms_kind = cfg.word("nms_kind", "default", ("default", "greedynms", "diounms", "cornersnms"), unknown="default")
     power = {"greedynms": 0.6, "diounms": cfg.number("beta_nms", 0.6)}.get(nms_kind)
     boxes = listed(concat(box_parts, 3))
+    per_class = net.nominal(anchors if raw.rank == 4 else cells)
     net.heads.append(
-        Head(cfg, raw, boxes, listed(scores), net.nominal(anchors), power, objectness and listed(objectness))
+        Head(cfg, raw, boxes, listed(scores), per_class, net.index, power, objectness and listed(objectness))
     )
-
-
-def _unreadable(cfg: Section, net: Network, x: Node) -> Node:
-    y = reshape(x, *x.shape)
-    net.undefined[y] = cfg.error(None, f"an output reads [{cfg.block.name}] as a layer; route around it.")
-    return y

@@ -1,5 +1,7 @@
 """Sections that read earlier layers."""
 
+from functools import reduce
+
 import numpy as np
 
 from convchain.importers.darknet.activations import activate
@@ -8,7 +10,7 @@ from convchain.importers.darknet.kinds import MODERN, layer
 from convchain.importers.darknet.network import Network, OnlyPjreddie
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import concat, flatten, narrow, per_channel
-from convchain.ir.dims import ceil_div, exact_quotient, is_static, shape_text, static
+from convchain.ir.dims import exact_quotient, is_static, shape_text, static
 
 _CHANGE_SIZE = "Most YOLOs need a width and height that are multiples of 32; change them in [net] or with --size"
 
@@ -43,18 +45,17 @@ def shortcut(cfg: Section, net: Network, x: Node) -> Node:
     """A sum, plain or weighted. Only pjreddie's may join maps of different sizes."""
     channels = net.image(cfg, x)[1]
     sources = net.sources(cfg, "from", only_first=net.is_pjreddie)
-    widths = [min(channels, net.image(cfg, source)[1]) for source in sources]
-    sources = [narrow(source, 1, 0, width) for source, width in zip(sources, widths, strict=True)]
+    sources = [narrow(source, 1, 0, min(channels, net.image(cfg, source)[1])) for source in sources]
     if net.is_pjreddie:
         return activate(cfg, net, _pjreddie_shortcut(cfg, net, x, sources[0]))
 
-    weights = _shortcut_weights(cfg, net, 1 + len(sources), channels)
-    y = x * per_channel(weights[0], x)
-    for source, width, row in zip(sources, widths, weights[1:], strict=True):
+    for source in sources:
         if _map_size(net, source) != _map_size(net, x):
             raise _unequal_maps(cfg, net, x, source)
-        y = _add_to_leading(y, source * per_channel(row[:width], source))
-    return activate(cfg, net, y, kind="shortcut")
+    terms = [x, *sources]
+    if (weights := _shortcut_weights(cfg, net, len(terms), channels)) is not None:
+        terms = [term * per_channel(row[: term.shape[1]], term) for term, row in zip(terms, weights, strict=True)]
+    return activate(cfg, net, reduce(_add_to_leading, terms), kind="shortcut")
 
 
 @layer("scale_channels", "from scale_wh activation", forks=MODERN)
@@ -89,12 +90,12 @@ def _add_to_leading(x: Node, addend: Node) -> Node:
     return concat([narrow(x, 1, 0, width) + addend, narrow(x, 1, width, channels - width)], 1)
 
 
-def _shortcut_weights(cfg: Section, net: Network, terms: int, channels: int) -> np.ndarray:
-    """[terms, channels], normalised."""
+def _shortcut_weights(cfg: Section, net: Network, terms: int, channels: int) -> np.ndarray | None:
+    """[terms, channels], normalised, if the shortcut has any."""
     kind = cfg.word("weights_type", "none", ("none", "per_feature", "per_layer", "per_channel"))
     normalisation = cfg.word("weights_normalization", "none", ("none", "relu", "avg_relu", "softmax"))
     if kind == "none":
-        return np.ones((terms, channels))
+        return None
     shape = (terms, channels if kind == "per_channel" else 1)
     weights = np.ones(shape) if cfg.flag("dontload") else net.weights.take("scale", *shape).astype("f8")
     if normalisation != "none":
@@ -114,8 +115,9 @@ def _ratios(net: Network, x: Node, source: Node) -> tuple[int, int] | None:
 
 def _unequal_maps(cfg: Section, net: Network, x: Node, source: Node) -> Exception:
     problem = f"the shortcut adds a map of {_map_size(net, source)} to one of {_map_size(net, x)}"
-    if _ratios(net, x, source) in (None, (1, 1)):
-        return cfg.error("from", f"{problem}. {_CHANGE_SIZE}.")
+    ratios = _ratios(net, x, source)
+    if ratios in (None, (1, 1)):
+        return cfg.error("from", f"{problem}. {_CHANGE_SIZE}." + " Only --dialect pjreddie allows this." * bool(ratios))
     return OnlyPjreddie(str(cfg.error("from", f"{problem}, which only --dialect pjreddie allows.")))
 
 
@@ -128,7 +130,7 @@ def _pjreddie_shortcut(cfg: Section, net: Network, x: Node, source: Node) -> Nod
     met = narrow(x, 1, 0, source.shape[1])
     for axis in (2, 3):
         ours, theirs = x.shape[axis], source.shape[axis]
-        count = min(static((ours, theirs))) if is_static((ours, theirs)) else ceil_div(theirs, down)
+        count = min(static((ours, theirs))) if is_static((ours, theirs)) else theirs // down
         source = narrow(source, axis, 0, count, down)
         met = narrow(met, axis, 0, count, up)
     change = source * cfg.number("beta", 1)

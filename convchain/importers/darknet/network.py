@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from convchain.errors import ConvchainError
@@ -23,7 +24,8 @@ class Head:
     raw: Node
     boxes: Node  # [N, A, 4]: centre x, centre y, width, height as fractions of the input
     scores: Node  # [N, A, classes]
-    channels_per_class: int
+    inputs_per_class: int  # how many more channels or outputs the layer before needs for each class
+    index: int  # of its layer
     distance_power: float | None = None  # of its NMS
     objectness: Node | None = None  # [N, A, 1], if it must pass the threshold apart from the scores
 
@@ -59,6 +61,22 @@ class Network:
     def is_pjreddie(self) -> bool:
         return self.dialect == "pjreddie"
 
+    @property
+    def output(self) -> Node:
+        """The last layer that is not a cost."""
+        layers = zip(self.sections[::-1], self.layers[::-1], strict=True)
+        return next((y for cfg, y in layers if cfg.block.name != "cost"), self.layers[-1])
+
+    @cached_property
+    def read_as_floats(self) -> set[int]:
+        """The layers whose `bin_output` a later section switches off."""
+        indices = set()
+        for index, cfg in enumerate(self.sections):
+            if cfg.block.name in ("route", "shortcut", "sam", "scale_channels"):
+                references = cfg.integers("layers") if cfg.block.name == "route" else [-1, *cfg.integers("from")[:1]]
+                indices |= {n + index if n < 0 else n for n in references}
+        return indices
+
     def nominal(self, dim: Dim) -> int:
         return substitute(dim, self.sizes)
 
@@ -92,6 +110,17 @@ class Network:
             raise cfg.error(None, f"[{cfg.block.name}] needs an image, but {cause}.")
         batch, channels, height, width = x.shape
         return batch, self.nominal(channels), height, width
+
+    def input_size(self, cfg: Section) -> tuple[Dim, Dim]:
+        if self.input.rank != 4:
+            raise cfg.error(None, "its boxes need the input's size in pixels. Give [net] a width, height and channels.")
+        return self.input.shape[3], self.input.shape[2]
+
+    def unreadable(self, cfg: Section, x: Node) -> Node:
+        """The result of a section that ends a branch, and leaves nothing that a later one could use."""
+        y = ops.Reshape(x.shape)(x)
+        self.undefined[y] = cfg.error(None, f"an output reads [{cfg.block.name}] as a layer; route around it.")
+        return y
 
     def require_dialect(self, cfg: Section, key: str | None, disagreement: str) -> None:
         if self.dialect is None:

@@ -20,7 +20,7 @@ def head_outputs(net: Network, head: str, rule: NmsRule) -> dict[str, Node]:
     boxes = concat([found.boxes for found in net.heads], 1)
     if head == "boxes":
         return {"boxes": boxes, "scores": concat([found.scores for found in net.heads], 1)}
-    width, height = net.input.shape[-1], net.input.shape[-2]
+    width, height = net.input_size(net.heads[0].section)
     if head == "packed":
         pixels = extents(width, height, width, height)
         rows = concat([concat([found.boxes * pixels, found.scores], 2) for found in net.heads], 1)

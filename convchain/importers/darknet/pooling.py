@@ -21,6 +21,24 @@ def strides(cfg: Section) -> tuple[int, int]:
     return down if down > 0 else stride, across if across > 0 else stride
 
 
+def fitted(window: Window, x: Node) -> Window:
+    """The window with the padding at its far ends as Darknet's size formula implies it.
+
+    That formula divides toward zero, so a window that overhangs the map by less than a stride gives one cell.
+    """
+    pads = []
+    for extent, (before, after), span, stride in zip(
+        x.shape[2:], window.pads, window.spans, window.strides, strict=True
+    ):
+        room = extent + before + after - span
+        if isinstance(room, int) and -stride < room < 0:
+            after -= room
+        elif isinstance(room, int) and room >= 0 and after >= span:
+            after = max(after - room % stride, 0)  # what no window reaches must not look like an empty window
+        pads.append((before, after))
+    return replace(window, pads=tuple(pads))
+
+
 def antialiased(cfg: Section, net: Network, window: Window, apply: Callable[[Window], Node]) -> Node:
     """`apply(window)`, or with `antialiasing` that at stride 1 and then a blur at the stride."""
     mode = cfg.integer("antialiasing", 0)
@@ -31,7 +49,7 @@ def antialiased(cfg: Section, net: Network, window: Window, apply: Callable[[Win
     taps = np.array([1, 1], "f4") / 2 if mode == 2 else np.array([1, 2, 1], "f4") / 4
     blur = replace(Window.square(len(taps), pad=0 if mode == 2 else 1), strides=window.strides)
     kernel = np.tile(np.outer(taps, taps), (channels, 1, 1, 1))
-    y = ops.Conv(kernel, np.zeros(channels, "f4"), blur, channels)(sharp)
+    y = ops.Conv(kernel, np.zeros(channels, "f4"), fitted(blur, sharp), channels)(sharp)
     if y.shape != sharp.shape:
         net.unreferenceable[net.index] = "Darknet reads an antialiased layer with the shape from before its blur"
     return y
@@ -48,7 +66,7 @@ def maxpool(cfg: Section, net: Network, x: Node) -> Node:
     if cfg.flag("maxpool_zero_nonmax"):
         raise cfg.error("maxpool_zero_nonmax", "maxpool_zero_nonmax acts only on Darknet's GPU path.")
     if not cfg.flag("maxpool_depth"):
-        return antialiased(cfg, net, _pooling_window(cfg), lambda window: ops.MaxPool(window)(x))
+        return antialiased(cfg, net, _pooling_window(cfg), lambda window: ops.MaxPool(fitted(window, x))(x))
     kept = cfg.count("out_channels", 1)
     if cfg.flag("antialiasing") or kept > channels:
         raise cfg.error("maxpool_depth", "with antialiasing, or too many out_channels, the result is meaningless.")
@@ -61,7 +79,7 @@ def maxpool(cfg: Section, net: Network, x: Node) -> Node:
 def local_avgpool(cfg: Section, net: Network, x: Node) -> Node:
     """The mean of each window's real pixels."""
     net.image(cfg, x)
-    return ops.AvgPool(_pooling_window(cfg))(x)
+    return ops.AvgPool(fitted(_pooling_window(cfg), x))(x)
 
 
 @layer("avgpool avg")
@@ -92,6 +110,8 @@ def reorg(cfg: Section, net: Network, x: Node) -> Node:
     batch, channels, height, width = net.image(cfg, x)
     stride, reverse = cfg.integer("stride", 1, least=1), cfg.flag("reverse")
     if extra := cfg.integer("extra", 0, least=0):
+        if cfg.flag("flatten"):
+            raise cfg.error("extra", "with both extra and flatten, Darknet reads past the end of its input.")
         return pad_axis(flatten(x), 1, 0, extra)
     shape = _reorg_shape(cfg, net, x, stride, reverse)
     if cfg.flag("flatten"):
@@ -110,7 +130,11 @@ def reorg3d(cfg: Section, net: Network, x: Node) -> Node:
     net.image(cfg, x)
     stride, reverse = cfg.integer("stride", 1, least=1), cfg.flag("reverse")
     shape = _reorg_shape(cfg, net, x, stride, reverse)
-    return reshape(ops.DepthToSpace(stride)(reshape(x, *shape)), *shape) if reverse else ops.SpaceToDepth(stride)(x)
+    if not reverse:
+        return ops.SpaceToDepth(stride)(x)
+    if shape[1] % stride**2:
+        raise cfg.error("stride", f"in reverse it needs a multiple of {stride**4} channels, not {x.shape[1]}.")
+    return reshape(ops.DepthToSpace(stride)(reshape(x, *shape)), *shape)
 
 
 @layer("crop", "crop_height crop_width noadjust", inert_keys="flip saturation exposure shift", forks=ORIGINAL)
@@ -120,6 +144,10 @@ def crop(cfg: Section, net: Network, x: Node) -> Node:
     for axis, key in ((2, "crop_height"), (3, "crop_width")):
         kept = cfg.integer(key, 1, least=1)
         margin = x.shape[axis] - kept
+        if net.nominal(margin) < 0:
+            raise cfg.error(
+                key, f"{key}={kept} exceeds the map's {net.nominal(x.shape[axis])}. Choose a larger --size."
+            )
         if net.nominal(margin) % 2:
             cfg.note(key, "the margin is odd, where AlexeyAB's GPU path interpolates", "rounded down")
         x = narrow(x, axis, margin // 2, kept)
@@ -150,14 +178,17 @@ def softmax(cfg: Section, net: Network, x: Node) -> Node:
 @layer("normalization lrn", "size alpha beta kappa", forks=ORIGINAL)
 def normalization(cfg: Section, net: Network, x: Node) -> Node:
     """Darknet's own LRN, with the slip in its running sum."""
-    channels, size = net.image(cfg, x)[1], cfg.integer("size", 5, least=1)
-    if size // 2 >= channels:
+    batch, channels, height, width = net.image(cfg, x)
+    size = cfg.integer("size", 5, least=1)
+    if size // 2 > channels:
         raise cfg.error("size", f"size={size} makes Darknet read past the {channels} channels.")
-    distance = np.arange(channels) - np.arange(channels)[:, None]
-    neighbours = ((-((size - 1) // 2) <= distance) & (distance <= size // 2)).astype("f4")
-    neighbours[:, size // 2] -= 1
-    kernel = neighbours[:, :, None, None] * cfg.number("alpha", 0.0001)
-    norms = ops.Conv(kernel, np.full(channels, cfg.number("kappa", 1), "f4"), Window.square(1))(x * x)
+    squares = x * x
+    neighbours = Window((size, 1), (1, 1), (1, 1), (((size - 1) // 2, size // 2), (0, 0)))
+    means = ops.AvgPool(neighbours, counts_padding=True)(reshape(squares, batch, 1, channels, height * width))
+    sums = reshape(means, *x.shape) * size
+    if size // 2 < channels:
+        sums -= narrow(squares, 1, size // 2, 1)
+    norms = sums * cfg.number("alpha", 0.0001) + cfg.number("kappa", 1)
     return x * ops.Pow()(norms, -cfg.number("beta", 0.75))
 
 
@@ -180,8 +211,13 @@ def activation(cfg: Section, net: Network, x: Node) -> Node:
     return activate(cfg, net, x)
 
 
-@layer("dropout", inert_keys="probability dropblock dropblock_size_rel dropblock_size_abs")
 @layer("cost", inert_keys="type scale ratio noobj thresh")
+def cost(cfg: Section, net: Network, x: Node) -> Node:
+    """Computes nothing. The output is the last layer before it."""
+    return net.unreadable(cfg, x)
+
+
+@layer("dropout", inert_keys="probability dropblock dropblock_size_rel dropblock_size_abs")
 @layer("empty silence", forks=MODERN)
 def identity(cfg: Section, net: Network, x: Node) -> Node:
     """Passes its input on."""

@@ -1,13 +1,14 @@
 """Reads a cfg twice: once to learn what it needs of the weights file, and once with the weights."""
 
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from convchain.errors import ConvchainError, file_errors
 from convchain.importers.darknet.builder import Built, build
-from convchain.importers.darknet.cfg import Block, parse
-from convchain.importers.darknet.dialect import check_could_be_pjreddie, check_sections, evidence
+from convchain.importers.darknet.cfg import PICK_A_FORK, Block, parse
+from convchain.importers.darknet.dialect import check_could_be_pjreddie, check_keys_were_read, check_sections, evidence
 from convchain.importers.darknet.network import Network, OnlyPjreddie
 from convchain.importers.darknet.outputs import head_outputs
 from convchain.importers.darknet.weights import Header, Tally, WeightsFile, wrong_length
@@ -16,6 +17,7 @@ from convchain.importers.imported import Imported, Note
 from convchain.importers.random_weights import RandomWeights
 from convchain.ir import Graph, Origin, at
 from convchain.ir.detection import NmsRule
+from convchain.ir.dims import volume
 from convchain.ir.graph import ancestors
 from convchain.metadata import Metadata, Preprocessing
 from convchain.options import Options
@@ -61,30 +63,43 @@ def _with_weights(
     size = checked_size(weights, MAX_WEIGHT_BYTES)
     with file_errors("read", weights), weights.open("rb") as file:
         header = Header.read(file, weights)
-        starts = header.sizes(draft.dialect)
+        if draft.is_pjreddie and not options.dialect and header.is_modern:
+            check_keys_were_read(path.name, blocks[1:], weights.name)
+        start = header.size(draft.dialect)
         # The forks differ in the header's length and in what [batchnorm] stores. The file's size settles both.
-        if not draft.dialect and size - starts[0] != tally.size and not any(evidence(blocks[1:], pjreddie=False)):
+        if not draft.dialect and size != start + tally.size and not any(evidence(blocks[1:], pjreddie=False)):
             other, other_tally = _draft(path, blocks, options, because="weights of this length")
-            if size - starts[1] == other_tally.size:
-                draft, tally, starts = other, other_tally, starts[1:]
-        stored = size - starts[0]
+            other_size = header.size("pjreddie") + other_tally.size
+            if size == other_size:
+                draft, tally, start = other, other_tally, header.size("pjreddie")
+            elif options.allow_extra_weights and other_size < min(size, start + tally.size) and not header.is_modern:
+                raise ConvchainError(
+                    f"{weights}: the forks lay out this model's weights differently, and with "
+                    f"--allow-extra-weights the file's size cannot tell them apart; {PICK_A_FORK}."
+                )
+        stored = size - start
         if stored < tally.size or (stored > tally.size and not options.allow_extra_weights):
-            classes = draft.nominal(draft.heads[0].scores.shape[2]) if draft.heads else None
-            raise wrong_length(weights, stored, tally, classes, _bytes_per_class(draft))
-        file.seek(starts[0])
+            raise wrong_length(weights, stored, tally, *_class_cost(draft, tally))
+        file.seek(start)
         built = build(path, blocks, options, draft.dialect, WeightsFile(file, weights), header)
     if stored > tally.size:
         built.notes.append(Note(weights.name, f"{stored - tally.size:,} bytes follow the last layer", "ignored"))
     return built
 
 
-def _bytes_per_class(net: Network) -> int:
-    """What one more class would add to the convolutions in front of the heads."""
-    total = 0
-    for head in net.heads:
-        before = net.convolutions.get(net.sections.index(head.section) - 1)
-        total += 4 * head.channels_per_class * (before[0].weight[0].size + 1) if before else 0
-    return total
+def _class_cost(net: Network, tally: Tally) -> tuple[int, int]:
+    """How many classes there are, and how many bytes one more would add to the layers that score them."""
+    stored = [end - start for start, end in pairwise([0, *(end for end, _ in tally.ends)])]
+
+    def per_channel(index: int) -> int:
+        return stored[index] // net.nominal(net.layers[index].shape[1])
+
+    if net.heads:
+        cost = sum(head.inputs_per_class * per_channel(head.index - 1) for head in net.heads if head.index)
+        return net.nominal(net.heads[0].scores.shape[2]), cost
+    classes = net.nominal(volume(net.output.shape[1:]))
+    last = max((index for index, size in enumerate(stored) if size), default=0)
+    return classes, per_channel(last) if net.layers[last].shape[1] == classes else 0
 
 
 def _imported(built: Built, options: Options, files: list[Path], notes: list[Note]) -> Imported:
@@ -108,8 +123,8 @@ def _imported(built: Built, options: Options, files: list[Path], notes: list[Not
     else:
         if options.head != "raw":
             options.refuse("head", "conf", "iou", "max_det", because="the outputs include no detection head")
-        outputs = {"output": net.layers[-1]}
-        metadata = replace(metadata, class_parents=net.class_parents.get(net.layers[-1], ()))
+        outputs = {"output": net.output}
+        metadata = replace(metadata, class_parents=net.class_parents.get(net.output, ()))
 
     needed = [tensors[name] for name in options.outputs if name in tensors] if options.outputs else outputs.values()
     for node in ancestors(needed):
@@ -127,6 +142,6 @@ def _preprocessing(built: Built) -> Preprocessing:
         pass  # YOLOv1's tool always stretches
     elif net.is_pjreddie or (net.heads and built.letterbox):
         fit = "letterbox"
-    elif not net.heads and all(dim == 1 for dim in net.layers[-1].shape[2:]):
+    elif not net.heads and all(dim == 1 for dim in net.output.shape[2:]):
         fit = "crop"
     return Preprocessing(fit, sampling="darknet", scale=(1 / 255,))

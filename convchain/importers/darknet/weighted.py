@@ -7,15 +7,16 @@ import numpy as np
 
 from convchain.importers.darknet.activations import activate
 from convchain.importers.darknet.cfg import Section
-from convchain.importers.darknet.kinds import KINDS, ORIGINAL, layer
+from convchain.importers.darknet.kinds import ORIGINAL, layer
 from convchain.importers.darknet.network import Network
-from convchain.importers.darknet.pooling import antialiased, strides
+from convchain.importers.darknet.pooling import antialiased, fitted, strides
 from convchain.importers.darknet.weights import Tally, Weights
 from convchain.ir import Node, Window, constant, ops
 from convchain.ir.build import flatten, per_channel, reshape, step, transpose
 from convchain.ir.dims import is_static, static
 
 _LOADING_KEYS = "dontload dontloadscales"
+_MAX_PATCH_KERNEL = 1 << 26  # elements of the convolution that cuts a local layer's input into patches
 
 
 @layer(
@@ -34,24 +35,33 @@ def convolutional(cfg: Section, net: Network, x: Node) -> Node:
         raise cfg.error("numload", "numload leaves some filters random, so the layer has no defined result.")
     xnor = cfg.flag("xnor")
     groups = max(cfg.integer("groups", 1), 1)
+    if xnor and groups > 1:
+        net.require_dialect(cfg, "groups", "AlexeyAB drops the groups of an xnor layer and pjreddie keeps them")
+        if not net.is_pjreddie:
+            cfg.note("groups", f"{net.dialect} does not read groups in an xnor layer", "ignored")
+            groups = 1
     if channels % groups or filters % groups:
         raise cfg.error("groups", f"groups={groups} must divide {channels} input channels and {filters} filters.")
+    if net.is_pjreddie and groups > 1 and cfg.flag("flipped"):
+        raise cfg.error("flipped", "pjreddie's Darknet scrambles the weights of a flipped layer that has groups.")
     window = _convolution_window(cfg)
-    if xnor and not net.is_pjreddie and (groups > 1 or max(window.dilations) > 1 or cfg.flag("antialiasing")):
-        raise cfg.error("xnor", "an xnor layer silently drops groups, dilation and antialiasing. Remove them.")
+    if xnor and not net.is_pjreddie and (max(window.dilations) > 1 or cfg.flag("antialiasing")):
+        raise cfg.error("xnor", "an xnor layer silently drops dilation and antialiasing. Remove them.")
 
     shape = (filters, channels // groups, *window.kernel)
-    conv, finish = (_shared_parameters if "share_index" in cfg else _parameters)(cfg, net, shape)
+    shares = "share_index" in cfg
+    conv, finish = (_shared_parameters if shares else _parameters)(cfg, net, shape)
     net.convolutions[net.index] = conv, finish
 
     def convolve(window: Window) -> Node:
-        op = replace(conv, window=window, groups=groups)
+        op = replace(conv, window=window if xnor else fitted(window, x), groups=groups)
         y = finish(_xnor(cfg, net, op, x) if xnor else op(x))
-        if xnor and cfg.flag("bin_output") and not _is_read_as_floats(net):
+        if xnor and cfg.flag("bin_output") and net.index not in net.read_as_floats:
             return y
         return activate(cfg, net, y, "logistic", kind="convolutional")
 
-    return _mark_unloaded(cfg, net, antialiased(cfg, net, window, convolve))
+    y = antialiased(cfg, net, window, convolve)
+    return y if shares else _mark_unloaded(cfg, net, y)
 
 
 @layer(
@@ -92,6 +102,8 @@ def local(cfg: Section, net: Network, x: Node) -> Node:
     pad = cfg.integer("pad", 0, least=0)
     if pad and 2 * pad != size - 1:
         raise cfg.error("pad", f"Darknet scrambles the output of size={size} with pad={pad}.")
+    if channels * size**4 > _MAX_PATCH_KERNEL:
+        raise cfg.error("size", f"size={size} on {channels} channels is too large for a local layer.")
     window, weights = Window.square(size, cfg.integer("stride", 1, least=1), pad), _source(cfg, net)
     _, height, width = _fixed_extents(cfg, ops.MaxPool(window)(x))
     bias = weights.take("bias", filters, height, width)
@@ -114,7 +126,7 @@ def batchnorm(cfg: Section, net: Network, x: Node) -> Node:
     return _norm(net, bias, loaded)(x)
 
 
-@layer("implicit", "filters atoms dontload", forks=("alexeyab",))
+@layer("implicit", "filters atoms dontload", inert_keys="mean std", forks=("alexeyab",))
 def implicit(cfg: Section, net: Network, x: Node) -> Node:
     """A learned constant."""
     shape = (cfg.count("filters", 128), cfg.count("atoms", 1), 1)
@@ -143,15 +155,16 @@ def _parameters(cfg: Section, net: Network, shape: tuple[int, ...]) -> tuple[ops
 def _shared_parameters(cfg: Section, net: Network, shape: tuple[int, ...]) -> tuple[ops.Conv, Callable[[Node], Node]]:
     index = net.earlier_index(cfg, "share_index", cfg.integer("share_index", 0))
     if index not in net.convolutions or net.convolutions[index][0].weight.shape != shape:
-        raise cfg.error("share_index", f"layer {index} is not a convolution with weights of {list(shape)}.")
+        raise cfg.error("share_index", f"share_index must name a convolution with weights of {list(shape)}.")
     if net.layers[index] in net.undefined:
         raise net.undefined[net.layers[index]]
     return net.convolutions[index]
 
 
 def _xnor(cfg: Section, net: Network, conv: ops.Conv, x: Node) -> Node:
-    magnitudes = np.abs(conv.weight).mean(axis=(1, 2, 3), keepdims=True)
-    conv = replace(conv, weight=np.where(conv.weight > 0, magnitudes, -magnitudes))
+    if any(conv.weight.strides):  # a Tally's placeholder must stay without memory
+        magnitudes = np.abs(conv.weight).mean(axis=(1, 2, 3), keepdims=True)
+        conv = replace(conv, weight=np.where(conv.weight > 0, magnitudes, -magnitudes))
     signs = step(x, 0, 1, -1)
     if conv.window.is_padded:
         net.require_dialect(cfg, "xnor", "AlexeyAB pads an xnor layer with -1 and pjreddie with 0")
@@ -159,17 +172,6 @@ def _xnor(cfg: Section, net: Network, conv: ops.Conv, x: Node) -> Node:
             signs = ops.Pad(((0, 0), (0, 0), *conv.window.pads), -1)(signs)
             conv = replace(conv, window=replace(conv.window, pads=((0, 0), (0, 0))))
     return conv(signs)
-
-
-def _is_read_as_floats(net: Network) -> bool:
-    """Whether a later section switches off the `bin_output` of the layer being built."""
-    for index, cfg in enumerate(net.sections[net.index + 1 :], start=net.index + 1):
-        name = KINDS[cfg.block.name].name
-        if name in ("route", "shortcut", "sam", "scale_channels"):
-            references = cfg.integers("layers") if name == "route" else [-1, *cfg.integers("from")[:1]]
-            if net.index in references or net.index - index in references:
-                return True
-    return False
 
 
 def _bias_or_norm(cfg: Section, net: Network, bias: np.ndarray) -> Callable[[Node], Node]:

@@ -25,6 +25,7 @@ class Weights(Protocol):
 class Header:
     major: int = 0
     minor: int = 2
+    revision: int = 0
 
     @classmethod
     def read(cls, file: BinaryIO, path: Path) -> "Header":
@@ -33,19 +34,22 @@ class Header:
             raise ConvchainError(f"{path} has {len(start)} bytes, too few for a header. Download it again.")
         if b"\0" not in start:
             raise ConvchainError(f"{path} does not begin like Darknet weights. Is it a text file, such as the cfg?")
-        major, minor, _ = _VERSION.unpack(start)
-        return cls(major, minor)
+        return cls(*_VERSION.unpack(start))
+
+    @property
+    def is_modern(self) -> bool:
+        """Whether it has the version that only AlexeyAB and hank write."""
+        return self == Header(0, 2, 5)
 
     @property
     def transposed(self) -> bool:
         """Whether connected layers store [inputs, outputs]."""
         return max(self.major, self.minor) > _TRANSPOSED_ABOVE
 
-    def sizes(self, dialect: str | None) -> list[int]:
-        """The lengths that this header may have, likeliest first. They differ in the counter of images seen."""
-        alexeyab = 20 if self.major * 10 + self.minor >= 2 else 16
-        pjreddie = 16 if max(self.major, self.minor) >= _TRANSPOSED_ABOVE else alexeyab
-        return [pjreddie] if dialect == "pjreddie" else [alexeyab] if dialect else [alexeyab, pjreddie]
+    def size(self, dialect: str | None) -> int:
+        """In bytes. It ends with the number of images seen, in 32 or 64 bits."""
+        is_short = dialect == "pjreddie" and max(self.major, self.minor) >= _TRANSPOSED_ABOVE
+        return 16 if is_short or self.major * 10 + self.minor < 2 else 20
 
 
 @dataclass
@@ -84,7 +88,7 @@ class WeightsFile:
         return values
 
 
-def wrong_length(path: Path, stored: int, tally: Tally, classes: int | None, per_class: int) -> ConvchainError:
+def wrong_length(path: Path, stored: int, tally: Tally, classes: int, per_class: int) -> ConvchainError:
     """Explain why `stored` bytes after the header do not fit. Each class costs `per_class` bytes."""
     surplus = stored - tally.size
     message = f"{path} holds {max(stored, 0):,} bytes of weights, but the cfg needs {tally.size:,}"
@@ -93,8 +97,8 @@ def wrong_length(path: Path, stored: int, tally: Tally, classes: int | None, per
         message += f": the file ends in {origin}."
     else:
         message += f": {surplus:,} are left over."
-    if classes and per_class and surplus % per_class == 0 and (fitting := classes + surplus // per_class) > 0:
-        message += f" It would fit classes={fitting}, where the cfg has {classes}. Use the cfg that trained it."
+    if per_class and surplus % per_class == 0 and (fitting := classes + surplus // per_class) > 0:
+        message += f" It would fit {fitting} classes, where the cfg has {classes}. Use the cfg that trained it."
     elif surplus < 0:
         message += " The download is incomplete, or the file is a backbone only or is for another cfg."
     else:

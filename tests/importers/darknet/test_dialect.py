@@ -1,0 +1,79 @@
+"""Telling the forks apart by the cfg and the weights."""
+
+import numpy as np
+import pytest
+
+import convchain
+from tests.importers.darknet.cfgs import ONE, notes, refusal, run, write
+from tests.support import assert_close, cases
+
+ALPHA = "[maxpool] [shortcut] from=0 alpha=3"
+MODERN_VERSION = (0, 2, 5)
+
+
+@cases(*(f"darknet/{name}*pjreddie" for name in ("batchnorm", "connected", "deconv", "logistic", "reorg", "shortcut")))
+def test_pjreddie_is_inferred(case):
+    model = convchain.load(case.model_file)
+    assert "--dialect pjreddie" in str(model.notes[0])
+    assert_close(model.run(case.inputs)["output"].squeeze(), case.expected["raw_0"].squeeze())
+
+
+@cases("darknet/conv_xnor*", "darknet/region_no_softmax*")
+def test_what_cannot_be_inferred_is_refused(case):
+    assert "--dialect" in refusal(case.model_file)
+
+
+def test_signs_of_both_forks_are_refused(tmp_path):
+    message = refusal(write(tmp_path, f"{ALPHA} activation=mish"))
+    assert "alpha=3 on line 8" in message and "activation=mish on line 9" in message
+
+
+def test_a_key_that_the_trainer_ignored_does_not_settle_the_fork(tmp_path):
+    assert run(write(tmp_path, ALPHA, (1, 1, 1), weights=[]), [1]).item() == 4
+    cfg = write(tmp_path, ALPHA, (1, 1, 1), weights=[], version=MODERN_VERSION)
+    assert "written by a later fork" in refusal(cfg)
+    assert run(cfg, [1], dialect="alexeyab").item() == 2
+    assert "alexeyab does not read alpha" in notes(cfg, dialect="alexeyab")
+
+
+def test_pjreddie_reports_the_later_keys_and_activations(tmp_path):
+    cfg = write(tmp_path, "[maxpool] stride_x=2 [route] layers=0 groups=2 [activation] activation=gelu", (2, 1, 2))
+    assert run(cfg, [-1, 1, 2, 3], dialect="pjreddie").tolist() == [[[0, 1]], [[2, 3]]]
+    assert all(word in notes(cfg, dialect="pjreddie") for word in ("stride_x", "groups", "gelu"))
+
+
+@pytest.mark.parametrize(("section", "dialect"), [("l2norm", "alexeyab"), ("empty", "pjreddie"), ("crop", "hank")])
+def test_a_section_that_the_fork_lacks(section, dialect, tmp_path):
+    assert f"the {dialect} fork has no [{section}]" in refusal(write(tmp_path, f"[{section}]"), dialect=dialect)
+
+
+def test_extra_weights_hide_which_layout_a_batchnorm_has(tmp_path):
+    weights = [2, 3, 1, 4, 9, 9]
+    cfg = write(tmp_path, "[batchnorm]", (1, 1, 1), weights)
+    assert "--dialect" in refusal(cfg, allow_extra_weights=True)
+    assert run(cfg, [5], allow_extra_weights=True, dialect="pjreddie").item() == pytest.approx(4, 1e-4)
+    write(tmp_path, "[batchnorm]", (1, 1, 1), weights, MODERN_VERSION)
+    assert run(cfg, [5], allow_extra_weights=True).item() == pytest.approx(8, 1e-4)
+
+
+def test_alexeyab_drops_the_groups_of_an_xnor_layer(tmp_path):
+    cfg = write(tmp_path, "[conv] filters=2 groups=2 xnor=1 activation=linear", (2, 1, 1), [0, 0, 1, -3, 2, 4])
+    assert "--dialect" in refusal(cfg)
+    assert run(cfg, [7, -7], dialect="alexeyab").ravel().tolist() == [4, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers", "dialect", "fit"),
+    [
+        ("", "[yolo] classes=1", None, "stretch"),
+        ("letter_box=1", "[yolo] classes=1", None, "letterbox"),
+        ("", "[yolo] classes=1", "pjreddie", "letterbox"),
+        ("", "[detection] coords=4 side=2", "pjreddie", "stretch"),
+        ("", "[avgpool] [softmax] [cost]", None, "crop"),
+        ("", "[avgpool] [softmax]", "pjreddie", "letterbox"),
+        ("", ONE, None, "stretch"),
+    ],
+)
+def test_photos_are_prepared_as_the_forks_own_tool_does(settings, layers, dialect, fit, tmp_path):
+    cfg = write(tmp_path, f"{settings} {layers}", (6, 2, 2), np.zeros(7 * (layers == ONE)))
+    assert convchain.load(cfg, dialect=dialect).metadata.preprocessing.fit == fit
