@@ -50,7 +50,7 @@ def network(form):
 
 def in_onnxruntime(model):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(model, options)
     return lambda x: session.run(None, {"y0": x})
 

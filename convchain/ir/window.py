@@ -28,6 +28,9 @@ class Window:
             raise ShapeError("kernel size, stride and dilation must be at least 1.")
         if min(min(pair) for pair in self.pads) < 0:
             raise ShapeError("padding must not be negative.")
+        # One spelling per meaning: a lone tap has nothing to be spaced from.
+        spacing = tuple(d if k > 1 else 1 for k, d in zip(self.kernel, self.dilations, strict=True))
+        object.__setattr__(self, "dilations", spacing)
 
     @classmethod
     def square(cls, size: int, stride: int = 1, pad: int = 0, rank: int = 2) -> Window:
