@@ -1,7 +1,7 @@
 """Runs through the layers in order, keeping track of what each blob holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.caffe.kinds import KINDS, Kind, layer_fields, unsupported
@@ -15,19 +15,29 @@ Value = Node | ConvchainError
 
 
 @dataclass(eq=False)
-class Blob:
-    value: Value
-    is_read: bool = False  # since it was last written
-    memory: list["Blob"] = field(default_factory=list)  # all the blobs that share its memory, itself too
+class Memory:
+    """What blobs that are views of each other share."""
 
-    def __post_init__(self) -> None:
-        self.memory.append(self)
+    last_written: Value | None = None  # by a layer that works in place
+
+
+class Blob:
+    def __init__(self, value: Value, memory: Memory | None = None) -> None:
+        self.memory = memory or Memory()
+        self.is_read = False  # since it was last written
+        self._value, self._seen = value, self.memory.last_written
+
+    @property
+    def value(self) -> Value:
+        written = self.memory.last_written
+        if written is not None and written is not self._seen and isinstance(self._value, Node):
+            self._value = reshape(written, *self._value.shape) if isinstance(written, Node) else written
+            self._seen = written
+        return self._value
 
     def overwrite(self, value: Value) -> None:
-        for other in self.memory:
-            if other is not self and isinstance(other.value, Node):
-                other.value = reshape(value, *other.value.shape) if isinstance(value, Node) else value
-        self.value, self.is_read = value, False
+        self._value = self._seen = self.memory.last_written = value
+        self.is_read = False
 
 
 class Builder:
@@ -64,7 +74,7 @@ class Builder:
 
         for index, (name, value) in enumerate(zip(declared.tops, tops, strict=True)):
             if name not in self.blobs:
-                self.blobs[name] = Blob(value, memory=bottoms[0].memory if is_view else [])
+                self.blobs[name] = Blob(value, bottoms[0].memory if is_view else None)
             elif name not in declared.bottoms[index : index + 1]:
                 raise declared.message.error("top", f"an earlier layer already writes {name}. Rename this top.")
             elif read_before[index]:
@@ -72,8 +82,7 @@ class Builder:
                     "top", f"it overwrites {name}, which an earlier layer reads. Rename this top."
                 )
             else:
-                with at(declared.origin):
-                    self.blobs[name].overwrite(value)
+                self.blobs[name].overwrite(value)
         if tops and declared.name:
             self.results.setdefault(declared.name, tops[0])
 

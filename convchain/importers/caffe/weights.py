@@ -109,10 +109,12 @@ class Weights:
         elif self._stored is None:
             raise missing_weights(self._model, SUFFIX)
         else:
+            # Only the first refusal is shown, and a search for each of thousands of layers would take minutes.
+            hint, self._unclaimed = did_you_mean(layer.name, self._unclaimed), []
             raise ShapeError(
                 "the caffemodel has no weights under this name, and Caffe would silently run the layer with "
                 f"{'zeros' if kind == 'constant' else 'random values'}."
-                + (did_you_mean(layer.name, self._unclaimed) or " Was it renamed, or is the file for another net?")
+                + (hint or " Was it renamed, or is the file for another net?")
             )
         self._notes.append(Note(str(layer.origin), "it has no stored weights", "its filler makes them, as in Caffe"))
         return values
