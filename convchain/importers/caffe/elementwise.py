@@ -90,7 +90,10 @@ def threshold(layer: Layer, x: Node) -> Node:
 @kind("Dropout", "dropout_param", "dropout_ratio scale_train", in_place=True)
 def dropout(layer: Layer, x: Node) -> Node:
     """Passes its input on. With Fast R-CNN's `scale_train: false` it scales it."""
-    return x if layer.param.flag("scale_train", True) else x * (1 - layer.param.number("dropout_ratio", 0.5))
+    ratio = layer.param.number("dropout_ratio", 0.5)
+    if layer.declared.is_training and ratio:
+        raise layer.declared.message.error("phase", "with phase: TRAIN, Dropout is random. Remove that field.")
+    return x if layer.param.flag("scale_train", True) else x * (1 - ratio)
 
 
 @kind("Power", "power_param", "power scale shift", in_place=True)

@@ -32,6 +32,11 @@ class Declared:
         return self.type.endswith("Data") and not self.bottoms
 
     @property
+    def is_training(self) -> bool:
+        """Whether a `phase` field makes it behave as in training, even in a net that is being tested."""
+        return self.message.choice("phase", _PHASES, "TEST") == "TRAIN"
+
+    @property
     def is_source(self) -> bool:
         return self.is_data or self.type == "Input"
 
@@ -53,7 +58,8 @@ def inference_net(net: Message) -> Net:
     messages = net.children("layer") or net.children("layers")
     if not 0 < len(messages) <= MAX_LAYERS:
         raise net.error(None, f"a network must have from 1 to {MAX_LAYERS:,} layers, and this has {len(messages):,}.")
-    kept = [message for message in messages if _runs_at_test(message)]
+    stages = set(net.child("state").strings("stage"))  # Caffe sets the phase and the level itself, but keeps these
+    kept = [message for message in messages if _runs_at_test(message, stages)]
     return _without_training([_declared(message) for message in (kept if "layer" in net else upgraded(kept))])
 
 
@@ -63,19 +69,20 @@ def _declared(message: Message) -> Declared:
     return Declared(name, message.string("type"), message.strings("bottom"), tops, message)
 
 
-def _runs_at_test(layer: Message) -> bool:
+def _runs_at_test(layer: Message, stages: set[str]) -> bool:
     if "include" in layer and "exclude" in layer:
         raise layer.error("exclude", "a layer may have include rules or exclude rules, not both.")
     if "include" in layer:
-        return any(map(_holds, layer.children("include")))
-    return not any(map(_holds, layer.children("exclude")))
+        return any(_holds(rule, stages) for rule in layer.children("include"))
+    return not any(_holds(rule, stages) for rule in layer.children("exclude"))
 
 
-def _holds(rule: Message) -> bool:
-    """In the state of inference: phase TEST, level 0, no stages."""
+def _holds(rule: Message, stages: set[str]) -> bool:
+    """In the state of inference: phase TEST and level 0."""
     rule.check_fields(["phase", "min_level", "max_level", "stage", "not_stage"])
     lowest, highest = (rule.integer(key, 0, least=-(2**31)) for key in ("min_level", "max_level"))
-    return rule.choice("phase", _PHASES, "TEST") == "TEST" and lowest <= 0 <= highest and "stage" not in rule
+    in_stages = stages.issuperset(rule.strings("stage")) and stages.isdisjoint(rule.strings("not_stage"))
+    return rule.choice("phase", _PHASES, "TEST") == "TEST" and lowest <= 0 <= highest and in_stages
 
 
 def _without_training(layers: list[Declared]) -> Net:

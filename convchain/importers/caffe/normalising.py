@@ -23,7 +23,7 @@ def batch_norm(layer: Layer, x: Node) -> Node:
     """With stored statistics or the batch's. NVCaffe's has its own scale and bias."""
     param, eps = layer.param, layer.param.number("eps", 1e-5)
     planes = reshape(x, *x.shape, 1) if x.rank == 1 else x
-    count, uses_stored = channels(planes), param.flag("use_global_stats", True)
+    count, uses_stored = channels(planes), param.flag("use_global_stats", not layer.declared.is_training)
     is_affine = param.flag("scale_bias") or "scale_filler" in param or "bias_filler" in param
     if uses_stored or is_affine or layer.context.weights.own(layer.declared):
         mean, variance = (layer.blob(role, [count]).astype("f8") for role in ("mean", "variance"))
