@@ -78,21 +78,18 @@ def _clip(op: ops.Clip, x: Node) -> Node:
 
 
 @spelled.register
-def _minimum(op: ops.Min, a: Node, b: Node) -> Node:
-    return ops.Max()(a * -1, b * -1) * -1
-
-
-@spelled.register
-def _maximum(op: ops.Max, a: Node, b: Node) -> Node:
-    shape = op(a, b).shape
+def _extreme(op: ops.Max | ops.Min, a: Node, b: Node) -> Node:
+    """A minimum is `-max(-a, -b)`."""
+    shape, sign = op(a, b).shape, 1 if isinstance(op, ops.Max) else -1
     x, other = (b, a) if constant_value(a) is not None else (a, b)
-    x, floor = _stretched(x, shape), uniform_value(other)
-    if floor == -np.inf:
+    x, bound = _stretched(x, shape), uniform_value(other)
+    if bound == -sign * np.inf:
         return x
-    if floor == 0:
+    if (bound, sign) == (0, 1):
         return ops.LeakyRelu()(x)
-    other = _stretched(other, shape) if floor is None else layer("Power", x, scale=0, shift=floor)
-    return layer("Eltwise", x, other, operation=Word("MAX"))
+    x *= sign
+    other = _stretched(other * sign, shape) if bound is None else layer("Power", x, scale=0, shift=bound * sign or 0)
+    return layer("Eltwise", x, other, operation=Word("MAX")) * sign
 
 
 @spelled.register
