@@ -29,6 +29,7 @@ from convchain.progress import silent
 from convchain.runtime.tvm_threads import Threads
 
 METHODS, ROUNDS = 14, 15
+SHORT = 5e-4  # seconds; times below this count for less, since cold code disturbs them
 LARGER_THAN_CACHES = np.ones(16 << 20, np.float32)
 
 
@@ -116,7 +117,8 @@ def fit(samples):
     hertz = np.median([np.median(counts @ present / times) for counts, times in samples])
     rows, wanted = [], []
     for counts, times in samples:
-        relative, weight = counts / (times * hertz)[:, None], (times.min() / times)[:, None] ** 2
+        relative = counts / (times * hertz)[:, None]
+        weight = (times.min() / times)[:, None] ** 2 * min(times.min() / SHORT, 1) ** 0.5
         rows += [(relative - np.average(relative, axis=0, weights=weight[:, 0])) * weight, relative * weight * 0.15]
         wanted += [np.zeros(len(times)), weight[:, 0] * 0.15]
     # A slight pull toward the present prices settles those that the layers leave open.

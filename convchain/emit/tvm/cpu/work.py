@@ -4,9 +4,9 @@ Loads, stores and traffic count vectors.
 """
 
 import math
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 from convchain.emit.tvm.bilinear import Algorithm
 from convchain.emit.tvm.cpu.blocks import Blocking
@@ -52,34 +52,31 @@ class _Share:
     """One thread's part of a convolution."""
 
     block: int  # tiles in the longest block
-    tiles: int  # that it reads inputs for
-    runs: Counter[int]  # how many tiles it multiplies by a panel of so many vectors
+    blocks: int
+    tiles: float  # that it reads inputs for
+    runs: Mapping[int, float]  # how many tiles it multiplies by a panel of so many vectors
+    panels: float  # their sum
+    vectors: float  # their sum, weighed by the vectors
     weights: int  # vectors of filters, counted anew for each block
     own_weights: int  # counted once
 
-    @property
-    def panels(self) -> int:
-        return self.runs.total()
 
-    @property
-    def vectors(self) -> int:
-        return sum(vectors * count for vectors, count in self.runs.items())
-
-
-@cache
+@lru_cache(maxsize=1 << 16)
 def _busiest(blocking: Blocking, tiles: int, groups: int, filters: int, threads: int) -> _Share:
     """Follows blocks.Blocks."""
     tile, panels = blocking.tile, blocking.tile.panels(filters)
     count = -(-tiles // blocking.block)
     count = min(-(-count // threads) * threads, tiles) if blocking.whole_blocks else count
     jobs = -(-count * groups * panels // threads)
-    length = tiles / count if jobs > 2 * panels else -(-tiles // count)
+    blocks = -(-jobs // panels)
+    length = -(-tiles * blocks // count) / blocks
     all_vectors = -(-filters // tile.lanes)
-    ragged = jobs // panels if all_vectors % tile.vectors else 0
-    runs = Counter({tile.vectors: round((jobs - ragged) * length), all_vectors % tile.vectors: round(ragged * length)})
-    weights = (jobs - ragged) * tile.vectors + ragged * (all_vectors % tile.vectors)
-    touched = round(-(-jobs // panels) * length)
-    return _Share(-(-tiles // count), touched, +runs, weights, min(weights, all_vectors * groups))
+    rest = all_vectors % tile.vectors
+    ragged = jobs // panels if rest else 0
+    runs = {tile.vectors: (jobs - ragged) * length, rest: ragged * length}
+    weights = (jobs - ragged) * tile.vectors + ragged * rest
+    own_weights = min(weights, all_vectors * groups)
+    return _Share(-(-tiles // count), blocks, blocks * length, runs, jobs * length, weights * length, weights, own_weights)
 
 
 def _overflow(floats: float, cache: int) -> float:
@@ -94,19 +91,21 @@ def _products(share: _Share, tile: Tile, steps: int, sums: int) -> Work:
         "multiply-add": steps * issued,
         "broadcast": steps * share.panels * tile.rows,
         "weight load": steps * share.vectors,
-        "lone broadcast": steps * share.runs[1] * tile.rows,  # one for each multiply-add leaves no load to spare
+        "lone broadcast": steps * share.runs.get(1, 0) * tile.rows,  # one for each multiply-add leaves no load to spare
         "loop": sums * share.panels,
+        "block": share.blocks,
     }
 
 
 def _weight_traffic(share: _Share, steps: float, beside: float, machine: Machine, work: Work) -> Work:
     """Each vector of filters has `steps` vectors of weights. `beside` floats compete with them for the cache."""
     first_time = share.own_weights * steps
-    again = (share.weights - share.own_weights) * steps
+    again = (share.weights - share.own_weights) * steps * _overflow(first_time * machine.lanes + beside, machine.l2)
     return {
         "weight from memory": first_time,
         "wait for memory": max(first_time - work["multiply-add"] / 24, 0),
-        "weight from L3": again * _overflow(first_time * machine.lanes + beside, machine.l2),
+        "weight from L3": again,
+        "wait for L3": max(again + 2 * first_time - work["multiply-add"] / 16, 0),
     }
 
 
