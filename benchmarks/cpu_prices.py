@@ -35,12 +35,12 @@ LARGER_THAN_CACHES = np.ones(16 << 20, np.float32)
 
 def random_layer():
     """Its work is that of a real network's layer: the deeper, the smaller its map."""
-    kernel, stride = random.choice([(3, 1)] * 6 + [(1, 1)] * 3 + [(3, 2)] * 2 + [(5, 1)])
+    kernel, stride = random.choice([(3, 1)] * 6 + [(1, 1)] * 3 + [(3, 2)] * 3 + [(5, 1)])
     while True:
         size = round(2 ** random.uniform(2.7, 7.8))
         channels = random.choice([16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512, 768, 1024])
         filters = random.choice([channels // 2, channels, channels, channels * 2])
-        if 1e7 < (size * kernel) ** 2 * channels * filters < 1e9 and kernel**2 * channels * filters < 1e7:
+        if 4e7 < (size * kernel) ** 2 * channels * filters < 1.3e9 and kernel**2 * channels * filters < 1e7:
             return {"size": size, "channels": channels, "filters": filters, "kernel": kernel, "stride": stride}
 
 

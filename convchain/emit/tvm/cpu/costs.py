@@ -17,7 +17,37 @@ from convchain.emit.tvm.plan import FEW_CHANNELS
 Method = Blocking | Winograd
 
 # Cycles for each thing that work.py counts. benchmarks/cpu_prices.py fits them to the times of random layers.
-PRICES = {'multiply-add': 0.5, 'broadcast': 0.15, 'weight load': 0.02, 'lone broadcast': 0.05, 'loop': 2, 'weight from memory': 0.3, 'wait for memory': 4.9, 'weight from L3': 0.1, 'wait for L3': 1.3, 'block': 93.0, 'result': 2.1, 'pixel address': 3.8, 'border check': 0.51, 'weight from L2': 0.37, 'input from L2': 0.02, 'input from L3': 0.1, 'input': 1.5, 'input transform': 1.7, 'output transform': 0.078, 'patch': 7.8, 'product': 2.9, 'partial product': 3.7, 'product from L3': 10.0, 'partial product from L3': 2.9, 'input to L3': 1.8, 'input from another core': 6, 'weight transform': 0.24, 'weight transform from L2': 1.4, 'slab from L2': 0.0}
+PRICES = {
+    "multiply-add": 0.5,
+    "broadcast": 0.15,
+    "weight load": 0.02,
+    "lone broadcast": 0.05,
+    "loop": 2,
+    "weight from memory": 0.3,
+    "wait for memory": 4.9,
+    "weight from L3": 0.1,
+    "wait for L3": 1.3,
+    "block": 93.0,
+    "result": 2.1,
+    "pixel address": 3.8,
+    "border check": 0.51,
+    "weight from L2": 0.37,
+    "input from L2": 0.02,
+    "input from L3": 0.1,
+    "input": 1.5,
+    "input transform": 1.7,
+    "output transform": 0.078,
+    "patch": 7.8,
+    "product": 2.9,
+    "partial product": 3.7,
+    "product from L3": 10.0,
+    "partial product from L3": 2.9,
+    "input to L3": 1.8,
+    "input from another core": 6,
+    "weight transform": 0.24,
+    "weight transform from L2": 1.4,
+    "slab from L2": 0.0,
+}
 
 
 @dataclass(frozen=True)
@@ -116,7 +146,8 @@ def _winograds(
     count = -(-problem.patches(down, across) // tile.rows)
     for blocking in _blockings(tile, count):
         if blocking.block == 1 or blocking.block * floats_per_tile <= 8 * machine.l2:
-            is_shared = not blocking.whole_blocks and -(-count // blocking.block) * problem.groups < machine.cores
+            blocks = -(-count // blocking.block) * problem.groups
+            is_shared = not blocking.whole_blocks and 2 * blocks < machine.cores
             for chunk in chunks:
                 yield from (Winograd(down, across, blocking, chunk, shares) for shares in {False, is_shared})
 

@@ -63,6 +63,8 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
                 sums = Sums(tile, count)
                 sums.load(biases + panel_number * tile.panel, row_stride=0)
                 fetched = ahead.after(turn * depth) if streams_weights else None
+                if span := _streamed_input(kernel, x_view, conv, tile.rows):
+                    fetched = Lookahead.over(x.at([*places[0], 0]) + 2 * span, span, depth, 1, 1)
                 taps.add_all(sums, places, block.group * channels, panel_weights, fetched)
 
                 pooled = tile.rows // per_tile
@@ -72,6 +74,14 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
                         width = min(lanes, count - column)
                         channel = block.group * filters + panel * tile.panel + column
                         epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
+
+
+def _streamed_input(kernel: CpuKernel, x: View, conv: ops.Conv, rows: int) -> int:
+    """The floats that a tile's inputs span, if they lie together and it is they that come from afar."""
+    pitch, channels = x.strides[-2], conv.weight.shape[1]
+    is_large = kernel.typical(math.prod(x.shape)) > max(kernel.machine.l2, 2 * conv.weight.size)
+    is_dense = conv.window.taps == 1 and isinstance(pitch, int) and pitch <= 2 * channels
+    return rows * int(kernel.typical(pitch)) if is_large and is_dense else 0
 
 
 class _Pixels:

@@ -34,7 +34,8 @@ class Winograd:
 
     def __str__(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
-        return f"Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}{', in two phases' * self.shares_inputs}"
+        phases = ", in two phases" if self.shares_inputs else ""
+        return f"Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}{phases}"
 
 
 def convolve(kernel: CpuKernel, conv: ops.Conv, how: Winograd) -> None:

@@ -1,0 +1,167 @@
+"""Times CPU modules beside ONNX Runtime and OpenVINO, in fp32, with equal threads and NumPy arrays in and out.
+
+    python benchmarks/cpu.py yolov3.cfg,size=416 yolov3-tiny.cfg,size=608x352,batch=4 deploy.prototxt
+
+Needs the `peers` extra. A model without a weights file gets seeded weights. The peers run convchain's ONNX of the
+same graph, head included. Each engine runs in a process of its own, and the engines take turns, so that a slow
+spell of the machine hits them alike. A time is the median of the rounds' medians.
+"""
+
+import argparse
+import math
+import multiprocessing
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from html import escape
+from pathlib import Path
+
+import numpy as np
+
+import convchain
+from convchain.comparison import output_errors
+from convchain.errors import MissingWeights
+from convchain.ir.samples import sample_arrays
+from convchain.runtime.tvm_engine import read_metadata
+
+FEWEST_RUNS = 5
+AGREEMENT = 1e-3
+
+
+def open_convchain(stem, threads):
+    runner = convchain.Runner(f"{stem}.so", threads)
+    return lambda inputs: list(runner.run(inputs).values())
+
+
+def open_onnxruntime(stem, threads):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(f"{stem}.onnx", options, providers=["CPUExecutionProvider"])
+    return lambda inputs: session.run(None, inputs)
+
+
+def open_openvino(stem, threads):
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(f"{stem}.onnx", "CPU", settings).create_infer_request()
+    return lambda inputs: request.infer(list(inputs.values()), share_inputs=True, share_outputs=True).to_tuple()
+
+
+ENGINES = {"convchain": open_convchain, "ONNX Runtime": open_onnxruntime, "OpenVINO": open_openvino}
+
+
+def convert(spec, stem, target):
+    path, *settings = spec.split(",")
+    options = dict(setting.split("=") for setting in settings)
+    try:
+        model = convchain.load(path, **options)
+    except MissingWeights:
+        model = convchain.load(path, random_weights=True, **options)
+    model.to_onnx(f"{stem}.onnx", verify=False)
+    model.to_tvm(f"{stem}.so", target=target, verify=False)
+
+
+def median_ms(engine, stem, inputs, threads, seconds):
+    run = ENGINES[engine](stem, threads)
+
+    def durations(fewest, budget):
+        taken, end = [], time.perf_counter() + budget
+        while (start := time.perf_counter()) < end or len(taken) < fewest:
+            run(inputs)
+            taken.append(time.perf_counter() - start)
+        return taken
+
+    durations(2, seconds / 4)
+    return 1e3 * statistics.median(durations(FEWEST_RUNS, seconds)), [np.array(y) for y in run(inputs)]
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def measure(stem, arguments):
+    """Each engine's milliseconds, and the largest difference between our outputs and ONNX Runtime's."""
+    metadata = read_metadata(Path(f"{stem}.so"))
+    inputs, times, outputs = sample_arrays(metadata.inputs, {}), {engine: [] for engine in ENGINES}, {}
+    for _ in range(arguments.rounds):
+        for engine in ENGINES:
+            ms, outputs[engine] = apart(median_ms, engine, stem, inputs, arguments.threads, arguments.seconds)
+            times[engine].append(ms)
+    pairs = zip(metadata.outputs, outputs["convchain"], outputs["ONNX Runtime"], strict=True)
+    error = max(output_errors(*pair, metadata.head, inputs).max() for pair in pairs)
+    return {engine: statistics.median(taken) for engine, taken in times.items()}, error
+
+
+def speedup(times):
+    ours, *peers = times.values()
+    return min(peers) / ours
+
+
+def name_of(spec):
+    path, *settings = spec.split(",")
+    name = Path(path).parent.name if Path(path).stem in ("model", "deploy") else Path(path).stem
+    return ", ".join([name, *(setting.removeprefix("size=").replace("=", " ") for setting in settings)])
+
+
+def chart(results):
+    """Horizontal bars of each engine's speed, where the faster peer's is 1."""
+    colours, left, unit, bar = ("#1f6feb", "#8b949e", "#c9d1d9"), 170, 150, 12
+    parts, top = [], 36
+    for number, (engine, colour) in enumerate(zip(ENGINES, colours, strict=True)):
+        x = left + 130 * number
+        parts += [f'<path d="M{x} 10h12v12h-12z" fill="{colour}"/>', f'<text x="{x + 17}" y="21">{engine}</text>']
+    for name, times in results.items():
+        parts.append(f'<text x="{left - 10}" y="{top + 22}" text-anchor="end">{escape(name)}</text>')
+        for (engine, ms), colour in zip(times.items(), colours, strict=True):
+            speed = speedup(times) * times["convchain"] / ms
+            label = f"{ms:.3g} ms" + (f", {speed:.1f} times as fast" if engine == "convchain" else "")
+            parts.append(f'<path d="M{left} {top}h{speed * unit:.0f}v{bar - 1}H{left}z" fill="{colour}"/>')
+            parts.append(f'<text x="{left + speed * unit + 5:.0f}" y="{top + 10}" font-size="11">{label}</text>')
+            top += bar
+        top += bar
+    width = left + unit * max(map(speedup, results.values())) + 160
+    frame = f'xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{top}" font-family="sans-serif"'
+    return "\n".join(
+        [f'<svg {frame} font-size="13">', '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"]
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", metavar="MODEL[,OPTION=VALUE...]")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--target", default="llvm")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1, help="for each engine in each round")
+    parser.add_argument("--keep", type=Path, help="a folder in which artifacts are kept, and reused")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    arguments = parser.parse_args()
+
+    print(f"| Model | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | Speed-up |\n|---|---:|---:|---:|---:|")
+    results, disagreements = {}, []
+    for spec in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            name = name_of(spec)
+            stem = (arguments.keep or Path(folder)) / name.replace(", ", "_").replace(" ", "")
+            if not Path(f"{stem}.so").exists():
+                apart(convert, spec, stem, arguments.target)
+            results[name], error = measure(stem, arguments)
+        cells = " | ".join(f"{ms:.{max(2 - math.floor(math.log10(ms)), 0)}f}" for ms in results[name].values())
+        print(f"| {name} | {cells} | {speedup(results[name]):.2f} |", flush=True)
+        if not error <= AGREEMENT:
+            disagreements.append(f"{name}: the outputs differ from ONNX Runtime's by {error:.0e}.")
+
+    ratios = [*map(speedup, results.values())]
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
+    if arguments.chart:
+        arguments.chart.write_text(chart(results))
+    raise SystemExit("\n".join(disagreements) or 0)
+
+
+if __name__ == "__main__":
+    main()
