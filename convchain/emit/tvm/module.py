@@ -1,6 +1,8 @@
 """Wraps a program in the Relax functions that TVM's virtual machine calls: `main`, and `profile` for timing."""
 
 import json
+from collections.abc import Sequence
+from typing import Any
 
 import tvm
 from tvm import ir, relax, tirx
@@ -24,44 +26,57 @@ compilation_pipeline.register_tir_pipeline(
 
 
 def build(module: ir.IRModule, storage: Storage, target: tvm.target.Target) -> tvm.runtime.Executable:
-    """`module` holds `network` and its kernels."""
-    sizes = {name: ir.Var(name, "int64") for name in storage.typical_sizes}
-
-    def shape(view: View) -> list[tir.Value]:
-        return [tir.index(substitute(dim, sizes)) for dim in view.shape]
-
-    def allocate(dims: list[tir.Value], dtype: str, device: int = 0) -> relax.Var:
-        return builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(dims), dtype, device))
-
-    host = 0 if target.kind.name == "llvm" else 1  # among the virtual machine's devices
-    builder = relax.BlockBuilder()
-    weights = relax.const(tvm.runtime.from_dlpack(storage.constants.take()))
-    for name, marks in (("main", 0), ("profile", len(storage.labels) + 1)):
-        views = storage.plan.inputs.values()
-        inputs = [relax.Var(f"input_{n}", relax.TensorType(shape(view), view.dtype)) for n, view in enumerate(views)]
-        with builder.function(name, inputs, pure=False):
-            count = ir.Call(relax.ExternFunc("runtime.NumThreads"), [], ty_args=[ir.PrimType("int64")])
-            threads = builder.emit(count)
-            outputs = [allocate(shape(view), view.dtype) for view in storage.plan.outputs.values()]
-            clock = allocate([tir.index(marks), tir.index(2)], "int64", host)
-            builder.emit(ir.Call(relax.ExternFunc(ENTRY), [threads, *inputs, *outputs, weights, clock]))
-            results = [clock, ir.StringImm(json.dumps(storage.labels))] if marks else outputs
-            builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
-    return compiled(builder.get(), module, target)
+    """For a CPU. `module` holds `network` and its kernels."""
+    callers = Callers(storage)
+    for name, clock_view in callers.clocks.items():
+        inputs = callers.parameters(callers.inputs)
+        with callers.builder.function(name, inputs, pure=False):
+            threads = callers.call("runtime.NumThreads", ty_args=[ir.PrimType("int64")])
+            outputs, clock = [callers.allocate(view) for view in callers.outputs], callers.allocate(clock_view)
+            callers.call(ENTRY, threads, *inputs, *outputs, callers.weights, clock)
+            callers.give(outputs if name == "main" else [clock, callers.labels])
+    return callers.compiled(module, target)
 
 
-def compiled(callers: ir.IRModule, module: ir.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
-    """`callers` are Relax functions that allocate tensors and pass them to the TIR functions in `module`."""
-    lower = ir.transform.Sequential(
-        [
-            relax.transform.LowerAllocTensor(),
-            relax.transform.LowerRuntimeBuiltin(),
-            relax.transform.ComputePrimValue(),
-            relax.transform.VMShapeLower(),
-            relax.transform.AttachGlobalSymbol(),
-        ]
-    )
-    with target:
-        whole = lower(callers)
-    whole.update(module)  # only now, so that the kernels stay private
-    return relax.build(whole, target, relax_pipeline=None, tir_pipeline=_PIPELINE)
+class Callers:
+    """Writes Relax functions that allocate tensors and pass them to TIR functions."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.builder = relax.BlockBuilder()
+        self.inputs, self.outputs = list(storage.plan.inputs.values()), list(storage.plan.outputs.values())
+        self.weights = relax.const(tvm.runtime.from_dlpack(storage.constants.take()))
+        self.labels = ir.StringImm(json.dumps(storage.labels))
+        marks = {"main": 0, "profile": len(storage.labels) + 1}
+        self.clocks = {name: View.dense((count, 2), "int64") for name, count in marks.items()}
+        self._sizes = {name: ir.Var(name, "int64") for name in storage.typical_sizes}
+
+    def parameters(self, views: Sequence[View]) -> list[relax.Var]:
+        return [relax.Var(f"input_{n}", relax.TensorType(self._shape(x), x.dtype)) for n, x in enumerate(views)]
+
+    def allocate(self, view: View) -> relax.Var:
+        return self.builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(self._shape(view)), view.dtype, 0))
+
+    def call(self, name: str, *arguments: Any, **options: Any) -> relax.Var:
+        return self.builder.emit(ir.Call(relax.ExternFunc(name), list(arguments), **options))
+
+    def give(self, results: Sequence[Any]) -> ir.GlobalVar:
+        """Ends the function."""
+        return self.builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
+
+    def compiled(self, module: ir.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
+        lower = ir.transform.Sequential(
+            [
+                relax.transform.LowerAllocTensor(),
+                relax.transform.LowerRuntimeBuiltin(),
+                relax.transform.ComputePrimValue(),
+                relax.transform.VMShapeLower(),
+                relax.transform.AttachGlobalSymbol(),
+            ]
+        )
+        with target:  # which is also where TVM's CUDA compiler looks for the architecture
+            whole = lower(self.builder.get())
+            whole.update(module)  # only now, so that the kernels stay private
+            return relax.build(whole, target, relax_pipeline=None, tir_pipeline=_PIPELINE)
+
+    def _shape(self, view: View) -> list[tir.Value]:
+        return [tir.index(substitute(dim, self._sizes)) for dim in view.shape]

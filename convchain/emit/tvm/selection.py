@@ -1,6 +1,6 @@
 """TopK and NMS for one row, in scalar code. Rows are independent, so targets spread them over threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
@@ -58,12 +58,18 @@ def _swap(heap: Tensor, a: Index, b: Index) -> None:
     heap.store([b], first)
 
 
-def nms(op: ops.Nms, boxes: Tensor, labels: Tensor, survives: Tensor) -> None:
-    def edges(place: Index) -> list[Value]:
-        return [boxes.load([place, edge]) for edge in range(4)]
+def suppresses(op: ops.Nms, better: Sequence[Value], worse: Sequence[Value]) -> Value:
+    """For the edges of two boxes of one class."""
 
     def on_floats(function: Callable) -> Callable:
         return lambda a, b: function(a, tir.splat(b, 1))
+
+    return op.overlap(better, worse, *map(on_floats, (tirx.Max, tirx.Min, tirx.power))) > op.threshold
+
+
+def nms(op: ops.Nms, boxes: Tensor, labels: Tensor, survives: Tensor) -> None:
+    def edges(place: Index) -> list[Value]:
+        return [boxes.load([place, edge]) for edge in range(4)]
 
     (count,) = labels.shape
     used = Pointer.filled(0, dtype="int64")  # unused slots mostly come last, and need no visit
@@ -78,6 +84,5 @@ def nms(op: ops.Nms, boxes: Tensor, labels: Tensor, survives: Tensor) -> None:
             label, box = labels.load([place]), edges(place)
             for later in tir.loop(place + 1, end):
                 for _ in tir.when(labels.load([later]) == label):
-                    overlap = op.overlap(box, edges(later), *map(on_floats, (tirx.Max, tirx.Min, tirx.power)))
-                    for _ in tir.when(overlap > op.threshold):
+                    for _ in tir.when(suppresses(op, box, edges(later))):
                         survives.store([later], tirx.const(False))

@@ -1,0 +1,36 @@
+"""Picks the kernels for a step."""
+
+from functools import partial
+
+from convchain.emit.tvm.cuda import conv, maps, nms, sliding, tiles, top_k
+from convchain.emit.tvm.cuda.kernel import Context, Writer
+from convchain.emit.tvm.cuda.winograd import Winograd
+from convchain.emit.tvm.plan import Step
+from convchain.emit.tvm.prepare import is_depthwise
+from convchain.ir import ops
+
+# Winograd's form takes more memory and rounds more, so it must be expected to save at least this share of the time.
+_WORTHWHILE = 0.1
+
+
+def kernels(step: Step, context: Context, exact: bool) -> list[Writer]:
+    """`exact` rules out Winograd's form, for a layer whose rounding a threshold would magnify."""
+    match op := step.op:
+        case ops.Conv() if not is_depthwise(op):
+            return _convolution(conv.Layer(op, step.main_inputs[0].channels_last()), context, exact)
+        case ops.Conv() | ops.Pool():
+            return [partial(sliding.write, op=op)]
+        case ops.TopK():
+            return top_k.kernels(step, op, context)
+        case ops.Nms():
+            return [partial(nms.write, op=op)]
+    return [maps.write]
+
+
+def _convolution(layer: conv.Layer, context: Context, exact: bool) -> list[Writer]:
+    cycles, tile = tiles.choose(layer.product(context), context.gpu)
+    options = [(cycles * (1 - _WORTHWHILE), partial(conv.kernels, layer, tile))]
+    for winograd in () if exact else Winograd.options(layer):
+        cycles, tile = winograd.choose(context)
+        options.append((cycles, partial(winograd.kernels, tile)))
+    return min(options, key=lambda option: option[0])[1]()

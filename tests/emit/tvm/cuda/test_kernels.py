@@ -1,0 +1,53 @@
+"""The generated device code, run against the reference with its real launches, under AddressSanitizer."""
+
+import numpy as np
+import pytest
+
+import convchain
+from tests.emit.tvm.cuda import variants
+from tests.emit.tvm.cuda.harness import Built
+from tests.support import SHAPES
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision", "channels"),
+    [(90, "fp32", 40), (90, "fp16", 40), (75, "fp32", 5), (75, "fp16", 40), (87, "fp16", 5)],
+)
+def test_every_tile(emulator, tmp_path, arch, precision, channels):
+    built = variants.every_tile(arch, precision, channels)
+    assert any(label.endswith("sums") for label in built.labels)
+    built.check(emulator, tmp_path)
+
+
+@pytest.mark.parametrize(("arch", "precision"), [(75, "fp32"), (90, "fp16"), (72, "fp16")])
+def test_windows(emulator, tmp_path, arch, precision):
+    variants.windows(arch, precision).check(emulator, tmp_path)
+
+
+def test_winograd_at_several_sizes(emulator, tmp_path):
+    built = variants.winograd(90)
+    built.check(
+        emulator, tmp_path, [built.sample(0), built.sample(1, {"n": 1, "h": 3}), built.sample(2, {"n": 3, "h": 12})]
+    )
+
+
+def test_maps(emulator, tmp_path):
+    variants.maps(90).check(emulator, tmp_path)
+
+
+def test_selections(emulator, tmp_path):
+    built = variants.selections(90)
+    special = built.sample(1, {"count": 37})
+    special["x"][0, :6, 0] = [-0.0, 0.0, np.inf, -np.inf, 0.0, -0.0]
+    special["kinds"][0] = -9  # no candidate at all
+    built.check(emulator, tmp_path, [built.sample(0), special])
+
+
+def test_a_whole_detector_replays_as_one_graph(emulator, tmp_path):
+    model = convchain.load(SHAPES / "shapes.cfg", head="nms", size=(64, 32), conf=1e-4)
+    built = Built(model.graph, 87)
+    samples = [{"input": np.abs(built.sample(seed)["input"])} for seed in (0, 1)]
+    assert all(model.run(sample)["detections"][0, 0, 4] > 0 for sample in samples)
+    built.check(emulator, tmp_path, samples)
+    first_call = ["kernel"] * (len(built.labels) + 2)
+    assert (tmp_path / "log").read_text().split() == [*first_call, "kernel", "graph", "kernel"]
