@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convchain.ir import Window, ops
+from convchain.ir import Origin, Window, at, ops
 from convchain.ir.build import concat, narrow, reshape, take, transpose
 from convchain.ir.detection import NmsRule, corners, detections
 from tests.support import model_of, normal, placeholder
@@ -116,6 +116,17 @@ def nms(distance_power=None):
     return [boxes, scores], [detections(corners(ops.Sigmoid()(boxes)), ops.Sigmoid()(scores), rule)]
 
 
+def awkward_names():
+    inputs = [placeholder(1, 2, 5, 6, name=name) for name in ("fn", "key", "0", "é", 'a"\n}', "a_", "unused")]
+    with at(Origin("*/\n%0 = x;")):
+        return inputs, [linear(ops.Conv, x, UNEVEN[2]) for x in inputs[:-1]]
+
+
+def scalars():
+    x, whole = placeholder(), placeholder(3, name="whole")
+    return [x, whole], [reshape(x * 2, 1), reshape(ops.ReduceMax((0,))(whole)), ops.Min()(whole, 3.4028235e38)]
+
+
 SAMPLES = {
     "unary": unary,
     "binary": binary,
@@ -126,6 +137,8 @@ SAMPLES = {
     "resampling": resampling,
     "nms": nms,
 }
+# Those, and graphs that strain the syntax of a text format.
+TEXT_SAMPLES = {**SAMPLES, "names": awkward_names, "scalars": scalars}
 
 
 def sample(build):

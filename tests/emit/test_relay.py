@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import convchain
-from convchain.ir import Origin, at, ops
-from convchain.ir.build import reshape
+from convchain.ir import ops
 from convchain.metadata import MODULE_MARKER, Metadata
-from tests.emit.samples import SAMPLES, UNEVEN, assert_same, linear, sample
+from tests.emit.samples import TEXT_SAMPLES, assert_same, sample
 from tests.support import MODELS, cases, model_of, normal, placeholder
 
 TWO_HEADS = MODELS / "darknet/yolo_two_heads/model.cfg"
@@ -27,21 +26,10 @@ def assert_right_in_relay(model, inputs, folder, tolerance=1e-5):
     assert_same(list(np.load(files[2]).values()), model.run(inputs), tolerance)
 
 
-def awkward_names():
-    inputs = [placeholder(1, 2, 5, 6, name=name) for name in ("fn", "key", "0", "é", 'a"\n}', "a_", "unused")]
-    with at(Origin("*/\n%0 = x;")):
-        return inputs, [linear(ops.Conv, x, UNEVEN[2]) for x in inputs[:-1]]
-
-
-def scalars():
-    x, whole = placeholder(), placeholder(3, name="whole")
-    return [x, whole], [reshape(x * 2, 1), reshape(ops.ReduceMax((0,))(whole)), ops.Min()(whole, 3.4028235e38)]
-
-
 @needs_relay
-@pytest.mark.parametrize("build", [*SAMPLES.values(), awkward_names, scalars], ids=[*SAMPLES, "names", "scalars"])
-def test_operators_match_the_reference(build, tmp_path):
-    assert_right_in_relay(*sample(build), tmp_path)
+@pytest.mark.parametrize("name", TEXT_SAMPLES)
+def test_operators_match_the_reference(name, tmp_path):
+    assert_right_in_relay(*sample(TEXT_SAMPLES[name]), tmp_path)
 
 
 @needs_relay
@@ -67,9 +55,9 @@ def test_a_detector_is_written_in_the_operators_that_toolchains_match(tmp_path):
     assert operators == {"nn.conv2d", "nn.bias_add", "nn.leaky_relu", "nn.upsampling"}
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", sorted(TEXT_SAMPLES.keys() - {"names"}))
 def test_main_takes_the_inputs_and_then_the_weights_and_reads_each(name, tmp_path):
-    model, _ = sample(SAMPLES[name])
+    model, _ = sample(TEXT_SAMPLES[name])
     text = model.to_relay(tmp_path / "m.relay").read_text()
     parameters = re.findall(r"%(\w+): Tensor", text)
     assert parameters == [*model.inputs, *np.load(tmp_path / "m.params.npz")]
@@ -77,7 +65,7 @@ def test_main_takes_the_inputs_and_then_the_weights_and_reads_each(name, tmp_pat
 
 
 def test_names_stay_text(tmp_path):
-    model, _ = sample(awkward_names)
+    model, _ = sample(TEXT_SAMPLES["names"])
     _, comment, *code = model.to_relay(tmp_path / "m.relay").read_text().splitlines()
     assert list(Metadata.from_json(comment.removeprefix(f"// {MODULE_MARKER}"), "m").inputs) == list(model.inputs)
     assert re.findall(r"%(\S+): Tensor", "".join(code))[:6] == ["fn_1", "key_1", "v0", "v_", "a_", "a__1"]
