@@ -23,6 +23,7 @@ Condition = Any  # a bool, or a TIR one
 
 # Kernels compute in the second type what memory holds in the first.
 _COMPUTED_AS = {"float16": "float32"}
+_ON_STACK = {"disable_lower_builtin": True}
 _index_type = ContextVar("index_type", default="int64")
 _LONGEST_BUFFER = {"int32": 2**31 - 1, "int64": 2**40}
 
@@ -155,8 +156,21 @@ def cast(value: Value, dtype: str) -> Value:
     if str(value.ty.dtype) == wanted:
         return value
     if str(value.ty.dtype).startswith("bool"):  # TVM's range analysis fails on a cast of a vector comparison
-        return tirx.Select(value, *(splat(number, lanes_of(value), dtype) for number in (1, 0)))
-    return tirx.Cast(wanted, value)
+        return select(value, *(splat(number, lanes_of(value), dtype) for number in (1, 0)))
+    return tirx.Cast(wanted, value) if _is_float(value) else _without_range(tirx.Cast(wanted, value))
+
+
+def _is_float(value: Value) -> bool:
+    return not isinstance(value, int) and str(value.ty.dtype).startswith("float")
+
+
+def _without_range(value: Value) -> Value:
+    """TVM's range analysis fails on floats whose bounds it knows, so they pass through a cell that LLVM removes."""
+    if not _is_float(value):
+        return value
+    cell = T.alloc_buffer((1,), str(value.ty.dtype), scope="local", layout=None, annotations=_ON_STACK)
+    T.buffer_store(cell, value, [0])
+    return T.Bind(cell[0])
 
 
 def lanes(value: Value, picks: Sequence[int]) -> Value:
@@ -171,7 +185,7 @@ def largest(values: Sequence[Value]) -> Value:
 
 
 def select(condition: Condition, a: Value, b: Value) -> Value:
-    return (a if condition else b) if isinstance(condition, bool) else tirx.Select(condition, a, b)
+    return (a if condition else b) if isinstance(condition, bool) else _without_range(tirx.Select(condition, a, b))
 
 
 @dataclass(frozen=True)
@@ -194,8 +208,9 @@ class Pointer:
     @classmethod
     def local(cls, count: int, dtype: str = "float32") -> Pointer:
         """Stack memory. LLVM keeps it in registers if all its indices are constants."""
-        on_stack = {"disable_lower_builtin": True}
-        buffer = T.alloc_buffer((count,), _stored_as(dtype), scope="local", align=64, layout=None, annotations=on_stack)
+        buffer = T.alloc_buffer(
+            (count,), _stored_as(dtype), scope="local", align=64, layout=None, annotations=_ON_STACK
+        )
         return cls(buffer, dtype)
 
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from convchain.emit.tvm.tir import Value, cast, lanes_of, let, splat, vector_type
+from convchain.emit.tvm.tir import Value, cast, lanes_of, let, select, splat, vector_type
 
 # Least-squares fit of exp on [-log(2) / 2, log(2) / 2], lowest power first. The relative error is 4e-7.
 _EXP = (1, 1, 0.49999748855, 0.16666577003, 0.04183382650, 0.00836317557)
@@ -36,7 +36,7 @@ def at_most(x: Value, high: float) -> Value:
 def exp(x: Value) -> Value:
     """Results below the smallest normal number are 0, since arithmetic on smaller ones is slow."""
     rest, scale = _exp_parts(at_most(at_least(x, -87.5), 89), halved=True)
-    return let(tirx.Select(x < -86.0, like(0, x), rest * 2.0 * scale))
+    return let(select(x < -86.0, like(0, x), rest * 2.0 * scale))
 
 
 def sigmoid(x: Value) -> Value:
@@ -52,7 +52,7 @@ def mish(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     power = _bounded_exp(let(x * 2.0), -40, 40)
     near_zero = x * _polynomial(let(x * x), (1, -1 / 3, 2 / 15, -17 / 315))  # where power - 1 would cancel
-    return let(tirx.Select(tirx.abs(x) < 0.2, near_zero, (power - 1.0) / (power + 1.0)))
+    return let(select(tirx.abs(x) < 0.2, near_zero, (power - 1.0) / (power + 1.0)))
 
 
 def softplus(x: Value) -> Value:
@@ -64,18 +64,18 @@ def erf(x: Value) -> Value:
     t = let(1.0 / (tirx.abs(x) * _ERF_SCALE + 1.0))
     magnitude = let(1.0 - _polynomial(t, _ERF) * _bounded_exp(let(-x * x), -80, 0))
     near_zero = x * (2 / math.sqrt(math.pi)) * _polynomial(let(x * x), (1, -1 / 3, 1 / 10, -1 / 42, 1 / 216))
-    return let(tirx.Select(tirx.abs(x) < 0.4, near_zero, tirx.Select(x < 0.0, -magnitude, magnitude)))
+    return let(select(tirx.abs(x) < 0.4, near_zero, select(x < 0.0, -magnitude, magnitude)))
 
 
 def log(x: Value) -> Value:
     tiny = let(x < _SMALLEST_NORMAL)
-    bits = _as(tirx.Select(tiny, x * 2.0**_MANTISSA_BITS, x), "int32")
+    bits = _as(select(tiny, x * 2.0**_MANTISSA_BITS, x), "int32")
     exponent = let((bits - _as(like(math.sqrt(0.5), x), "int32")) >> _MANTISSA_BITS)
     mantissa = _as(bits - exponent * (1 << _MANTISSA_BITS), "float32")  # from sqrt(1/2) to sqrt(2)
-    doublings = cast(exponent, "float32") - tirx.Select(tiny, like(_MANTISSA_BITS, x), like(0, x))
+    doublings = cast(exponent, "float32") - select(tiny, like(_MANTISSA_BITS, x), like(0, x))
     result = doublings * math.log(2) + _log_of_ratio(let((mantissa - 1.0) / (mantissa + 1.0)), terms=5)
-    undefined = tirx.Select(x < 0.0, like(math.nan, x), tirx.Select(x < math.inf, like(-math.inf, x), x))
-    return let(tirx.Select(tirx.all(x > 0.0, x < math.inf), result, undefined))
+    undefined = select(x < 0.0, like(math.nan, x), select(x < math.inf, like(-math.inf, x), x))
+    return let(select(tirx.all(x > 0.0, x < math.inf), result, undefined))
 
 
 def power(x: Value, exponent: float) -> Value:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain, combinations_with_replacement, islice, product
 
 from convchain.emit.tvm.bilinear import MAX_POINTS, Algorithm, algorithm
 from convchain.emit.tvm.cpu import work
@@ -15,6 +16,9 @@ from convchain.emit.tvm.cpu.work import Problem, Work
 from convchain.emit.tvm.plan import FEW_CHANNELS
 
 Method = Blocking | Winograd
+
+_ENDLESS = 1 << 40
+_WORTH_A_SEARCH = 1.05  # no method reaches its bound
 
 # Cycles for each thing that work.py counts. benchmarks/cpu_prices.py fits them to the times of random layers.
 PRICES = {
@@ -77,9 +81,16 @@ def choose(problems: Sequence[Problem], machine: Machine, room: int) -> list[Cho
 @lru_cache(maxsize=1024)
 def best_choices(problem: Problem, machine: Machine) -> list[Choice]:
     """From the one that stores least to the fastest: each is faster than all that store less."""
+    # A family costs at least what its first method would, were caches endless and work shared perfectly.
+    ideal = replace(machine, l1=_ENDLESS, l2=_ENDLESS, cores=1)
+    bounded = [
+        (cycles(problem, first, ideal) / machine.cores, extra, chain([first], family))
+        for extra, family in _families(problem, machine)
+        for first in islice(family, 1)
+    ]
     fastest: dict[int, Choice] = {}
-    for least, extra, family in sorted(_families(problem, machine), key=lambda entry: entry[0]):
-        if any(known.cycles <= least for size, known in fastest.items() if size <= extra):
+    for least, extra, family in sorted(bounded, key=lambda entry: entry[0]):
+        if any(known.cycles <= least * _WORTH_A_SEARCH for size, known in fastest.items() if size <= extra):
             continue
         for method in family:
             choice = Choice(method, cycles(problem, method, machine), extra)
@@ -94,7 +105,7 @@ def best_choices(problem: Problem, machine: Machine) -> list[Choice]:
 
 def methods(problem: Problem, machine: Machine) -> Iterator[Method]:
     """All that the kernels can run."""
-    return (method for _, _, family in _families(problem, machine) for method in family)
+    return (method for _, family in _families(problem, machine) for method in family)
 
 
 def cycles(problem: Problem, method: Method, machine: Machine) -> float:
@@ -107,45 +118,38 @@ def work_of(problem: Problem, method: Method, machine: Machine) -> Work:
     return work.direct(problem, method, machine)
 
 
-def _families(problem: Problem, machine: Machine) -> Iterator[tuple[float, int, Iterator[Method]]]:
-    """Methods that do the same products, each lot with a lower bound on its cycles and with its extra weights."""
-    channels, filters = problem.groups * problem.channels, problem.filters
+def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterator[Method]]]:
+    """Methods that do the same products, each lot with its extra weights."""
+    filters = problem.filters
     useful = [tile for tile in tiles(machine) if tile.panel - machine.lanes < filters]
-
-    def least(tile: Tile, count: int, steps: int) -> float:
-        vectors = -(-filters // tile.lanes)
-        loads = PRICES["broadcast"] * tile.rows * tile.panels(filters) + PRICES["weight load"] * vectors
-        return count * steps * channels * (PRICES["multiply-add"] * tile.rows * vectors + loads) / machine.cores
-
     for tile in (tile for tile in useful if tile.rows % math.prod(problem.pool) == 0):
-        count = problem.tiles(tile)
-        yield least(tile, count, problem.window.taps), 0, _blockings(tile, count)
+        yield 0, _blockings(tile, problem.tiles(tile))
     for down, across in _algorithm_pairs(problem):
-        extra = max(down.weights * across.weights - problem.window.taps, 0) * channels * filters
+        extra = (
+            max(down.weights * across.weights - problem.window.taps, 0) * problem.groups * problem.channels * filters
+        )
         patches = problem.patches(down, across)
         for tile in useful:
-            if tile.rows <= patches and (
-                2 * tile.rows * tile.vectors >= machine.registers or tile.rows == patches or tile.panel >= filters
-            ):
-                count = -(-patches // tile.rows)
-                bound = least(tile, count, down.products * across.products)
-                yield bound, extra, _winograds(problem, machine, down, across, tile, [None])
-                yield bound, 0, _winograds(problem, machine, down, across, tile, _chunks(problem.channels, machine))
+            is_even = tile.rows == -(-patches // -(-patches // tile.rows))  # else fewer rows would do as many tiles
+            is_large = 2 * tile.rows * tile.vectors >= machine.registers or tile.rows == patches
+            if is_even and (is_large or (tile.vectors == 1 and tile.rows >= 8)):
+                yield extra, _winograds(problem, machine, down, across, tile, [None])
+                yield 0, _winograds(problem, machine, down, across, tile, _chunks(problem.channels, machine))
 
 
 def _blockings(tile: Tile, count: int) -> Iterator[Blocking]:
     lengths = {-(-count // parts) for parts in (1, 2, 3, 4, 6, 8)} | {1, 2, 3, 4, 8, 16, 32}
-    for length in sorted(length for length in lengths if length <= count):
+    for length in sorted((length for length in lengths if length <= count), reverse=True):
         yield from (Blocking(tile, length, whole_blocks) for whole_blocks in (True, False))
 
 
 def _winograds(
-    problem: Problem, machine: Machine, down: Algorithm, across: Algorithm, tile: Tile, chunks: list[int] | list[None]
+    problem: Problem, machine: Machine, down: Algorithm, across: Algorithm, tile: Tile, chunks: Sequence[int | None]
 ) -> Iterator[Winograd]:
     floats_per_tile = down.products * across.products * tile.rows * (problem.channels + tile.panel)
     count = -(-problem.patches(down, across) // tile.rows)
     for blocking in _blockings(tile, count):
-        if blocking.block == 1 or blocking.block * floats_per_tile <= 8 * machine.l2:
+        if blocking.block == 1 or blocking.block * floats_per_tile <= 4 * machine.l2:
             blocks = -(-count // blocking.block) * problem.groups
             is_shared = not blocking.whole_blocks and 2 * blocks < machine.cores
             for chunk in chunks:
@@ -157,16 +161,23 @@ def _algorithm_pairs(problem: Problem) -> list[tuple[Algorithm, Algorithm]]:
     plain = window.rank == 2 and max(window.dilations) == 1 and max(window.strides) <= 2 and max(window.kernel) > 1
     if problem.exact or not plain or problem.channels <= FEW_CHANNELS:
         return []
-    return [(down, across) for down in _algorithms(problem, 0) for across in _algorithms(problem, 1)]
+    downs, acrosses = _algorithms(problem, 0), _algorithms(problem, 1)
+    return list(
+        combinations_with_replacement(downs, 2)
+        if downs == acrosses and len(set(problem.size)) == 1
+        else product(downs, acrosses)
+    )
 
 
 def _algorithms(problem: Problem, axis: int) -> list[Algorithm]:
     taps, stride, pool = problem.window.kernel[axis], problem.window.strides[axis], problem.pool[axis]
     most = min(MAX_POINTS + 1 - -(-taps // stride), problem.size[axis] + pool - 1, 6 if stride == 1 else 5)
-    return [algorithm(outputs, taps, stride) for outputs in range(pool, (most if taps > 1 else pool) + 1, pool)]
+    # Of those that cut the axis into equally many patches, the smallest.
+    by_count = {-(-problem.size[axis] // n): n for n in reversed(range(pool, (most if taps > 1 else pool) + 1, pool))}
+    return [algorithm(outputs, taps, stride) for outputs in by_count.values()]
 
 
 def _chunks(channels: int, machine: Machine) -> list[int]:
     """Numbers of channels whose weights may be transformed at a time."""
-    fitting = [size for size in range(max(machine.lanes, 8), 65) if channels % size == 0]
+    fitting = [size for size in range(64, max(machine.lanes, 8) - 1, -1) if channels % size == 0]
     return [size for size in fitting if size % machine.lanes == 0] or fitting or [channels]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from convchain.ir import ops
+from convchain.ir.dims import symbol
 from tests.emit.samples import SAMPLES, assert_same, nms, sample
 from tests.emit.tvm.cpu.support import MACHINES, Compiled, each_machine
 from tests.support import model_of, normal, placeholder
@@ -41,3 +42,21 @@ def test_functions_are_right_over_all_floats():
             # Mish holds exp's argument within bounds, which shows only far beyond any activation.
             usual = ~(values < -1e20) if function is ops.Mish else ...
             np.testing.assert_allclose(got[usual], want[usual], rtol=3e-6, atol=1e-12, err_msg=function.__name__)
+
+
+@pytest.mark.parametrize("length", [1, 17])
+def test_arithmetic_on_values_with_known_bounds_compiles(length):
+    x, scale = placeholder(length), placeholder(1, name="scale")
+    chosen = ops.Where()(ops.Greater()(x, 0), x, 2.0)
+    bounded = [
+        ops.Range(0, symbol("n"))(),
+        chosen,
+        ops.Cast("float32")(ops.Greater()(x, 0)),
+        ops.Tanh()(x),
+        ops.Log()(x * x),
+    ]
+    model = model_of(
+        [x, scale, placeholder(symbol("n"), name="sized")], [y * scale / (scale - 9) for y in bounded], {"n": length}
+    )
+    inputs = {"x": normal(length), "scale": normal(1), "sized": normal(length)}
+    assert_same(Compiled(model, MACHINES["avx2"])(inputs), model.run(inputs))
