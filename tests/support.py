@@ -11,7 +11,8 @@ import convchain
 from convchain.ir import Graph, TensorType, ops
 from convchain.metadata import Metadata
 
-MODELS = Path(__file__).parent.parent / "models"
+ROOT = Path(__file__).parent.parent
+MODELS = ROOT / "models"
 SHAPES = MODELS / "shapes"
 
 # As a share of the expected output's largest value. Compiled kernels reorder their sums, so get more.

@@ -87,9 +87,7 @@ def test_a_signal_ends_the_command_cleanly(workspace, ending):
     assert contents(workspace) == before
 
 
-@pytest.mark.parametrize(
-    "to", ["onnx", "caffe", "relay", pytest.param("tvm", marks=pytest.mark.xfail(reason="LLVM exits"))]
-)
+@pytest.mark.parametrize("to", FORMATS)
 def test_a_full_disk_changes_nothing(workspace, to):
     """A limit on file size stands in for it: the text fits, and the weights do not."""
     script = (
