@@ -97,7 +97,7 @@ class Model:
         return self.save(path, "caffe", verify=verify, progress=progress).path
 
     def to_relay(self, path: StrPath, *, verify: bool = True, progress: Progress = silent) -> Path:
-        """Write text for `relay.fromtext`, and the weights to a `.params.npz` beside it."""
+        """Write text for `relay.fromtext`, and the weights to a `.params.npz`, verified by reading them again."""
         return self.save(path, "relay", verify=verify, progress=progress).path
 
     def to_relax(self) -> Any:
@@ -197,7 +197,8 @@ class Model:
 def _read_back(artifact: Path, to: str, metadata: Metadata) -> Run:
     """A way to run what was written, which shares nothing with the graph that it was written from."""
     if to == "relay":
-        raise CannotRunHere(artifact, "the installed TVM has no Relay")
+        graph = import_module("convchain.importers.relay").read(artifact, list(metadata.inputs), list(metadata.outputs))
+        return partial(reference.run, graph)
     if to == "caffe":
         return partial(reference.run, import_module("convchain.importers.caffe").read(artifact, Options()).graph)
     return Runner(artifact).run

@@ -56,7 +56,7 @@ def judge_with_rounding(model, error=2e-6):
 
 
 @pytest.mark.parametrize("fault", [wrong_slope, lost_bias])
-@pytest.mark.parametrize("to", ["onnx", "tvm", "caffe"])
+@pytest.mark.parametrize("to", SUFFIXES)
 def test_a_fault_in_an_emitter_is_stopped(shapes, workspace, monkeypatch, to, fault):
     output = Path("out" + SUFFIXES[to][0])
     output.write_text("earlier")
