@@ -38,6 +38,8 @@ class TvmEngine:
             memory = _POOLED_MEMORY if is_fixed else _FRESH_MEMORY
             self._machine["vm_initialization"](*(number for place in places for number in (*place, memory)))
             self._main = self._machine["main"]
+        except CannotRunHere as error:  # from compiling CUDA kernels, where the path is not known
+            raise CannotRunHere(path, error.reason) from None
         except (RuntimeError, ValueError, AttributeError) as error:
             raise ConvchainError(f"TVM cannot load {path}: {error}") from error
 
@@ -105,6 +107,10 @@ def _device(path: Path, metadata: Metadata) -> Any:
         return None
     import tvm
 
+    from convchain import cuda_toolkit
+
+    if kind == "cuda" and (reason := cuda_toolkit.why_not(metadata.target["arch"])):
+        raise CannotRunHere(path, reason)
     device = tvm.device(kind)
     if not device.exist:
         raise CannotRunHere(path, f"it needs a {kind} device and its driver, and TVM finds none")

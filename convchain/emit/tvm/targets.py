@@ -5,17 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import tvm
 from tvm.target import Target, codegen, list_tags
 
-from convchain import processor
+from convchain import cuda_toolkit, processor
 from convchain.errors import ConvchainError, did_you_mean
 
 THIS_MACHINE = "this machine"  # as a target's model
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 # A module for a level runs on every processor of that level, and as fast as one built for a single model.
 _X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
-_OLDEST_GPU = "sm_75"
+_OLDEST_GPU = 75
 
 
 def parse(option: str | Mapping[str, Any]) -> Target:
@@ -26,7 +25,8 @@ def parse(option: str | Mapping[str, Any]) -> Target:
         if config.get("kind") == "llvm":
             return Target(_completed(config), host=_completed(config))
         if config.get("kind") == "cuda":
-            config.setdefault("arch", _present_gpu() or _OLDEST_GPU)  # TVM's own default is one that CUDA has dropped
+            # TVM's own default is one that CUDA has dropped.
+            config.setdefault("arch", f"sm_{cuda_toolkit.present_arch() or _OLDEST_GPU}")
         return Target(config, host=_completed(host))
     except (ValueError, TypeError, RuntimeError) as error:
         raise ConvchainError(f"TVM does not accept --target {option}: {str(error).strip().splitlines()[-1]}") from error
@@ -103,7 +103,3 @@ def _completed(cpu: Mapping[str, Any]) -> dict[str, Any]:
 
 def _runs_here(cpu: Target) -> bool:
     return features(cpu) & processor.EXTENSIONS <= processor.extensions()
-
-
-def _present_gpu() -> str | None:
-    return "sm_" + tvm.cuda().compute_version.replace(".", "") if tvm.cuda().exist else None
