@@ -28,16 +28,19 @@ class Tile:
     def panel(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def registers(self) -> int:
+        """For the sums, one whole operand and a piece of the other."""
+        return self.rows * self.vectors + min(self.rows, self.vectors) + 1
+
     def panels(self, filters: int) -> int:
         return -(-filters // self.panel)
 
 
 def tiles(machine: Machine) -> Iterator[Tile]:
-    """Those whose sums fit in the registers, beside one whole operand and a piece of the other."""
-    for vectors in range(1, 9):
-        for rows in range(1, _MAX_ROWS + 1):
-            if rows * vectors + min(rows, vectors) + 1 <= machine.registers:
-                yield Tile(rows, vectors, machine.lanes)
+    """Those that fit in the registers."""
+    every = (Tile(rows, vectors, machine.lanes) for vectors in range(1, 9) for rows in range(1, _MAX_ROWS + 1))
+    return (tile for tile in every if tile.registers <= machine.registers)
 
 
 def panel_range(begin: Index, end: Index, filters: int, tile: Tile) -> Iterator[tuple[Index, int]]:

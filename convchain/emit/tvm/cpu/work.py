@@ -76,7 +76,9 @@ def _busiest(blocking: Blocking, tiles: int, groups: int, filters: int, threads:
     runs = {tile.vectors: (jobs - ragged) * length, rest: ragged * length}
     weights = (jobs - ragged) * tile.vectors + ragged * rest
     own_weights = min(weights, all_vectors * groups)
-    return _Share(-(-tiles // count), blocks, blocks * length, runs, jobs * length, weights * length, weights, own_weights)
+    return _Share(
+        -(-tiles // count), blocks, blocks * length, runs, jobs * length, weights * length, weights, own_weights
+    )
 
 
 def _overflow(floats: float, cache: int) -> float:
@@ -92,6 +94,7 @@ def _products(share: _Share, tile: Tile, steps: int, sums: int) -> Work:
         "broadcast": steps * share.panels * tile.rows,
         "weight load": steps * share.vectors,
         "lone broadcast": steps * share.runs.get(1, 0) * tile.rows,  # one for each multiply-add leaves no load to spare
+        "spill": steps * share.panels * (tile.registers > 30),  # LLVM wants two registers to spare
         "loop": sums * share.panels,
         "block": share.blocks,
     }
