@@ -130,4 +130,7 @@ def _clamped(cell: Node, extent: Dim) -> Node:
 
 
 def _total(terms: Iterable[Node]) -> Node:
-    return reduce(operator.add, terms)
+    """Summed in halves, since compilers recurse over a long chain."""
+    parts = list(terms)
+    half = len(parts) // 2
+    return _total(parts[:half]) + _total(parts[half:]) if half else parts[0]

@@ -106,18 +106,16 @@ class Call:
 
     def fixed(self, index: int, name: str, default: Any = _REQUIRED) -> list[int]:
         """Like `dims`, where no symbol will do."""
-        if (items := self.dims(index, name, default)) and not is_static(items):
+        if not is_static(items := self.dims(index, name, default)):
             raise NeedsFixedShape(f"its input {name}")
-        return items and list(static(items))
+        return list(static(items))
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         self._read.add(name)
         if (proto := self.step.attributes.get(name)) is None:
             return self._default(name, default)
-        if proto.type == AttributeProto.UNDEFINED:
-            value = next((value for part, value in proto.ListFields() if part.name in _UNTYPED_FIELDS), [])
-        else:
-            value = helper.get_attribute_value(proto)
+        untyped = (value for part, value in proto.ListFields() if part.name in _UNTYPED_FIELDS)
+        value: Any = helper.get_attribute_value(proto) if proto.type != AttributeProto.UNDEFINED else next(untyped, [])
         return text(value) if isinstance(value, bytes) else value
 
     def tensor(self, name: str) -> np.ndarray:

@@ -44,6 +44,10 @@ class Ratio:
     def __truediv__(self, other: Ratio) -> Ratio:
         return self * Ratio(other.bottom, other.top)
 
+    def settled(self) -> Ratio | float:
+        """A plain float, if no symbol is left."""
+        return self.top / self.bottom if isinstance(self.top, int) and isinstance(self.bottom, int) else self
+
     def floor(self) -> Dim:
         if not isinstance(self.bottom, int):
             raise NeedsFixedShape("a divisor")

@@ -13,7 +13,7 @@ from convchain.ir.dims import shape_text
 
 MAX_MODEL_BYTES = 2 << 30  # protobuf's own limit
 _DTYPES = "float16 float32 float64 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
-_BY_CODE = {helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in _DTYPES}
+_BY_CODE: dict[int, str] = {helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in _DTYPES}
 
 
 def parse(path: Path) -> ModelProto:

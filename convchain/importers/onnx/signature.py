@@ -83,7 +83,7 @@ def check_declared(declared: Iterable[ValueInfoProto], values: Mapping[str, Valu
 
 def default_sizes(graph: Graph, preferred: Mapping[str, int]) -> dict[str, int]:
     """A value for each symbol at which the network runs. It is what verification and photos use."""
-    batches, channels, sides = set(), set(), set()
+    batches, channels, sides = set[str](), set[str](), set[str]()
     for node in graph.inputs.values():
         channel_axis = 3 if is_channels_last(node.shape) else 1 if node.rank > 2 else None
         for axis, dim in enumerate(node.shape):

@@ -31,7 +31,7 @@ def is_plain(value: Value) -> bool:
 
 def array_of(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> np.ndarray:
     """Extents as an array, which holds plain numbers if no symbol is left."""
-    items = [x.top / x.bottom if isinstance(x, Ratio) and is_static((x.top, x.bottom)) else x for x in items]
+    items = [x.settled() if isinstance(x, Ratio) else x for x in items]
     if any(isinstance(x, Expr | Ratio) for x in items):
         return np.array(items, object).reshape(shape)
     kinds = {type(x) for x in items}

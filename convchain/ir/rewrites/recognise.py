@@ -58,7 +58,7 @@ def recognise_padding(node: Node, uses: Uses) -> Node | None:
         case Node(ops.Slice(axis, int(start), int(count), 1), [Node(ops.Pool() | ops.Conv() as op, [x]) as inner]):
             if axis >= 2 and uses[inner] == 1 and is_static([x.shape[axis]]):
                 window = _trimmed(op.window, axis - 2, static([x.shape[axis]])[0], start, count)
-                return window and Node(replace(op, window=window), (x,), inner.origin)
+                return Node(replace(op, window=window), (x,), inner.origin) if window else None
     return None
 
 

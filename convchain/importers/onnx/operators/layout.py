@@ -62,7 +62,7 @@ def flatten(call: Call) -> Value:
 
 @operator("Squeeze")
 def squeeze(call: Call) -> Value:
-    x, given = call.value(), call.fixed(1, "axes", None)
+    x, given = call.value(), call.fixed(1, "axes", [])
     if not given and not is_static(x.shape) and not call.context.rebatched:
         raise NeedsFixedShape("which axes it removes")
     axes = checked_axes(given, len(x.shape)) if given else [axis for axis, dim in enumerate(x.shape) if dim == 1]

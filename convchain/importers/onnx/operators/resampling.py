@@ -12,7 +12,7 @@ from convchain.importers.onnx.extents import NeedsFixedShape, Ratio, is_negative
 from convchain.importers.onnx.operators.layout import with_chosen_batch
 from convchain.ir import Dim, Node, constant, ops, sampling
 from convchain.ir.build import along, concat, extents, reshape, transpose
-from convchain.ir.dims import is_static, static, volume
+from convchain.ir.dims import is_static, volume
 from convchain.ir.ops.resampling import Coordinates
 
 _OLD_MODE_NAMES = {"bilinear": "linear", "bicubic": "cubic"}
@@ -186,9 +186,10 @@ def _positions(coordinates: Any, old: Dim, target: Target) -> Node:
 
 def _filter_width(x: Node, axis: int, target: Target) -> float:
     """Antialiasing stretches the filter by as much as the axis shrinks."""
-    if not target.scale and not is_static(pair := (target.size, x.shape[axis])):
+    scale = target.scale or (Ratio(target.size) / Ratio(x.shape[axis])).settled()
+    if isinstance(scale, Ratio):
         raise NeedsFixedShape("the width of its antialiasing filter")
-    width = max(1 / (target.scale or np.divide(*static(pair))), 1)
+    width = max(1 / scale, 1)
     if width > _MAX_FILTER_WIDTH:
         raise ConvchainError(f"antialiasing is supported for shrinking by up to {_MAX_FILTER_WIDTH} times.")
     return float(width)
@@ -214,7 +215,7 @@ def grid_sample(call: Call) -> Node:
 @operator("AffineGrid")
 def affine_grid(call: Call) -> Node:
     theta, (batch, _, *size) = call.node(), call.dims(1, "size")
-    aligned, columns = call.integer("align_corners", 0), []
+    aligned, columns = call.integer("align_corners", 0), list[Node]()
     for axis, extent in enumerate(size):
         doubled = ops.Range(0, extent)() * 2
         line = doubled / ops.Max()(extents(extent - 1), 1) if aligned else (doubled + 1) / extents(extent)
