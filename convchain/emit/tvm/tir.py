@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import ir as T
 
@@ -41,6 +41,12 @@ def let(value: Any) -> Any:
     if isinstance(value, int | ir.Var) or str(getattr(value.ty, "dtype", "")).startswith("boolx"):
         return value
     return T.Bind(value)
+
+
+def simplified(value: Index) -> Index:
+    """A Python integer, if the expression comes to one."""
+    value = sym.Analyzer().simplify(index(value))
+    return value.value if isinstance(value, tirx.IntImm) else value
 
 
 def smaller(a: Index, b: Index) -> Index:

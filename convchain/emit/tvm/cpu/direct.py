@@ -45,7 +45,9 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     x_view, *results = walked_views(kernel.step, conv)
     x, epilogue = kernel.tensor(x_view), kernel.epilogue(results)
     taps = _Taps(kernel, conv, x)
-    weights = kernel.constant(in_panels(np.moveaxis(conv.weight, 1, -1), conv.groups, tile))
+    weights = kernel.constant(
+        in_panels(conv.weight if _is_listed(conv) else np.moveaxis(conv.weight, 1, -1), conv.groups, tile)
+    )
     biases = kernel.constant(in_panels(conv.bias, conv.groups, tile))
     depth = conv.window.taps * channels
     panel_size = depth * tile.panel
@@ -74,6 +76,12 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
                         width = min(lanes, count - column)
                         channel = block.group * filters + panel * tile.panel + column
                         epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
+
+
+def _is_listed(conv: ops.Conv) -> bool:
+    """With few channels a loop over them would be too short, so one loop walks a list of channels and taps."""
+    window = conv.window
+    return conv.weight.shape[1] <= FEW_CHANNELS and not window.is_padded and 1 < window.taps <= _MAX_LISTED_TAPS
 
 
 def _streamed_input(kernel: CpuKernel, x: View, conv: ops.Conv, rows: int) -> int:
@@ -106,6 +114,11 @@ class _Pixels:
         return [tir.let(tir.smaller(number * self._per_tile + offset, extent - 1)) for offset in range(self._per_tile)]
 
 
+def _distance(start: Sequence[Index], end: Sequence[Index], strides: Sequence[Index]) -> Index:
+    steps = [tir.simplified(b - a) for a, b in zip(start, end, strict=True)]
+    return tir.let(tir.dot(steps, strides[:-1]))
+
+
 class _Taps:
     """Walks the cells of a window. A cell in the padding is read from a row of zeros."""
 
@@ -119,38 +132,41 @@ class _Taps:
             for cells in np.ndindex(self._pool)
         ]
         self._zeros = kernel.constant(np.zeros(self._channels, np.float32)) if conv.window.is_padded else None
-        self._offsets = self._offset_table() if self._channels <= FEW_CHANNELS and not self._zeros else None
+        self._registers = kernel.machine.registers
+        self._offsets = self._offset_table() if _is_listed(conv) else None
 
     def add_all(
         self, sums: Sums, places: Sequence[Sequence[Index]], channel: Index, weights: Pointer, ahead: Lookahead | None
     ) -> None:
         window, channels, x = self._window, self._channels, self._x
-        corners = [
-            x.pointer + tir.let(tir.dot([*place, channel], x.strides)) + offset
-            for place in places
-            for offset in self._pool_offsets
-        ]
-        if table := self._offsets:
-            sums.add_products(corners, lambda step: (table + step).load(), weights, window.taps * channels, ahead)
+        first = tir.let(tir.dot([*places[0], channel], x.strides))
+        # Where these are numbers, one register addresses all the rows.
+        distances = [_distance(places[0], place, x.strides) + cell for place in places for cell in self._pool_offsets]
+        if self._offsets:
+            # With one vector of filters loads are the limit. Neighbouring taps read the same pixels, and save some.
+            width = window.kernel[-1]
+            together = width if sums.tile.vectors == 1 and sums.tile.rows + 3 * width <= self._registers else 1
+            shifts = [tap * window.dilations[-1] * self._strides[-1] for tap in range(together)]
+            for step in tir.loop(0, window.taps * channels, together):
+                start = x.pointer + tir.let(first + (self._offsets + step).load())
+                sums.add_step([start + distance for distance in distances], weights + step * sums.tile.panel, shifts)
             return
         for tap in tir.grid(window.kernel):
             cell = self._cell(tap)
-            rows = [corner + tir.dot(cell, self._strides) for corner in corners]
+            start = x.pointer + tir.let(first + tir.dot(cell, self._strides))
+            rows = [start + distance for distance in distances]
             if self._zeros:
                 real = [self._inside(place, pooled, cell) for place in places for pooled in np.ndindex(self._pool)]
                 rows = [row.where(inside, self._zeros) for row, inside in zip(rows, real, strict=True)]
             done = self._number(tap) * channels
             own_weights, fetched = weights + done * sums.tile.panel, ahead and ahead.after(done)
-            sums.add_products(rows, lambda step: step * x.strides[-1], own_weights, channels, fetched)
+            sums.add_products(rows, x.strides[-1], own_weights, channels, fetched)
 
-    def _offset_table(self) -> Pointer | None:
-        """With few channels a loop over them would be too short, so one loop walks channels and taps alike."""
-        if not 1 < self._window.taps <= _MAX_LISTED_TAPS:
-            return None
+    def _offset_table(self) -> Pointer:
         table = Pointer.local(self._window.taps * self._channels, "int64")
         for *tap, channel in tir.grid([*self._window.kernel, self._channels]):
             offset = tir.dot([*self._cell(tap), channel], [*self._strides, self._x.strides[-1]])
-            (table + self._number(tap) * self._channels + channel).store(tir.index(offset))
+            (table + channel * self._window.taps + self._number(tap)).store(tir.index(offset))
         return table
 
     def _cell(self, tap: Sequence[Index]) -> list[Index]:

@@ -1,8 +1,9 @@
 """The register tile at the heart of every convolution, and the packing of its weights."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from convchain.emit.tvm.cpu.kernel import prefetch
 from convchain.emit.tvm.cpu.machine import LINE, Machine
 from convchain.emit.tvm.tir import Index, Pointer, Value
 
-UNROLL = 4  # steps of the sum in one turn of its loop
+UNROLL = 2  # steps of the sum in one turn of its loop
 _MAX_PREFETCHES = 8  # in one turn
 _MAX_ROWS = 14  # a row may need an address register
 
@@ -62,7 +63,7 @@ def in_panels(values: np.ndarray, groups: int, tile: Tile) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Lookahead:
-    """Weights that will be needed next. A sum fetches a little of them in each turn of its loop."""
+    """Memory that will be needed next. A sum fetches a little of it in each turn of its loop."""
 
     start: Pointer
     step: Index  # floats for each turn
@@ -103,30 +104,21 @@ class Sums:
         return self._sums[place].load(self.tile.lanes)
 
     def add_products(
-        self,
-        rows: Sequence[Pointer],
-        offset: Callable[[Index], Index],
-        weights: Pointer,
-        depth: int,
-        ahead: Lookahead | None = None,
+        self, rows: Sequence[Pointer], stride: Index, weights: Pointer, depth: int, ahead: Lookahead | None
     ) -> None:
-        """Add `depth` steps. `offset` says where in each row a step's input lies."""
+        """Add `depth` steps, whose inputs lie `stride` apart in each row."""
         for start, count in tir.spans(depth, UNROLL):
             if ahead:
                 ahead.after(start).fetch()
             for step in (start + number for number in range(count)):
-                place = offset(step)
-                self._add_step([row + place for row in rows], weights + step * self.tile.panel)
+                self.add_step([row + step * stride for row in rows], weights + step * self.tile.panel)
 
-    def _add_step(self, rows: Sequence[Pointer], weights: Pointer) -> None:
-        """Operands are loaded at their first use, in the order that holds the fewest at once."""
+    def add_step(self, rows: Sequence[Pointer], weights: Pointer, shifts: Sequence[Index] = (0,)) -> None:
+        """Or one step for each shift of the rows. Operands load at their first use, which holds the fewest at once."""
         lanes = self.tile.lanes
-        inputs: dict[int, Value] = {}
-        factors: dict[int, Value] = {}
+        input_at = cache(lambda row, step: tir.let((rows[row] + shifts[step]).load(lanes, stride=0)))
+        factor_at = cache(lambda column, step: (weights + step * self.tile.panel + column).load(lanes))
         by_row = len(self.columns) <= len(rows)
         for row, column in sorted(self._sums, key=lambda place: place if by_row else place[::-1]):
-            if column not in factors:
-                factors[column] = (weights + column).load(lanes)
-            if row not in inputs:
-                inputs[row] = tir.let(rows[row].load(lanes, stride=0))
-            self._sums[row, column].store(inputs[row] * factors[column] + self[row, column])
+            for step in range(len(shifts)):
+                self._sums[row, column].store(factor_at(column, step) * input_at(row, step) + self[row, column])

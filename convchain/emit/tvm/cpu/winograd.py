@@ -165,7 +165,7 @@ class _Layer:
                         sums.load(products, tile.panel)
                     rows = [self.inputs.at([block.number, chunk, i, j, first + row, 0]) for row in range(tile.rows)]
                     fetched = ahead.after((done + number) * self.depth)
-                    sums.add_products(rows, lambda step: step, weights, self.depth, fetched)
+                    sums.add_products(rows, 1, weights, self.depth, fetched)
                     sums.store(products, tile.panel)
 
     def _transform_weights(self, stored: Pointer, wanted: Index, count: int) -> None:
