@@ -48,7 +48,7 @@ def with_current_tables(text):
     for table in (sections, activations, limits):
         header, *rows = table()
         lines = "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
-        text, count = re.subn(rf"(?s)(?<=<!-- {table.__name__} -->\n).*?(?=<!-- end -->)", lines, text)
+        text, count = re.subn(rf"(?s)(?<=<!-- {table.__name__} -->\n).*?(?=<!-- end -->)", lines, text, count=1)
         assert count == 1
     return text
 
