@@ -16,15 +16,10 @@ import tvm
 import tvm_ffi
 from tvm.support import nvcc
 
-from convchain.errors import ConvchainError
+from convchain.errors import CannotRunHere, ConvchainError
 
 _DRIVER, _RUNTIME = "libcuda.so.1", "libcudart.so.13"
 _INSTALL = "pip install 'convchain[cuda]' brings it"
-_NO_COMPILER = f"its kernels need a CUDA compiler, and neither NVRTC nor nvcc was found; {_INSTALL}"
-
-
-class CompilerMissing(ConvchainError):
-    reason = _NO_COMPILER
 
 
 @cache
@@ -72,7 +67,7 @@ def compiler() -> str | None:
 def compile_kernels(source: str) -> bytes:
     """For the current target, or else the GPU present. It takes seconds, so the result is kept in the user's cache."""
     if not (tool := compiler()):
-        raise CompilerMissing(f"Cannot load the module: {_NO_COMPILER}.")
+        raise CannotRunHere(Path("the module"), f"it needs NVRTC or nvcc to compile its kernels; {_INSTALL}")
     arch = nvcc.get_target_compute_version()
     name = hashlib.sha256(f"{tvm.__version__} {tool} {arch} {source}".encode()).hexdigest()
     kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "convchain" / "cuda" / name
@@ -106,6 +101,8 @@ def _compiled(source: str, tool: str, arch: str) -> bytes:
     settings, options = {}, []
     if tool == "nvrtc" and (toolkits := _pip_toolkits()):  # whose headers TVM does not find
         settings, options = {"CUDA_PATH": str(toolkits[0])}, [f"-I{toolkits[0] / 'include' / 'cccl'}"]
+        for library in toolkits[0].glob("lib/libnvrtc-builtins.so.*"):  # NVRTC opens it by its bare name
+            _load(library)
     try:
         with environment(**settings):
             return bytes(nvcc.compile_cuda(source, "cubin", options=options, compiler=tool))

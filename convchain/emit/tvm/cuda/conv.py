@@ -12,7 +12,7 @@ from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.fetching import RowFetcher, WeightFetcher
 from convchain.emit.tvm.cuda.kernel import Context, CudaKernel, Vectors, Writer, rolled, unrolled
-from convchain.emit.tvm.cuda.multipliers import Multiplier, ScalarMultiplier, TensorMultiplier
+from convchain.emit.tvm.cuda.multipliers import Multiplier, ScalarMultiplier, TensorMultiplier, sum_offset
 from convchain.emit.tvm.cuda.tiles import Product, Tile
 from convchain.emit.tvm.tir import Index, Pointer, Tensor
 from convchain.emit.tvm.views import View, merged
@@ -124,7 +124,7 @@ class _Block:
             instructions.barrier()  # this turn has arrived, and all are done with the stage of the one before
             fetch(turn + ahead, partial(multiplier.multiply, *stage(turn)))
         instructions.barrier()
-        self.sums = self.kernel.shared(tile.slices * tile.rows * tile.sums_pitch, "float32", reuse=True)
+        self.sums = self.kernel.shared(tile.slices * tile.rows * tile.columns, "float32", reuse=True)
         multiplier.store(self.sums)
         instructions.barrier()
 
@@ -140,8 +140,8 @@ class _Block:
                 places = [tir.let(tir.smaller(self.first_row + row, self.last_row)) for row in rows]
                 for row, finish in zip(rows, [begin(place, self.group, column) for place in places], strict=True):
                     for _ in tir.when(self.first_row + row <= self.last_row):
-                        first = self.sums + row * tile.sums_pitch + run * RUN
-                        finish(_total(first, tile.slices, tile.rows * tile.sums_pitch))
+                        first = self.sums + sum_offset(tile, row, run * RUN)
+                        finish(_total(first, tile.slices, tile.rows * tile.columns))
 
 
 class _Results:

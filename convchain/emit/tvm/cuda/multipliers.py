@@ -29,6 +29,12 @@ def chunk_offset(tile: Tile, row: Index, chunk: Index, further_rows: Index = 0) 
     return (row * tile.chunks + (swaps(row) ^ (swaps(further_rows) ^ chunk))) * tile.chunk + further_rows * tile.depth
 
 
+def sum_offset(tile: Tile, row: Index, column: Index) -> Index:
+    """Where a sum lies. Each row swaps its runs of 8 about, so that the rows written together use different banks."""
+    row = tir.index(row)
+    return row * tile.columns + (((row & 1) * 16 + (row & 2) * 4) ^ column)
+
+
 class Multiplier(ABC):
     """Holds one thread's sums."""
 
@@ -48,11 +54,13 @@ class Multiplier(ABC):
         """Add this warp's slice of one turn."""
 
     @abstractmethod
-    def _store(self, corner: Pointer) -> None: ...
-
     def store(self, sums: Pointer) -> None:
-        """Into [slices, rows, pitch]."""
-        self._store(sums + (self.slice * self.tile.rows + self.first_row) * self.tile.sums_pitch + self.first_column)
+        """Into [slices, rows, columns]."""
+
+    def _place(self, row: Index, column: Index, further_rows: Index) -> Index:
+        """`further_rows` is a multiple of 4."""
+        rows_before = self.slice * self.tile.rows + self.first_row + further_rows
+        return rows_before * self.tile.columns + sum_offset(self.tile, row, self.first_column + column)
 
 
 class ScalarMultiplier(Multiplier):
@@ -88,10 +96,10 @@ class ScalarMultiplier(Multiplier):
                         total = self.sums + 4 * self.runs * i + j
                         total.store(factor * (b + j).load() + total.load())
 
-    def _store(self, corner: Pointer) -> None:
+    def store(self, sums: Pointer) -> None:
         for i in unrolled(self.rows):
             for run in unrolled(self.runs):
-                place = corner + (self.row + 4 * i) * self.tile.sums_pitch + self.column + 32 * run
+                place = sums + self._place(self.row, self.column + 32 * run, 4 * i)
                 instructions.store(self.sums + 4 * (self.runs * i + run), place, 4)
 
 
@@ -130,10 +138,10 @@ class TensorMultiplier(Multiplier):
                 for j in unrolled(2 * self.across):
                     instructions.multiply_matrices(self.sums + 4 * (2 * self.across * i + j), a + 4 * i, b + 4 * j)
 
-    def _store(self, corner: Pointer) -> None:
+    def store(self, sums: Pointer) -> None:
         g, t = tir.unravel(self.lane, [8, 4])
         for i in unrolled(self.down):
             for j in unrolled(2 * self.across):
                 for lower in unrolled(2):
-                    place = corner + (16 * i + 8 * lower + g) * self.tile.sums_pitch + 8 * j + 2 * t
+                    place = sums + self._place(g, 8 * j + 2 * t, 16 * i + 8 * lower)
                     instructions.store(self.sums + 4 * (2 * self.across * i + j) + 2 * lower, place, 2)

@@ -114,7 +114,8 @@ class CudaProgram:
             for _ in tir.when(frame.is_profiled):
                 self._stamp.emit([(frame.clock + 2 * number).address], frame.sizes)
             if launch:
-                launch.emit([frame.address(view) for view in launch.views], frame.sizes)
+                with T.serial(0, 1):  # a scope, since TVM would otherwise nest all that follows under each address
+                    launch.emit([frame.address(view) for view in launch.views], frame.sizes)
 
     def _define_copy(self, node: Node) -> None:
         step, name = _copy_of(node), f"copy_{len(self.copies)}"

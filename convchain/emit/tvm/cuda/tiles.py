@@ -89,13 +89,8 @@ class Tile:
         return (self.rows + self.columns) * self.chunks * VECTOR_BYTES
 
     @property
-    def sums_pitch(self) -> int:
-        """Of the sums in shared memory. The padding puts the rows that a warp writes together in different banks."""
-        return self.columns + (8 if self.on_tensor_cores else 16)
-
-    @property
     def shared_bytes(self) -> int:
-        return max(self.stages * self.stage_bytes, self.slices * self.rows * self.sums_pitch * 4)
+        return max(self.stages * self.stage_bytes, self.slices * self.rows * self.columns * 4)
 
     def turns(self, depth: int) -> int:
         """For each split."""
@@ -162,19 +157,19 @@ def _cycles(product: Product, tile: Tile, gpu: Gpu) -> float:
 
     warps_per_scheduler = together * tile.threads / WARP / _SCHEDULERS
     busy = _turn_cycles(product, tile, gpu) * (1 + 0.3 / warps_per_scheduler)  # few warps cannot hide their stalls
-    turn = max(together * busy, LATENCY / (tile.stages - 1) + 0.2 * busy)
+    turn = _overlapped(together * busy, LATENCY / (tile.stages - 1))
     ending = 2 * LATENCY + together * tile.rows * tile.columns * (tile.slices + 2) / 16
     cycles = in_line / together * (tile.turns(product.depth) * turn + ending)
 
     from_memory = product.groups * product.columns * product.depth * product.item_size / gpu.memory_bytes
-    cycles = max(cycles, from_memory) + 0.2 * min(cycles, from_memory)
+    cycles = _overlapped(cycles, from_memory)
     if tile.splits > 1:
         cycles += LAUNCH + gpu.cycles_to_pass_on(4 * tile.splits * product.groups * product.rows * product.columns)
     return cycles
 
 
 def _turn_cycles(product: Product, tile: Tile, gpu: Gpu) -> float:
-    """What the most loaded part of a multiprocessor needs for one turn of one block."""
+    """What a multiprocessor needs for one turn of one block."""
     multiply_adds = tile.rows * tile.columns * tile.depth
     reads = multiply_adds * (1 / tile.warp_rows + 1 / tile.warp_columns)  # elements, from shared memory
     fetching = (8 * tile.rows * tile.depth / product.run + 2 * tile.columns * tile.chunks + 30 * tile.threads) / 128
@@ -185,4 +180,9 @@ def _turn_cycles(product: Product, tile: Tile, gpu: Gpu) -> float:
         arithmetic = multiply_adds / gpu.multiply_adds + reads / 32 + fetching
         shared = reads * 12  # each is sent to several lanes
     moved = (shared + tile.stage_bytes) / _SHARED_BYTES_PER_CYCLE
-    return max(arithmetic, moved, tile.stage_bytes / CACHE_BYTES_PER_CYCLE)
+    return _overlapped(arithmetic, moved, tile.stage_bytes / CACHE_BYTES_PER_CYCLE)
+
+
+def _overlapped(*cycles: float) -> float:
+    """Things that go on at once never hide one another entirely."""
+    return 0.85 * max(cycles) + 0.15 * sum(cycles)
