@@ -67,6 +67,8 @@ def missing_weights(model: Path, suffix: str) -> MissingWeights:
 def read_names(path: Path) -> tuple[str, ...]:
     """Class names, one to a line."""
     text = read_text(path, "names file")
+    if not text.strip():
+        raise ConvchainError(f"{path} is empty. Put one class name on each line, or remove the file.")
     lines = [line.strip() for line in text.rstrip().split("\n")]
     for number, line in enumerate(lines, start=1):
         if "\ufffd" in line:

@@ -114,7 +114,13 @@ def test_names_as_people_save_them(text, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"a\n\nb\n", "line 2"), (b"caf\xe9\nb\n", "UTF-8"), ("a\nb".encode("utf-16"), "UTF-16"), (b"a\n", "1 names")],
+    [
+        (b"", "empty"),
+        (b"a\n\nb\n", "line 2"),
+        (b"caf\xe9\nb\n", "UTF-8"),
+        ("a\nb".encode("utf-16"), "UTF-16"),
+        (b"a\n", "1 names"),
+    ],
 )
 def test_names_that_could_mislabel_are_refused(content, cause, tmp_path):
     cfg = write(tmp_path, "[avgpool] [softmax]", (2, 1, 1))
