@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from convchain.emit.onnx import nms  # noqa: F401  (it registers its spelling)
 from convchain.emit.onnx.operators import lowest_opset, spell_nodes
@@ -25,6 +25,8 @@ _LOADED_BY_EVERY_ONNXRUNTIME = 21
 MAX_INLINE_BYTES = (2 << 30) - (64 << 20)
 _SMALLEST_EXTERNAL_BYTES = 1024
 _PAGE = 4096
+
+_Chunk = bytes | np.ndarray
 
 
 def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None) -> None:
@@ -105,10 +107,12 @@ def _name_results(w: Writer, graph: Graph, tensors: dict[Node, str]) -> dict[str
 def _save(model: ModelProto, initializers: dict[str, np.ndarray], path: Path) -> None:
     split = sum(array.nbytes for array in initializers.values()) > MAX_INLINE_BYTES
     data_path = path.with_name(f"{path.name}.data")
+    graph: list[_Chunk] = [model.graph.SerializeToString()]
     for name, array in initializers.items():
-        tensor = model.graph.initializer.add(name=name, data_type=element_type(array.dtype.name), dims=array.shape)
+        tensor = TensorProto(name=name, data_type=element_type(array.dtype.name), dims=array.shape)
         if not split or array.nbytes < _SMALLEST_EXTERNAL_BYTES:
-            tensor.raw_data = array.tobytes()
+            values = _field(TensorProto.RAW_DATA_FIELD_NUMBER, [array])
+            graph += _field(GraphProto.INITIALIZER_FIELD_NUMBER, [tensor.SerializeToString(), *values])
             continue
         with data_path.open("ab") as data:
             data.write(bytes(-data.tell() % _PAGE))  # so that runtimes can map each tensor
@@ -120,4 +124,17 @@ def _save(model: ModelProto, initializers: dict[str, np.ndarray], path: Path) ->
             }.items():
                 tensor.external_data.add(key=key, value=str(value))
             data.write(np.ascontiguousarray(array).data)
-    path.write_bytes(model.SerializeToString())
+        graph += _field(GraphProto.INITIALIZER_FIELD_NUMBER, [tensor.SerializeToString()])
+    model.ClearField("graph")
+    with path.open("wb") as file:
+        for chunk in [model.SerializeToString(), *_field(ModelProto.GRAPH_FIELD_NUMBER, graph)]:
+            file.write(chunk if isinstance(chunk, bytes) else np.ascontiguousarray(chunk).data)
+
+
+def _field(number: int, chunks: list[_Chunk]) -> list[_Chunk]:
+    """The chunks as one length-delimited field. Through protobuf's classes, each weight would be copied four times."""
+    header, length = [number << 3 | 2], sum(len(x) if isinstance(x, bytes) else x.nbytes for x in chunks)
+    while length > 127:
+        header.append(length & 127 | 128)
+        length >>= 7
+    return [bytes([*header, length]), *chunks]
