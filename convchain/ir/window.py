@@ -12,6 +12,8 @@ from convchain.ir.dims import Shape, static
 from convchain.ir.graph import ShapeError, TensorType
 
 Pads = tuple[tuple[int, int], ...]  # (before, after) for each axis
+# The most cells that a lone pixel may have once it is padded. FCN's unusually wide 100 gives 40,401.
+MAX_PADDED_CELLS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Window:
             raise ShapeError("kernel size, stride and dilation must be at least 1.")
         if min(min(pair) for pair in self.pads) < 0:
             raise ShapeError("padding must not be negative.")
+        if math.prod(1 + sum(pair) for pair in self.pads) > MAX_PADDED_CELLS:
+            raise ShapeError(f"a padding of {list(self.pads)} exceeds the limit of {MAX_PADDED_CELLS:,} cells.")
         # One spelling per meaning: a lone tap has nothing to be spaced from.
         spacing = tuple(d if k > 1 else 1 for k, d in zip(self.kernel, self.dilations, strict=True))
         object.__setattr__(self, "dilations", spacing)

@@ -86,6 +86,8 @@ def test_values_have_the_inferred_types_and_inputs_are_left_alone(name):
         (ops.MaxPool(Window.square(2, pad=2, rank=1)), "hold no pixel"),
         (ops.Upsample((1 << 40,)), "exceeds the limit"),
         (lambda x: ops.PRelu()(x, normal(5, 1, 1, 1)), "cannot take"),
+        (lambda x: Window.square(10**9, 10**9, pad=10**9 - 1), "exceeds the limit"),
+        (lambda x: ops.Lrn(2**31 - 1, 1, 1, 1)(placeholder(1, 1, 1, 1)), "exceeds the limit"),
         (lambda x: Window.square(3, stride=0), "at least 1"),
     ],
 )

@@ -44,6 +44,7 @@ DECLINING = {
     "a convolution with another reader": SHARED * GAIN + SHARED,
     "a factor that varies along the width": CONV(X) * normal(8),
     "an infinite factor": CONV(X) * np.inf,
+    "weights that would overflow": CONV.scaled(np.full(4, 1e37, "f4"))(X) * 100,
     "padding that is not zero": CONV(ops.Pad(BORDER, 1.0)(X)),
     "pads of two values": ops.Pad(BORDER, 1.0)(ops.Pad(BORDER)(X)),
     "nearest that rounds up": ops.Resize((12, 16), "nearest", "asymmetric", "ceil")(X),

@@ -9,6 +9,8 @@ from convchain.ir.graph import Op, ShapeError, TensorType
 from convchain.ir.ops.checks import check_axis, check_float
 from convchain.ir.window import Window
 
+_MAX_LRN_SIZE = 4095
+
 
 @dataclass(frozen=True)
 class Pool(Op):
@@ -56,6 +58,8 @@ class Lrn(Op):
         check_float(x)
         if x.rank != 4 or self.size % 2 != 1 or self.size < 1:
             raise ShapeError(f"LRN takes an odd size and a 4-D input, not {self.size} and {x}.")
+        if self.size > _MAX_LRN_SIZE:
+            raise ShapeError(f"an LRN size of {self.size:,} exceeds the limit of {_MAX_LRN_SIZE:,}.")
         return x
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:

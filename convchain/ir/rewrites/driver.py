@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from convchain.ir.dims import is_static
 from convchain.ir.graph import Graph, Node, at
 
@@ -42,7 +44,7 @@ def _one_pass(graph: Graph, rules: Sequence[Rule]) -> Graph:
     def transform(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = with_inputs(old, inputs)
         for rule in rules:
-            replacement = rule(node, uses) or node
+            replacement = _applied(rule, node, uses)
             if is_static(node.shape) and replacement.type != node.type:
                 raise RuntimeError(f"{rule.__name__} turned {node} into {replacement}")
             node = replacement
@@ -50,3 +52,11 @@ def _one_pass(graph: Graph, rules: Sequence[Rule]) -> Graph:
         return node
 
     return map_nodes(graph, transform)
+
+
+def _applied(rule: Rule, node: Node, uses: Uses) -> Node:
+    try:
+        with np.errstate(over="raise"):
+            return rule(node, uses) or node
+    except FloatingPointError:  # merged constants would overflow, where the separate steps may not
+        return node
