@@ -38,7 +38,7 @@ def _relu(op: ops.LeakyRelu, x: Node) -> Node:
 @spelled.register
 def _prelu(op: ops.PRelu, x: Node, slope: Node) -> Node:
     slopes = channel_values(slope, x)
-    return spelled_out(op, x, slope) if slopes is None else layer("PReLU", x, blobs=[slopes])
+    return spelled_out(op, x, slope) if slopes is None or x.rank > 4 else layer("PReLU", x, blobs=[slopes])
 
 
 @spelled.register
@@ -111,7 +111,7 @@ def _sum_or_product(op: ops.Add | ops.Mul, x: Node, other: Node) -> Node:
         x, other = other, x
     x = _stretched(x, shape)
     if (value := uniform_value(other)) is not None:
-        return layer("Power", x, **{"scale" if is_product else "shift": value})
+        return layer("Power", x, scale=value) if is_product else layer("Power", x, shift=value)
     if is_product and other is x:
         return layer("Power", x, power=2)
     if other.shape == shape and constant_value(other) is None:

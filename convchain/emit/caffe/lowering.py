@@ -48,6 +48,9 @@ def _is_stock(node: Node) -> bool:
 
 def _refusal(lacking: list[Node]) -> ConvchainError:
     """Lists each op once, without those that merely carry on with another's integers."""
+    # The sorting and choosing around an NMS are part of it.
+    with_nms = {node.origin for node in lacking if isinstance(node.op, ops.Nms)}
+    lacking = [node for node in lacking if isinstance(node.op, ops.Nms) or node.origin not in with_nms]
     causes = [node for node in lacking if all(x.dtype != "int64" for x in node.inputs)] or lacking
     firsts = {type(node.op).__name__: node for node in reversed(causes)}
     by_place: dict[str, list[str]] = {}
@@ -66,7 +69,7 @@ def _check_limits(node: Node) -> None:
         )
     match node.op:
         case Layer(param=param, blobs=blobs):
-            numbers = [*blobs, *(value for value in param.values() if isinstance(value, float))]
+            numbers = [*blobs, *(np.array(value) for value in param.values() if isinstance(value, float))]
         case ops.Constant(value):
             numbers = [value]
         case _:

@@ -1,7 +1,7 @@
 """Caffe has only floats. Conditions and indices are rewritten together with what reads them."""
 
 from convchain.emit.caffe.arithmetic import uniform_value
-from convchain.emit.caffe.layer import layer, unless
+from convchain.emit.caffe.layer import layer, size, unless
 from convchain.ir import Graph, Node, ops
 from convchain.ir.build import narrow
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
@@ -62,7 +62,7 @@ def _with_indices(node: Node) -> Node | None:
     """Of equal values TopK takes the first and ArgMax the last, so one sees the other's input reversed."""
     match node:
         case Node(ops.Cast(), [Node(ops.TopK() as top, [x])]):
-            return ops.Sub()(x.shape[top.axis] - 1, _argmax(top, x))
+            return size([x.shape[top.axis]]) - 1 - _argmax(top, x)
         case Node(ops.GatherElements(axis), [x, Node(ops.TopK() as top, [ranked])]) if (x, axis) == (ranked, top.axis):
             return _argmax(top, x, out_max_val=True)
         case Node(ops.Sub(), [last, Node(ops.Sub(), [again, x])]) if x.type == node.type:
@@ -73,11 +73,11 @@ def _with_indices(node: Node) -> Node | None:
     return None
 
 
-def _argmax(top: ops.TopK, x: Node, **param: bool) -> Node:
+def _argmax(top: ops.TopK, x: Node, out_max_val: bool | None = None) -> Node:
     extent = x.shape[top.axis]
     match x:
         case Node(ops.Slice(top.axis, step=-1), [source]) if source.shape == x.shape:
             backwards = source
         case _:
             backwards = narrow(x, top.axis, extent - 1, extent, -1)
-    return layer("ArgMax", backwards, result=top(x).shape, axis=top.axis, top_k=unless(1, top.k), **param)
+    return layer("ArgMax", backwards, result=top(x).shape, axis=top.axis, top_k=unless(1, top.k), out_max_val=out_max_val)

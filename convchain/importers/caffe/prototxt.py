@@ -3,9 +3,10 @@
 `text_format.Parse` needs a schema, and no one schema fits all forks.
 """
 
+import re
 from collections.abc import Iterator
 
-from google.protobuf import text_format
+from google.protobuf import text_encoding, text_format
 
 from convchain.errors import ConvchainError
 from convchain.importers.caffe.message import Message, Scalar
@@ -14,6 +15,8 @@ from convchain.ir import Origin
 MAX_NESTING = 100
 
 _CLOSERS = {"{": "}", "<": ">"}
+_QUOTES = ("'", '"')
+_STRING = re.compile(r"""(['"])(?:[^\\]|\\(?![4-7][0-7]{2})(?:[abfnrtv\\'"0-7]|x[0-9a-fA-F]))*\1""")
 
 
 def parse(text: str, file: str) -> Message:
@@ -63,16 +66,21 @@ class _Parser:
         tokens, line = self.tokens, self.line
         if tokens.token in _CLOSERS:
             return self.block(key, _CLOSERS[tokens.token], depth + 1)
-        if tokens.token.startswith(("'", '"')):
-            try:
-                return Scalar(tokens.ConsumeByteString(), line)
-            except text_format.ParseError:
-                raise self._error(f"the string of {key} lacks its closing quote, or has a bad escape.") from None
+        if tokens.token.startswith(_QUOTES):
+            return Scalar(b"".join(self._strings(key)), line)
         token = ("-" if tokens.TryConsume("-") else "") + tokens.token
         if not token or not (token[-1].isalnum() or token[-1] in "._"):
             raise self._error(f"{key} needs a value, but {token or 'the end of the file'} follows.")
         tokens.NextToken()
         return Scalar(token, line)
+
+    def _strings(self, key: str) -> Iterator[bytes]:
+        """Adjacent strings are one. The tokenizer alone would let through escapes that Caffe rejects."""
+        while (token := self.tokens.token).startswith(_QUOTES):
+            if not _STRING.fullmatch(token):
+                raise self._error(f"the string of {key} lacks its closing quote, or has a \\ that should be doubled.")
+            yield text_encoding.CUnescape(token[1:-1])
+            self.tokens.NextToken()
 
     def _counted(self, text: str) -> Iterator[str]:
         for line in text.split("\n"):

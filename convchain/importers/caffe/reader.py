@@ -54,9 +54,9 @@ def read(path: Path, options: Options) -> Imported:
     _, marker, comment = text.rpartition(f"\n{METADATA_COMMENT}")
     if marker:
         graph, metadata = _with_recorded(graph, metadata, Metadata.from_json(comment.partition("\n")[0], path.name))
-    classes = None
+    classes: int | None = None
     match [built.context.detectors.get(node) for node in graph.outputs.values()]:
-        case [(classes, iou)]:
+        case [(int(classes), float(iou))]:
             metadata = replace(metadata, head="ssd", nms=options.applied_to(NmsRule(iou=iou), "conf", "max_det"))
         case _:
             options.refuse("conf", "max_det", because="the net's one output is not that of a DetectionOutput")

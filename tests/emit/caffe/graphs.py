@@ -60,6 +60,18 @@ def broadcasts():
     return [x, *operands], [*outputs, operands[0] * operands[1], operands[3] + normal(3, 1), x * normal(5) + normal(5)]
 
 
+def five_axes():
+    """Some of Caffe's layers abort on more than four."""
+    x = placeholder(2, 3, 2, 4, 3)
+    return [x], [
+        *(op(x) for op in (ops.LeakyRelu(0.1), ops.Elu(), ops.Mish(), ops.Clip(-1, 1), ops.Softmax(2))),
+        ops.PRelu()(x, normal(3, 1, 1, 1)),
+        ops.Pad(((0, 0), (1, 0), (0, 0), (0, 2), (1, 1)), 2)(x),
+        ops.Cast("float32")(ops.TopK(3, 2)(x)),
+        x * ops.ReduceMax((1, 3))(x),
+    ]
+
+
 def gathers():
     x, long = placeholder(2, 12, 30, 20), placeholder(2, 1500, name="long")
     scattered = np.random.default_rng(0).integers(12, size=15)
@@ -118,7 +130,7 @@ GRAPHS = {
     "average_windows": partial(every_window, ops.AvgPool),
     "padded_average_windows": partial(every_window, partial(ops.AvgPool, counts_padding=True)),
     "convolution_windows": partial(every_window, convolution),
-    **{build.__name__: build for build in (transposes, broadcasts, gathers, choices, wiring)},
+    **{build.__name__: build for build in (transposes, broadcasts, five_axes, gathers, choices, wiring)},
 }
 
 AWKWARD_NAMES = [

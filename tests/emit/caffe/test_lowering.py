@@ -56,7 +56,7 @@ def test_all_that_is_lacking_is_named_at_once(tmp_path):
     ("folder", "options"), [("darknet/yolo_single", {"head": "nms"}), ("caffe/fork_ssd_detection", {})]
 )
 def test_nms_is_refused(folder, options, tmp_path):
-    with pytest.raises(ConvchainError, match=r"(?s)Nms.*--head raw"):
+    with pytest.raises(ConvchainError, match=r"^[^\n]* compute Nms.\n.*--head raw"):
         Case(MODELS / folder).load(**options).to_caffe(tmp_path / "model.prototxt")
 
 

@@ -84,6 +84,9 @@ def test_the_layer_limit(tmp_path, monkeypatch):
         ('layers { name: "old" type: RELU }', "mixes `layer` with the older"),
         ("// a comment", "line 2"),
         ("layer { name: 'open }", "closing quote"),
+        (r"layer { name: 'open\'", "closing quote"),
+        (r"layer { name: 'C:' '\images' }", "line 2: .* should be doubled"),
+        (r"layer { name: '\777' }", "should be doubled"),
     ],
 )
 def test_mistakes_are_named(text, words, tmp_path):
