@@ -80,4 +80,6 @@ def _argmax(top: ops.TopK, x: Node, out_max_val: bool | None = None) -> Node:
             backwards = source
         case _:
             backwards = narrow(x, top.axis, extent - 1, extent, -1)
-    return layer("ArgMax", backwards, result=top(x).shape, axis=top.axis, top_k=unless(1, top.k), out_max_val=out_max_val)
+    return layer(
+        "ArgMax", backwards, result=top(x).shape, axis=top.axis, top_k=unless(1, top.k), out_max_val=out_max_val
+    )

@@ -16,7 +16,8 @@ MAX_NESTING = 100
 
 _CLOSERS = {"{": "}", "<": ">"}
 _QUOTES = ("'", '"')
-_STRING = re.compile(r"""(['"])(?:[^\\]|\\(?![4-7][0-7]{2})(?:[abfnrtv\\'"0-7]|x[0-9a-fA-F]))*\1""")
+_ESCAPE = r"""\\(?![4-7][0-7]{2}|u[dD][89a-fA-F])(?:[abfnrtv\\'"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4})"""
+_STRING = re.compile(rf"""(['"])(?:(?!\1)[^\\]|{_ESCAPE})*+\1""")
 
 
 def parse(text: str, file: str) -> Message:

@@ -7,6 +7,8 @@ from convchain import ConvchainError
 from tests.support import ROUTES, assert_close, cases, opened
 
 FASTER_RCNN = ("fork_proposal", "fork_proposal_python", "fork_psroi_pooling", "fork_roi_pooling")
+# Compiling is slow, so TVM gets the cases whose ops Darknet models lack.
+COMPILED = "argmax_ties conv_3d deconv_group embed fork_ssd_detection fork_upsample_segnet lrn_across lstm mvn"
 
 
 def without_fillers(detections):
@@ -31,6 +33,11 @@ def check(case, route, folder, **options):
 @cases("caffe/*")
 def test_matches_caffe(case, route, tmp_path):
     check(case, route, tmp_path)
+
+
+@cases(*(f"caffe/{name}" for name in COMPILED.split()))
+def test_matches_caffe_when_compiled(case, tmp_path):
+    check(case, "tvm", tmp_path)
 
 
 @cases("caffe/*")
