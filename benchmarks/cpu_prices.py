@@ -1,13 +1,15 @@
-"""Fits the CPU cost model's prices to the times of random convolutions, each run in many ways.
+"""Fits the CPU cost model's prices to the times of the layers of random networks, each run in many ways.
 
-    python benchmarks/cpu_prices.py times.json --layers 60     # adds to the file, then fits to all that it holds
+    python benchmarks/cpu_prices.py times.json --networks 8     # adds to the file, then fits to all that it holds
 
 Needs SciPy. Paste the result into PRICES, in convchain/emit/tvm/cpu/costs.py.
 """
 
 import argparse
+import itertools
 import json
 import random
+import time
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -28,20 +30,21 @@ from convchain.ir.window import Window
 from convchain.progress import silent
 from convchain.runtime.tvm_threads import Threads
 
-METHODS, ROUNDS = 14, 15
-SHORT = 5e-4  # seconds; times below this count for less, since cold code disturbs them
-LARGER_THAN_CACHES = np.ones(16 << 20, np.float32)
+VARIANTS, SECONDS = 10, 8
+SHORT = 2e-4  # seconds; times below this count for less
 
 
-def random_layer():
-    """Its work is that of a real network's layer: the deeper, the smaller its map."""
-    kernel, stride = random.choice([(3, 1)] * 6 + [(1, 1)] * 3 + [(3, 2)] * 3 + [(5, 1)])
-    while True:
-        size = round(2 ** random.uniform(2.7, 7.8))
-        channels = random.choice([16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512, 768, 1024])
-        filters = random.choice([channels // 2, channels, channels, channels * 2])
-        if 4e7 < (size * kernel) ** 2 * channels * filters < 1.3e9 and kernel**2 * channels * filters < 1e7:
-            return {"size": size, "channels": channels, "filters": filters, "kernel": kernel, "stride": stride}
+def random_layers():
+    """Like a real network: stages of ever smaller maps with ever more channels."""
+    size, width = random.randint(100, 260), random.choice([12, 16, 24, 32])
+    channels, layers, is_first = width, [], True
+    while size >= 6 and width <= 1024:
+        for kernel, stride in [(3, 1 if is_first else 2), *random.choices([(3, 1), (1, 1), (5, 1)], [10, 8, 1], k=4)]:
+            filters = width * random.choice([2, 3, 4, 4, 8]) // 4
+            layers.append({"size": size, "channels": channels, "filters": filters, "kernel": kernel, "stride": stride})
+            channels = filters
+        size, width, is_first = -(-size // 2), width * 2, False
+    return [*itertools.takewhile(lambda x: x["kernel"] ** 2 * x["channels"] * x["filters"] < 1e7, layers)]
 
 
 def problem_of(size, channels, filters, kernel, stride):
@@ -49,14 +52,13 @@ def problem_of(size, channels, filters, kernel, stride):
     return Problem(window, 1, channels, filters, 1, (size, size), (1, 1), size if kernel > 1 else size**2, False)
 
 
-def graph_of(problem):
-    """The convolution, between pools that write its input and read its output as neighbours would."""
-    side = problem.size[0] * problem.window.strides[0]
-    x = ops.Input("x", TensorType((1, side, side, problem.channels)))()
-    weight = np.full((problem.filters, problem.channels, *problem.window.kernel), 0.01, np.float32)
-    conv = ops.Conv(weight, np.zeros(problem.filters, np.float32), problem.window)
-    y = ops.LeakyRelu(0.1)(conv(ops.MaxPool(Window.square(1))(ops.Transpose((0, 3, 1, 2))(x))))
-    return Graph({"x": x}, {"y": ops.MaxPool(Window.square(1, stride=5))(y)})
+def graph_of(problems):
+    x = ops.Input("x", TensorType((1, *problems[0].size, problems[0].channels)))()
+    y = ops.Transpose((0, 3, 1, 2))(x)
+    for problem in problems:
+        weight = np.ones((problem.filters, problem.channels, *problem.window.kernel), np.float32)
+        y = ops.LeakyRelu(0.1)(ops.Conv(weight / weight[0].size, np.zeros(len(weight), np.float32), problem.window)(y))
+    return Graph({"x": x}, {"y": ops.ReduceMean((2, 3))(y)})
 
 
 def to_record(method):
@@ -81,7 +83,7 @@ def contenders(problem, machine):
     for spread in np.linspace(0, 2, 100):
         shaken = (prices + 0.01) * np.exp(np.random.normal(0, spread, len(prices)))
         winners[methods[np.argmin(counts @ shaken * np.random.uniform(1, 1 + spread / 4, len(methods)))]] = None
-    return list(winners)[:METHODS]
+    return random.sample([*itertools.islice(itertools.cycle(winners), VARIANTS)], VARIANTS)
 
 
 def event_counts(problem, methods, machine):
@@ -89,32 +91,36 @@ def event_counts(problem, methods, machine):
     return np.array([[work.get(event, 0) for event in costs.PRICES] for work in works])
 
 
-def seconds(problem, methods, target):
-    """Methods take turns, and are compared within each round, so that the machine's moods cancel."""
-    graph, threads, profiles = graph_of(problem), Threads(None), []
-    for method in methods:
-        with mock.patch.object(costs, "choose", return_value=[costs.Choice(method, np.inf, 0)]):
+def seconds(problems, methods, target):
+    """For each layer, the time of each of its methods. Each variant of the network has one of them."""
+    graph, threads, profiles = graph_of(problems), Threads(None), []
+    for variant in zip(*methods, strict=True):
+        with mock.patch.object(costs, "choose", return_value=[costs.Choice(method, np.inf, 0) for method in variant]):
             profiles.append(tvm.relax.VirtualMachine(cpu.build(graph, {}, target, silent), tvm.cpu())["profile"])
     x = tvm.runtime.tensor(np.ones(graph.inputs["x"].shape, np.float32))
 
     def once(profile):
-        LARGER_THAN_CACHES[::16].sum()
-        clock, _ = threads.call(profile, x)
-        return np.diff(clock.numpy(), axis=0)[1] @ [1, 1e-9]
+        threads.call(profile, x)  # leaves the caches as they are in a loop of inferences
+        return np.diff(threads.call(profile, x)[0].numpy(), axis=0)[: len(problems)] @ [1, 1e-9]
 
+    # Variants take turns, and are compared within each round, so that slow spells of the machine cancel.
     times = rounds(once, profiles)
     level = np.exp(np.log(times).mean(axis=1, keepdims=True))
-    return (np.median(times / level, axis=0) * np.percentile(level, 25)).tolist()
+    return (np.median(times / level, axis=0) * np.percentile(level, 25, axis=0)).T.tolist()
 
 
 def rounds(once, profiles):
-    return np.array([[once(profile) for profile in profiles] for _ in range(ROUNDS)])
+    times, end = [], time.monotonic() + SECONDS
+    while time.monotonic() < end:
+        times.append([once(profile) for profile in profiles])
+    return np.array(times)
 
 
 def fit(samples):
     """Least squares on relative errors. Differences among one layer's methods weigh most, as they decide."""
     present = np.array([*costs.PRICES.values()])
-    hertz = np.median([np.median(counts @ present / times) for counts, times in samples])
+    # The layers that come closest to the peak of multiply-adds tell the clock.
+    hertz = np.percentile([(counts[:, 0] * present[0] / times).max() for counts, times in samples], 97)
     rows, wanted = [], []
     for counts, times in samples:
         relative = counts / (times * hertz)[:, None]
@@ -123,24 +129,25 @@ def fit(samples):
         wanted += [np.zeros(len(times)), weight[:, 0] * 0.15]
     # A slight pull toward the present prices settles those that the layers leave open.
     pull = np.diag(0.03 / (present + 0.1))
-    prices = nnls(np.vstack([*rows, pull]), np.concatenate([*wanted, pull @ present]))[0]
-    return prices * 0.5 / prices[0]  # a multiply-add takes half a cycle
+    pull[0, 0] = 100  # a multiply-add is the unit
+    return nnls(np.vstack([*rows, pull]), np.concatenate([*wanted, pull @ present]))[0]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--layers", type=int, default=0)
+    parser.add_argument("--networks", type=int, default=0)
     parser.add_argument("--target", default="llvm")
     arguments = parser.parse_args()
     target = targets.parse(arguments.target)
     machine = replace(cpu.machine_of(target).as_here(), cores=Threads(None).count)
     records = json.loads(arguments.file.read_text()) if arguments.file.exists() else []
-    for _ in range(arguments.layers):
-        layer = random_layer()
-        methods = contenders(problem_of(**layer), machine)
-        times = seconds(problem_of(**layer), methods, target)
-        records.append({"layer": layer, "methods": [*map(to_record, methods)], "seconds": times})
+    for _ in range(arguments.networks):
+        layers = random_layers()
+        problems = [problem_of(**layer) for layer in layers]
+        methods = [contenders(problem, machine) for problem in problems]
+        for layer, tried, times in zip(layers, methods, seconds(problems, methods, target), strict=True):
+            records.append({"layer": layer, "methods": [*map(to_record, tried)], "seconds": times})
         arguments.file.write_text(json.dumps(records))
 
     samples = []

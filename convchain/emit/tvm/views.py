@@ -114,7 +114,7 @@ class View:
 
 
 def merged(views: Sequence[View], count: int | None = None) -> list[View]:
-    """Views of one shape, with their first `count` axes merged into the fewest that walk all of them."""
+    """The views with their first `count` axes, in which they agree, merged into the fewest that walk them all."""
     shape = views[0].shape
     count = len(shape) if count is None else count
     runs: list[tuple[Dim, list[Dim]]] = []
@@ -126,8 +126,12 @@ def merged(views: Sequence[View], count: int | None = None) -> list[View]:
             extent *= runs.pop()[0]
         runs.append((extent, strides))
     runs = runs or [(1, [0] * len(views))]
-    new_shape = (*(extent for extent, _ in runs), *shape[count:])
+    extents = [extent for extent, _ in runs]
     return [
-        replace(view, shape=new_shape, strides=(*(strides[which] for _, strides in runs), *view.strides[count:]))
+        replace(
+            view,
+            shape=(*extents, *view.shape[count:]),
+            strides=(*(strides[which] for _, strides in runs), *view.strides[count:]),
+        )
         for which, view in enumerate(views)
     ]

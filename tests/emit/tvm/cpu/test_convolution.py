@@ -47,7 +47,8 @@ def is_any(method):
 VARIANTS = {
     "pointwise": ({"kernels": [1], "pads": 0}, is_direct),
     "direct": ({"kernels": [1, 2, 3, 5], "strides": [1, 2, 3], "dilations": [1, 2]}, is_direct),
-    "first layer": ({"channels": [1, 3, 4], "kernels": [3, 7], "strides": [1, 2]}, is_direct),
+    "one channel": ({"channels": [1], "kernels": [1, 3]}, is_direct),
+    "first layer": ({"channels": [3, 4], "kernels": [3, 7], "strides": [1, 2]}, is_direct),
     "one axis": ({"rank": 1, "strides": [1, 2]}, is_direct),
     "three axes": ({"rank": 3, "strides": [1, 2], "longest": 6}, is_direct),
     "pooled": ({"pooled": True, "channels": [3, 9]}, is_direct),
