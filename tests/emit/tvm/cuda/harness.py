@@ -57,8 +57,8 @@ class Built:
         (folder / "extents").write_text("".join(line for sample in samples for line in self._extents(sample)))
 
         settings = {"EMULATOR_EXTENTS": str(folder / "extents"), "EMULATOR_LOG": str(folder / "log")}
-        environment = emulator.environment(self.arch, sanitized=True) | settings | {"TVM_USE_RUNTIME_LIB": "1"}
-        command = [sys.executable, Path(__file__).with_name("stock_runner.py"), path, folder / "image", *files]
+        environment = emulator.environment(self.arch, sanitized=True) | settings
+        command = [sys.executable, Path(__file__).with_name("caller.py"), path, folder / "image", *files]
         process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if process.returncode:
             raise DeviceFault(process.stderr[:6000])

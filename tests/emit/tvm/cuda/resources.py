@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # As TVM compiles them.
-_FLAGS = ["-w", "-cubin", "-O3", "--use_fast_math", "--ptxas-options=-v,--register-usage-level=10"]
+_FLAGS = ["-w", "-cubin", "--keep", "-O3", "--use_fast_math", "--ptxas-options=-v,--register-usage-level=10"]
 _REPORT = re.compile(
     r"Function properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
 # From the CUDA programming guide's table of compute capabilities.
 _SHARED_KIB = {75: 64, 87: 163, 90: 227}
+ARCHS = list(_SHARED_KIB)
 _MAX_THREADS, _REGISTERS = 1024, 65536
 
 
@@ -23,6 +24,7 @@ class Usage:
 
 
 def compile_with_nvcc(source: str, arch: int, folder: Path) -> dict[str, Usage]:
+    """Leaves kernels.ptx in the folder."""
     (folder / "kernels.cu").write_text(source)
     command = ["nvcc", *_FLAGS, f"-arch=sm_{arch}", "kernels.cu"]
     process = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)

@@ -1,0 +1,52 @@
+"""Compiles models' CUDA kernels with nvcc, and checks them against each GPU's limits. It needs no GPU.
+
+    python -m benchmarks.cuda_compile yolov3.cfg yolov4.cfg yolov4-tiny.cfg
+
+Weights are seeded. The exit status is 1 if a kernel takes too many threads or too much shared memory, or uses local
+memory, as it does to spill registers.
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import convchain
+from tests.emit.tvm.cuda import resources
+from tests.emit.tvm.cuda.harness import Built
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--archs", type=int, nargs="+", choices=resources.ARCHS, default=resources.ARCHS)
+    parser.add_argument("--precisions", nargs="+", choices=["fp32", "fp16"], default=["fp32", "fp16"])
+    parser.add_argument("--batch", type=int)
+    options = parser.parse_args()
+
+    failed = False
+    for path in options.models:
+        model = convchain.load(path, random_weights=True, batch=options.batch)
+        sizes = {name: model.metadata.default_sizes[name] for name in model.graph.symbols}
+        for arch, precision in itertools.product(options.archs, options.precisions):
+            built, start = Built(model.graph, arch, precision, sizes), time.perf_counter()
+            with tempfile.TemporaryDirectory() as folder:
+                usages = resources.compile_with_nvcc(built.source, arch, Path(folder))
+            launches, faults = built.program.launches, resources.faults(built.program, usages, arch)
+            print(
+                f"{path} sm_{arch} {precision}: {len(launches)} launches of {len(usages)} kernels, "
+                f"up to {max(usage.registers for usage in usages.values())} registers and "
+                f"{max(launch.shared_bytes for launch in launches) >> 10} KiB shared, "
+                f"{len(faults)} faults, compiled in {time.perf_counter() - start:.0f} s",
+                *faults,
+                sep="\n    ",
+                flush=True,
+            )
+            failed |= bool(faults)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

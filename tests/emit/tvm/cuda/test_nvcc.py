@@ -1,0 +1,55 @@
+"""NVIDIA's own compilers, where they are installed. `.ci/real-nvcc` installs them, and asks for every variant."""
+
+import itertools
+import os
+import shutil
+
+import pytest
+from tvm.target import Target
+
+from convchain import cuda_toolkit
+from convchain.ir import ops
+from tests.emit.tvm.cuda import resources, variants
+from tests.emit.tvm.cuda.harness import Built, graph_of
+from tests.support import placeholder
+
+EVERYTHING = "CONVCHAIN_ALL_CUDA_VARIANTS" in os.environ
+PRECISIONS = ["fp32", "fp16"]
+
+needs_nvcc = pytest.mark.skipif(not EVERYTHING and not shutil.which("nvcc"), reason="nvcc is not installed")
+
+
+def programs():
+    if not EVERYTHING:
+        return [("every_tile", 90, "fp16", 40), ("windows", 75, "fp32"), ("selections", 87)]
+    return [
+        *itertools.product(["every_tile"], resources.ARCHS, PRECISIONS, [40, 5]),
+        *itertools.product(["windows"], resources.ARCHS, PRECISIONS),
+        *itertools.product(["winograd", "maps", "selections"], resources.ARCHS),
+    ]
+
+
+@needs_nvcc
+@pytest.mark.parametrize("program", programs(), ids=lambda program: "-".join(map(str, program)))
+def test_kernels_fit_the_gpu_and_spill_nothing(tmp_path, program):
+    name, arch, *others = program
+    built = getattr(variants, name)(arch, *others)
+    assert resources.faults(built.program, resources.compile_with_nvcc(built.source, arch, tmp_path), arch) == []
+
+
+@needs_nvcc
+def test_fast_math_leaves_division_and_roots_exact(tmp_path):
+    x = placeholder(7)
+    resources.compile_with_nvcc(Built(graph_of([x], [ops.Floor()(ops.Sqrt()(x) / x)]), 90).source, 90, tmp_path)
+    instructions = (tmp_path / "kernels.ptx").read_text()
+    assert "div.rn" in instructions and "sqrt.rn" in instructions and "approx" not in instructions
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="it needs the cuda extra")
+@pytest.mark.parametrize("arch", ["sm_75", "sm_87", "sm_90a", "sm_120a"])
+def test_the_cuda_extra_compiles_a_portable_module_for_later_gpus(tmp_path, monkeypatch, arch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cuda_toolkit.compiler() == "nvrtc"
+    with Target({"kind": "cuda", "arch": arch}):
+        for built in (variants.windows(75, "fp16"), variants.maps(75), variants.selections(75)):
+            assert cuda_toolkit.compile_kernels(built.source).startswith(b"\x7fELF")
