@@ -27,6 +27,7 @@ class TvmEngine:
         self._path, self.metadata = path, read_metadata(path)
         _check_processor(path, self.metadata)
         self._device = _device(path, self.metadata)
+        self._item = tvm_ffi.get_global_func("ffi.ArrayGetItem")  # iterating would take microseconds more
         self._threads = Threads(threads)
         # A pool keeps a block for each size that it has met, and so would grow without end.
         is_fixed = all(is_static(x.shape) for x in self.metadata.inputs.values())
@@ -45,7 +46,8 @@ class TvmEngine:
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         result = self._call(self._main, arrays)
-        tensors = [result] if isinstance(result, tvm_ffi.Tensor) else result
+        count = len(self.metadata.outputs)
+        tensors = [result] if count == 1 else map(self._item, [result] * count, range(count))
         return [tensor.numpy() if self._device else np.from_dlpack(tensor) for tensor in tensors]
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:
@@ -66,7 +68,7 @@ class TvmEngine:
 
     def _tensor(self, array: np.ndarray) -> tvm_ffi.Tensor:
         if not self._device:
-            return tvm_ffi.from_dlpack(np.require(array, requirements="CAW"))
+            return tvm_ffi.from_dlpack(array if array.flags.carray else array.copy())
         import tvm
 
         return tvm.runtime.tensor(array, self._device)

@@ -115,4 +115,4 @@ class Frame:
             base, start = self.weights, self.constants.offset(buffer)
         else:
             base, start = (self.bases[buffer], 0) if buffer in self.bases else (self.workspace, self.offsets[buffer])
-        return tir.byte_address(base, start + substitute(view.offset, self.sizes) * buffer.item_size, view.dtype)
+        return tir.argument_address(base, start + substitute(view.offset, self.sizes) * buffer.item_size, view.dtype)

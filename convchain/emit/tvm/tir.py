@@ -292,6 +292,12 @@ def byte_address(base: Value, offset: Index, dtype: str) -> Value:
     return tirx.reinterpret(address_parameter("", dtype).ty, (as_bytes + offset).address)
 
 
+def argument_address(base: Value, offset: Index, dtype: str) -> Value:
+    """`byte_address` for a call. It declares no buffer, each of which nests the rest of a function a level deeper."""
+    moved = tirx.reinterpret("uint64", base) + tirx.Cast("uint64", index(offset))
+    return tirx.reinterpret(address_parameter("", dtype).ty, moved)
+
+
 def function(write_body: Callable[[], None], index_type: str = "int64") -> tirx.PrimFunc:
     token = _index_type.set(index_type)
     try:

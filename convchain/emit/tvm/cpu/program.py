@@ -25,6 +25,7 @@ _WORTH_SHARING = 6000
 # Weights that are stored transformed may add this share, which keeps a module under twice their size.
 _EXTRA_WEIGHTS = 0.9
 _EXTRA_FLOATS = 1 << 20  # or this much, in a small one
+_CALLS_PER_FUNCTION = 64  # LLVM's time grows with the square of a function's length
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14  # Linux's; other systems decline it
 
@@ -84,11 +85,11 @@ class CpuProgram:
 
         def call(target: _Call, *place: tir.Index) -> None:
             """`place` is the phase, the thread and the number of threads."""
-            scratch = tir.byte_address(frame.workspace, frame.end + place[1] * scratch_bytes, "float32")
+            scratch = tir.argument_address(frame.workspace, frame.end + place[1] * scratch_bytes, "float32")
             arguments = [*map(frame.address, target.views), *frame.sizes.values(), scratch, *map(tir.index, place)]
             T.evaluate(ir.Call(target.function, arguments, ret_ty="int32"))
 
-        for number, target in enumerate(self._calls):
+        def run(number: int, target: _Call) -> None:
             frame.mark(number)
             for phase in range(target.phases):
                 if target.threaded:
@@ -96,6 +97,11 @@ class CpuProgram:
                         call(target, phase, thread, threads)
                 else:
                     call(target, phase, 0, 1)
+
+        for first in range(0, len(self._calls), _CALLS_PER_FUNCTION):
+            with T.attr(0, "compute_scope", f"layers_from_{first}"):
+                for number, target in enumerate(self._calls[first : first + _CALLS_PER_FUNCTION], first):
+                    run(number, target)
         frame.mark(len(self._calls))
 
     def module(self) -> ir.IRModule:
@@ -113,7 +119,7 @@ class CpuProgram:
 def _on_huge_pages(room: tir.Value, size: tir.Index) -> tir.Value:
     """Where `size` bytes of whole huge pages start in `room`. Layers on large maps gain a sixth from those."""
     gap = -tirx.Cast("int64", tirx.reinterpret("uint64", room)) & (_HUGE_PAGE - 1)
-    start = tir.let(tir.byte_address(room, gap, "uint8"))
+    start = tir.let(tir.argument_address(room, gap, "uint8"))
     pages = tir.quotient(size + _HUGE_PAGE // 2, _HUGE_PAGE)
     T.evaluate(tirx.call_extern("int32", "madvise", start, tir.index(pages * _HUGE_PAGE), _MADV_HUGEPAGE))
     return start

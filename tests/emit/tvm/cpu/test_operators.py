@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from convchain.ir import ops
+from convchain.ir import Window, ops
 from convchain.ir.dims import symbol
 from tests.emit.samples import SAMPLES, assert_same, nms, sample
 from tests.emit.tvm.cpu.support import MACHINES, Compiled, each_machine
-from tests.support import model_of, normal, placeholder
+from tests.support import assert_close, model_of, normal, opened, placeholder
 
 
 @pytest.mark.parametrize(("number", "name"), [*enumerate(SAMPLES)])
@@ -60,3 +60,11 @@ def test_arithmetic_on_values_with_known_bounds_compiles(length):
     )
     inputs = {"x": normal(length), "scale": normal(1), "sized": normal(length)}
     assert_same(Compiled(model, MACHINES["avx2"])(inputs), model.run(inputs))
+
+
+def test_a_network_of_many_layers_compiles(tmp_path):
+    x = y = placeholder(1, 2, 3, 3)
+    for _ in range(600):
+        y = ops.Conv(np.eye(2, dtype="f4")[::-1, :, None, None], np.ones(2, "f4"), Window.square(1))(y)
+    model, inputs = model_of([x], [y]), {"x": normal(*x.shape)}
+    assert_close(opened(model, "tvm", tmp_path).run(inputs)["y0"], model.run(inputs)["y0"])
