@@ -25,7 +25,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def module(model, tmp_path_factory):
-    return model.to_tvm(tmp_path_factory.mktemp("a folder's \"name\"") / "shapes.so")
+    return model.to_tvm(tmp_path_factory.mktemp('a folder\'s "name"') / "shapes.so")
 
 
 def scaling(factor, path):

@@ -22,7 +22,7 @@ _DATA = """\
 #else
 #define NAME {symbol}
 .section .note.GNU-stack, "", %progbits
-.section .rodata
+.section .lrodata, "a" /* placed last on x86-64, where code reaches only 2 GB */
 #endif
 .globl NAME
 .balign 64

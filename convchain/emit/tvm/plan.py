@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from convchain.emit.tvm.fusion import Group, fuse
 from convchain.emit.tvm.views import VIEW_OPS, View
-from convchain.ir import Graph, Node, ops
+from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import shape_text
 from convchain.ir.graph import Op
 
@@ -133,7 +133,7 @@ class _Planner:
     def _places_of_inputs(self, node: Node) -> list[tuple[Node, View]]:
         if isinstance(node.op, ops.Concat):
             whole, axis, parts = self._place(node), node.op.axis, []
-            start = 0
+            start: Dim = 0
             for x in node.inputs:
                 parts.append((x, replace(whole.sliced(axis, start, x.shape[axis]), shape=x.shape)))
                 start += x.shape[axis]

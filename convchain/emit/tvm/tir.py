@@ -68,7 +68,7 @@ def ceil_quotient(a: Index, b: Index) -> Index:
 
 def unravel(flat: Index, extents: Sequence[Index]) -> list[Index]:
     """The row-major coordinates of a position."""
-    coordinates = []
+    coordinates: list[Index] = []
     for axis in reversed(range(len(extents))):
         if all(isinstance(extent, int) and extent == 1 for extent in extents[:axis]):
             return [0] * axis + [flat, *reversed(coordinates)]

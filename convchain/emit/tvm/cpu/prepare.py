@@ -56,8 +56,9 @@ def _pool_in_conv(node: Node, uses: Uses) -> Node | None:
 def _pad_first_layer(node: Node, uses: Uses) -> Node | None:
     """With few channels, checking for the border at each tap costs more than a padded copy."""
     conv = node.op
-    if isinstance(conv, ops.Conv) and conv.window.is_padded and not is_depthwise(conv):
-        if conv.weight.shape[1] * conv.groups <= FEW_CHANNELS:
-            padded = spelled_out(ops.Pad(((0, 0), (0, 0), *conv.window.pads)), *node.inputs)
-            return replace(conv, window=replace(conv.window, pads=((0, 0),) * conv.window.rank))(padded)
-    return None
+    if not isinstance(conv, ops.Conv) or not conv.window.is_padded or is_depthwise(conv):
+        return None
+    if conv.weight.shape[1] * conv.groups > FEW_CHANNELS:
+        return None
+    padded = spelled_out(ops.Pad(((0, 0), (0, 0), *conv.window.pads)), *node.inputs)
+    return replace(conv, window=conv.window.unpadded)(padded)

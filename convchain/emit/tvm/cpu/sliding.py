@@ -76,7 +76,7 @@ class _Layer:
             total.store(tir.splat(self.neutral, width) if initial is None else initial)
 
         for *taps, first_tap in tir.grid([*window.kernel[:-1], window.kernel[-1] // self.unrolled]):
-            cells = [tir.let(_cell(window, axis, at, tap)) for axis, (at, tap) in enumerate(zip(outer[1:], taps))]
+            cells = [tir.let(_cell(window, axis, outer[axis + 1], tap)) for axis, tap in enumerate(taps)]
             checks = (
                 tir.within(cell, self.x.shape[axis + 1]) for axis, cell in enumerate(cells) if any(window.pads[axis])
             )
