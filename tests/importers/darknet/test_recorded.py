@@ -1,10 +1,18 @@
 """Darknet models against the results that real Darknet gave."""
 
+import os
+
 import numpy as np
 import pytest
 
 from convchain import ConvchainError
-from tests.support import ROUTES, TOLERANCE, assert_close, cases, opened
+from tests.support import TOLERANCE, assert_close, cases, opened
+
+# Compiling takes a second or two a model. These compose their layers in the least usual ways.
+COMPILED_BY_DEFAULT = (
+    *("act_piecewise", "conv_antialiasing", "conv_xnor", "detection", "implicit", "local", "lrn"),
+    *("maxpool_depth", "region_tree", "reorg", "route_flat", "shortcut_upsample_pjreddie", "yolo_new_coords"),
+)
 
 
 def check(case, route, folder, **options):
@@ -23,10 +31,14 @@ def check(case, route, folder, **options):
                 assert_close(got.squeeze(), want.squeeze(), route)
 
 
-@pytest.mark.parametrize("route", ROUTES)
 @cases("darknet/*")
-def test_matches_darknet(case, route, tmp_path):
-    check(case, route, tmp_path)
+def test_matches_darknet(case, tmp_path):
+    check(case, "reference", tmp_path)
+
+
+@cases(*(f"darknet/{name}" for name in (["*"] if os.environ.get("CONVCHAIN_LONG") else COMPILED_BY_DEFAULT)))
+def test_matches_darknet_in_tvm(case, tmp_path):
+    check(case, "tvm", tmp_path)
 
 
 @pytest.mark.parametrize("opset", [11, 18])
