@@ -104,6 +104,25 @@ class Metadata:
             raise ConvchainError(f"{artifact} has damaged metadata ({error}). Convert it again.") from error
 
 
+class Described:
+    """What a model and an artifact both tell of themselves."""
+
+    metadata: Metadata
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        return self.metadata.inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        return self.metadata.outputs
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The class names, if there are any."""
+        return self.metadata.names
+
+
 def _dim_to_json(dim: Dim) -> int | str:
     return dim if isinstance(dim, int) else str(dim)
 

@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 
 from convchain.errors import CannotRunHere, ConvchainError
 from convchain.importers.imported import Note
-from convchain.ir import Graph, TensorType, reference
+from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
 from convchain.ir.rewrites import half_precision
 from convchain.ir.signature import Arrays
-from convchain.metadata import Metadata
+from convchain.metadata import Described, Metadata
 from convchain.options import SUFFIXES, Options, checked_choice, flag
 from convchain.progress import Progress, silent
 from convchain.runtime.runner import Runner, read_metadata
@@ -41,7 +41,7 @@ class Conversion:
 
 
 @dataclass(frozen=True, repr=False)
-class Model:
+class Model(Described):
     """A network as `convchain.load` gives it."""
 
     graph: Graph
@@ -50,19 +50,6 @@ class Model:
     notes: Sequence[Note] = ()  # what was ignored, assumed or repaired
     raw: Model | None = None  # the same without its head, if the user chose none
     original: Path | None = None  # the source, if onnxruntime can judge the import by it
-
-    @property
-    def inputs(self) -> Mapping[str, TensorType]:
-        return self.metadata.inputs
-
-    @property
-    def outputs(self) -> Mapping[str, TensorType]:
-        return self.metadata.outputs
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The class names, if there are any."""
-        return self.metadata.names
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """The outputs by name, in order, from the NumPy reference."""

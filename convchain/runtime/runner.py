@@ -13,7 +13,7 @@ from convchain.ir import TensorType
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
 from convchain.ir.signature import Arrays, check_sizes, checked_inputs, nearest_allowed
-from convchain.metadata import Metadata
+from convchain.metadata import Described, Metadata
 from convchain.options import Options
 from convchain.runtime import results
 from convchain.runtime.photos import Photo, Placement, prepare, read_photo
@@ -32,7 +32,7 @@ class Engine(Protocol):
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]: ...
 
 
-class Runner:
+class Runner(Described):
     """An `.onnx` file in onnxruntime, or a `.so` in TVM. One Runner may be called from several threads.
 
     A `.so` is code, and opening it runs that code. `threads` is by default one for each usable core.
@@ -44,18 +44,6 @@ class Runner:
         self.path = Path(path)
         self._engine = _open(self.path, threads)
         self.metadata = self._engine.metadata
-
-    @property
-    def inputs(self) -> Mapping[str, TensorType]:
-        return self.metadata.inputs
-
-    @property
-    def outputs(self) -> Mapping[str, TensorType]:
-        return self.metadata.outputs
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.metadata.names
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """The outputs by name, in order."""
