@@ -49,7 +49,7 @@ def random_layers():
 
 def problem_of(size, channels, filters, kernel, stride):
     window = Window((kernel,) * 2, (stride,) * 2, (1, 1), ((kernel // 2,) * 2,) * 2)
-    return Problem(window, 1, channels, filters, 1, (size, size), (1, 1), size if kernel > 1 else size**2, False)
+    return Problem(window, 1, channels, filters, 1, (size, size), (1, 1), size if kernel > 1 else size**2, True, False)
 
 
 def graph_of(problems):

@@ -40,10 +40,12 @@ class Arena:
         offsets: dict[Buffer, tir.Index] = {}
         end: tir.Index = 0
         for buffers in self._slots:
-            offsets.update(dict.fromkeys(buffers, end))
             capacity: tir.Index = 0
             for buffer in {(buffer.dtype, buffer.size): buffer for buffer in buffers}.values():
                 capacity = tir.let(tir.larger(capacity, _bytes(buffer, sizes)))
+            # In the middle of the slot, so that each half of it stays with the same threads and their caches.
+            for buffer in buffers:
+                offsets[buffer] = end + tir.quotient(capacity - _bytes(buffer, sizes), 2 * ALIGNMENT) * ALIGNMENT
             end = tir.let(end + aligned(capacity))
         return offsets, end
 

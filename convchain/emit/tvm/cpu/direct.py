@@ -34,9 +34,9 @@ def pixels_per_tile(conv: ops.Conv, rows: int) -> int:
     return rows // math.prod(pool_size(conv))
 
 
-def follows_lines(line: int, pixels: int) -> bool:
+def follows_lines(line: int, pixels: int, is_fixed: bool) -> bool:
     """Whether tiles stay within one line of pixels, which makes addresses cheap but wastes the last tile's rest."""
-    return -line % pixels <= line // 32
+    return -line % pixels <= line // 32 if is_fixed else line >= 6 * pixels
 
 
 def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
@@ -53,29 +53,39 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     panel_size = depth * tile.panel
     streams_weights = conv.weight.size > kernel.machine.l2 // 8
 
-    per_tile = pixels_per_tile(conv, tile.rows)
-    pixels = _Pixels(x.shape[:-1], per_tile, follows_lines(kernel.typical(x_view.shape[-2]), per_tile))
-    for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).shared_out(filters):
-        for panel, count in panels:
-            panel_number = tir.let(block.group * tile.panels(filters) + panel)
-            panel_weights = weights + panel_number * panel_size
-            ahead = Lookahead.over(panel_weights + panel_size, panel_size, depth, block.count, blocking.block)
-            for turn in tir.loop(block.count):
-                places = pixels.of_tile(block.first + turn)
-                sums = Sums(tile, count)
-                sums.load(biases + panel_number * tile.panel, row_stride=0)
-                fetched = ahead.after(turn * depth) if streams_weights else None
-                if span := _streamed_input(kernel, x_view, conv, tile.rows):
-                    fetched = Lookahead.over(x.at([*places[0], 0]) + 2 * span, span, depth, 1, 1)
-                taps.add_all(sums, places, block.group * channels, panel_weights, fetched)
+    def run(blocking: Blocking, along_lines: bool) -> None:
+        tile, per_tile = blocking.tile, pixels_per_tile(conv, blocking.tile.rows)
+        pixels = _Pixels(x.shape[:-1], per_tile, along_lines)
+        for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).shared_out(filters):
+            for panel, count in panels:
+                panel_number = tir.let(block.group * tile.panels(filters) + panel)
+                panel_weights = weights + panel_number * panel_size
+                ahead = Lookahead.over(panel_weights + panel_size, panel_size, depth, block.count, blocking.block)
+                for turn in tir.loop(block.count):
+                    places = pixels.of_tile(block.first + turn)
+                    sums = Sums(tile, count)
+                    sums.load(biases + panel_number * tile.panel, row_stride=0)
+                    fetched = ahead.after(turn * depth) if streams_weights else None
+                    if span := _streamed_input(kernel, x_view, conv, tile.rows):
+                        fetched = Lookahead.over(x.at([*places[0], 0]) + 2 * span, span, depth, 1, 1)
+                    taps.add_all(sums, places, block.group * channels, panel_weights, fetched)
 
-                pooled = tile.rows // per_tile
-                for number, place in enumerate(places):
-                    for column in sums.columns:
-                        value = tir.largest([sums[number * pooled + cell, column] for cell in range(pooled)])
-                        width = min(lanes, count - column)
-                        channel = block.group * filters + panel * tile.panel + column
-                        epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
+                    pooled = tile.rows // per_tile
+                    for number, place in enumerate(places):
+                        for column in sums.columns:
+                            value = tir.largest([sums[number * pooled + cell, column] for cell in range(pooled)])
+                            width = min(lanes, count - column)
+                            channel = block.group * filters + panel * tile.panel + column
+                            epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
+
+    line, per_tile = x.shape[-2], pixels_per_tile(conv, tile.rows)
+    if not follows_lines(kernel.typical(x_view.shape[-2]), per_tile, is_fixed=isinstance(line, int)):
+        run(blocking, along_lines=False)
+        return
+    for _ in tir.when(line >= per_tile):
+        run(blocking, along_lines=True)
+    for _ in tir.when(line < per_tile):  # a dynamic size far below the usual one
+        run(replace(blocking, tile=replace(tile, rows=tile.rows // per_tile)), along_lines=True)
 
 
 def _is_listed(conv: ops.Conv) -> bool:
@@ -108,7 +118,7 @@ class _Pixels:
         return [[*outer, at] for at in self._run(last, self._extents[-1])]
 
     def _run(self, number: Index, extent: Index) -> list[Index]:
-        if isinstance(extent, int) and extent >= self._per_tile:
+        if self._along_lines or (isinstance(extent, int) and extent >= self._per_tile):
             start = tir.let(tir.smaller(number * self._per_tile, extent - self._per_tile))
             return [start + offset for offset in range(self._per_tile)]
         return [tir.let(tir.smaller(number * self._per_tile + offset, extent - 1)) for offset in range(self._per_tile)]

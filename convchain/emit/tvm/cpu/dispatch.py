@@ -3,17 +3,17 @@
 import math
 from collections.abc import Mapping
 
-from convchain.emit.tvm import selection, tir
+from convchain.emit.tvm import tir
 from convchain.emit.tvm.cpu import direct, winograd
 from convchain.emit.tvm.cpu.costs import Choice
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.prepare import pool_size
+from convchain.emit.tvm.cpu.selection import select
 from convchain.emit.tvm.cpu.sliding import slide
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.pointwise import Pointwise
 from convchain.emit.tvm.prepare import is_depthwise
-from convchain.emit.tvm.tir import Tensor
 from convchain.ir import ops
 from convchain.ir.dims import substitute
 
@@ -33,7 +33,7 @@ def write_kernel(kernel: CpuKernel, choice: Choice | None) -> None:
         case ops.Conv() | ops.Pool():
             slide(kernel, op)
         case ops.TopK() | ops.Nms():
-            _select(kernel, op)
+            select(kernel, op)
         case _:
             _map(kernel)
 
@@ -45,9 +45,10 @@ def problem_of(step: Step, typical_sizes: Mapping[str, int], exact: bool) -> Pro
         return None
     batch, _, *size = (substitute(dim, typical_sizes) for dim in step.out.shape)
     unpooled = tuple(extent * pool for extent, pool in zip(size, pool_size(conv), strict=True))
-    line = substitute(direct.walked_views(step, conv)[0].shape[-2], typical_sizes)
+    extent = direct.walked_views(step, conv)[0].shape[-2]
+    line = substitute(extent, typical_sizes), isinstance(extent, int)
     channels, filters = conv.weight.shape[1], conv.filters // conv.groups
-    return Problem(conv.window, conv.groups, channels, filters, batch, unpooled, pool_size(conv), line, exact)
+    return Problem(conv.window, conv.groups, channels, filters, batch, unpooled, pool_size(conv), *line, exact)
 
 
 def _map(kernel: CpuKernel) -> None:
@@ -68,21 +69,3 @@ def _map(kernel: CpuKernel) -> None:
     per_vector = work.reads_per_result + 2 * len(kernel.step.group.elementwise) + 2
     vectors_per_line = -(-kernel.typical(work.shape[-1]) // lanes)
     kernel.cycles = kernel.typical(math.prod(work.shape[:-1])) * vectors_per_line * per_vector
-
-
-def _select(kernel: CpuKernel, op: ops.TopK | ops.Nms) -> None:
-    views = [*kernel.step.main_inputs, kernel.step.out]
-    if isinstance(op, ops.TopK):
-        order = [*(axis for axis in range(len(views[0].shape)) if axis != op.axis), op.axis]
-        views = [view.transposed(order) for view in views]
-    tensors = [kernel.tensor(view) for view in views]
-    rank = len(views[-1].shape) - 1
-    for place in kernel.shared_grid([1, *tensors[-1].shape[:rank]]):
-        rows = [
-            Tensor(x.pointer + tir.dot(place[1:], x.strides[:rank]), x.shape[rank:], x.strides[rank:]) for x in tensors
-        ]
-        if isinstance(op, ops.TopK):
-            selection.top_k(rows[0], rows[1], op.k)
-        else:
-            selection.nms(op, *rows)
-    kernel.cycles = kernel.typical(math.prod(views[0].shape)) * 4 if math.prod(views[-1].shape[:rank]) != 1 else 0

@@ -33,13 +33,14 @@ class Problem:
     size: tuple[int, ...]  # of the output, before any pooling
     pool: tuple[int, ...]
     line: int  # how many output pixels lie evenly spaced in every tensor
+    is_fixed: bool  # whether that number holds at run time
     exact: bool  # a step or a sign follows, which Winograd's rounding would flip
 
     def tiles(self, tile: Tile) -> int:
         """For direct convolution."""
         per_tile = tile.rows // math.prod(self.pool)
         pixels = self.batch * math.prod(self.size) // math.prod(self.pool)
-        if follows_lines(self.line, per_tile):
+        if follows_lines(self.line, per_tile, self.is_fixed):
             return pixels // self.line * -(-self.line // per_tile)
         return -(-pixels // per_tile)
 
@@ -120,7 +121,7 @@ def direct(problem: Problem, blocking: Blocking, machine: Machine) -> Work:
     inputs_per_tile = tile.rows * problem.channels * reach
     inputs = share.block * inputs_per_tile
     reread = (share.panels - share.tiles) * inputs_per_tile / machine.lanes
-    is_scattered = not follows_lines(problem.line, tile.rows // math.prod(problem.pool))
+    is_scattered = not follows_lines(problem.line, tile.rows // math.prod(problem.pool), problem.is_fixed)
 
     work = _products(share, tile, depth, window.taps if problem.channels > 4 else 1)
     return (

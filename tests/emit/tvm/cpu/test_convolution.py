@@ -131,6 +131,13 @@ def test_sliding_windows_match_the_reference(kind, seed):
     check(model_around(layer, shapes[0], is_dynamic), machine, None, shapes, rng)
 
 
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_a_dynamic_size_may_be_shorter_than_a_tile(kernel):
+    conv = ops.Conv(normal(20, 3, kernel, kernel), normal(20), Window.square(kernel, pad=kernel // 2))
+    shapes = [(1, 3, 3, 200), (2, 3, 1, 1), (1, 3, 2, 2), (1, 3, 2, 15)]
+    check(model_around(conv, shapes[0], is_dynamic=True), MACHINES["avx512"], None, shapes, random.Random(0))
+
+
 def test_the_largest_patches_err_by_little():
     x, window = placeholder(1, 256, 24, 24), Window.square(3, pad=1)
     model = model_of([x], [ops.Conv(normal(64, 256, 3, 3) / 48, np.zeros(64, "f4"), window)(x)])

@@ -14,7 +14,7 @@ from tests.support import MODELS, Case
 
 
 def layer(size, channels, exact=False):
-    return Problem(Window.square(3, pad=1), 1, channels, channels, 1, (size, size), (1, 1), size, exact)
+    return Problem(Window.square(3, pad=1), 1, channels, channels, 1, (size, size), (1, 1), size, True, exact)
 
 
 @each_machine

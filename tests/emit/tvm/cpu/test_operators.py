@@ -68,3 +68,28 @@ def test_a_network_of_many_layers_compiles(tmp_path):
         y = ops.Conv(np.eye(2, dtype="f4")[::-1, :, None, None], np.ones(2, "f4"), Window.square(1))(y)
     model, inputs = model_of([x], [y]), {"x": normal(*x.shape)}
     assert_close(opened(model, "tvm", tmp_path).run(inputs)["y0"], model.run(inputs)["y0"])
+
+
+@each_machine
+def test_top_k_is_right_however_few_values_stand_out(machine):
+    x = placeholder(6, symbol("n"))
+    model = model_of([x], [ops.TopK(1, k)(x) for k in (1, 2, 40)], {"n": 100})
+    compiled = Compiled(model, machine)
+    for length in (40, 41, 333):
+        values = np.round(normal(6, length) * 4)
+        inputs = {"x": np.maximum(values, np.array([[-99], [0], [4], [7], [values[4].max() - 1], [99]], "f4"))}
+        assert_same(compiled(inputs), model.run(inputs), tolerance=0)
+
+
+@each_machine
+@pytest.mark.parametrize("power", [None, 0.6])
+def test_nms_is_right_in_a_crowd(machine, power):
+    boxes, labels = placeholder(2, 301, 4), placeholder(2, 301, name="labels")
+    model = model_of([boxes, labels], [ops.Nms(3, 0.2, power)(boxes, labels)])
+    low = normal(2, 301, 2)
+    inputs = {
+        "x": np.dstack([low, low + np.abs(normal(2, 301, 2, seed=1))]),
+        "labels": normal(2, 301).round().clip(-1, 2),
+    }
+    assert 100 < model.run(inputs)["y0"].sum() < (inputs["labels"] >= 0).sum() - 20
+    assert_same(Compiled(model, machine)(inputs), model.run(inputs), tolerance=0)
