@@ -258,9 +258,8 @@ def _nms(op: ops.Nms, node: Node, b: _Builder, boxes: relax.Expr, labels: relax.
             with T.serial(count) as i:
                 T.buffer_store(survives, tirx.Cast("int8", label[n, i] >= 0), [n, i])
                 with T.If(label[n, i] >= 0), T.Then(), T.serial(i) as j:
-                    overlap = op.overlap(
-                        *([box[n, slot, e] for e in range(4)] for slot in (j, i)), tirx.max, tirx.min, tirx.power
-                    )
+                    better, this = ([box[n, slot, edge] for edge in range(4)] for slot in (j, i))
+                    overlap = op.overlap(better, this, tirx.max, tirx.min, tirx.power)
                     is_rival = tirx.all(label[n, j] == label[n, i], survives[n, j] != 0)
                     with T.If(is_rival), T.Then(), T.If(overlap > op.threshold), T.Then():
                         T.buffer_store(survives, tirx.const(0, "int8"), [n, i])
