@@ -30,7 +30,7 @@ def why_no_gpu() -> str | None:
         if not _load(_DRIVER):
             return "no NVIDIA driver is installed"
         # TVM has passed over its CUDA library in silence, since the system does not search pip's folders.
-        if not any(map(_load, [*(folder / "lib" / _RUNTIME for folder in _pip_toolkits()), _RUNTIME])):
+        if not any(_load(folder / "lib" / _RUNTIME) for folder in _pip_toolkits()) and not _load(_RUNTIME):
             return f"CUDA's runtime library {_RUNTIME} is missing; {_INSTALL}"
         if not _load(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"):
             return "this build of TVM cannot use CUDA"

@@ -105,16 +105,16 @@ class _Block:
             return rows, rows + tile.rows * tile.depth
 
         def fetch(turn: Index, meanwhile: Callable[[], None]) -> None:
-            places = list(zip((self.rows, self.weights), stage(turn), strict=True))
+            rows, weights = stage(turn)
             for _ in tir.when(turn < turns):
-                for fetcher, place in places:
-                    fetcher.start(tir.let(first + turn), place)
+                self.rows.start(tir.let(first + turn), rows)
+                self.weights.start(tir.let(first + turn), weights)
             if is_asynchronous:
                 instructions.close_batch_of_copies()  # even an empty one, to keep the count
             meanwhile()
             for _ in tir.when(turn < turns):
-                for fetcher, place in places:
-                    fetcher.finish(place)
+                self.rows.finish(rows)
+                self.weights.finish(weights)
 
         for turn in rolled(ahead):
             fetch(turn, lambda: None)

@@ -77,7 +77,7 @@ class CudaKernel(Kernel):
         """Shared memory, after all that was asked for before, or with `reuse` in its place."""
         if self._shared is None:
             self._shared = T.alloc_buffer((1,), "uint8", scope="shared.dyn", align=VECTOR_BYTES, layout=None).data
-        start = 0 if reuse else ceil_div(self.shared_bytes, VECTOR_BYTES) * VECTOR_BYTES
+        start = 0 if reuse else self.shared_bytes + -self.shared_bytes % VECTOR_BYTES
         self.shared_bytes = max(self.shared_bytes, start + count * np.dtype(dtype).itemsize)
         return Pointer.to(tir.byte_address(self._shared, start, dtype), dtype)
 

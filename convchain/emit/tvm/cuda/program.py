@@ -48,8 +48,8 @@ class CudaProgram:
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], gpu: Gpu, progress: Progress) -> None:
         self._rules, self.is_static = graph.size_rules, not typical_sizes
-        rules = [trim_pool_padding, separate_pool, partial(merge_groups, lanes=_NARROWEST_TILE)]
-        graph = rewrite(in_kernel_ops(graph), rules)
+        fill_tiles = partial(merge_groups, lanes=_NARROWEST_TILE)
+        graph = rewrite(in_kernel_ops(graph), [trim_pool_padding, separate_pool, fill_tiles])
         self.storage = Storage(plan(graph, _pitch), typical_sizes)
         inputs, outputs = self.storage.plan.inputs, self.storage.plan.outputs
         self._context = Context(gpu, typical_sizes, {view.buffer for view in inputs.values()})
