@@ -34,6 +34,17 @@ def separate_pool(node: Node, uses: Uses) -> Node | None:
     return None
 
 
+def average_first(node: Node, uses: Uses) -> Node | None:
+    """A pointwise convolution and a mean over pixels may swap, which leaves the convolution fewer pixels."""
+    match node:
+        case Node(mean, [Node(ops.Conv(window=window) as conv, [x]) as inner]) if uses[inner] == 1:
+            is_pool = isinstance(mean, ops.AvgPool) and not mean.window.is_padded and max(mean.window.strides) > 1
+            is_global = isinstance(mean, ops.ReduceMean) and min(mean.axes) >= 2
+            if (is_pool or is_global) and window == Window.square(1, rank=window.rank):
+                return Node(conv, (mean(x),), inner.origin)
+    return None
+
+
 def merge_groups(node: Node, uses: Uses, lanes: int) -> Node | None:
     """Groups too small to fill a vector are joined, with zeros between them."""
     conv = node.op

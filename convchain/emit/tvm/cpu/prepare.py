@@ -7,7 +7,7 @@ import numpy as np
 
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.plan import FEW_CHANNELS
-from convchain.emit.tvm.prepare import is_depthwise, merge_groups, separate_pool, trim_pool_padding
+from convchain.emit.tvm.prepare import average_first, is_depthwise, merge_groups, separate_pool, trim_pool_padding
 from convchain.ir import Graph, Node, TensorType, ops
 from convchain.ir.rewrites import rewrite
 from convchain.ir.rewrites.decompose import spelled_out
@@ -32,7 +32,7 @@ def pool_size(conv: ops.Conv) -> tuple[int, ...]:
 
 
 def prepared(graph: Graph, machine: Machine) -> Graph:
-    graph = rewrite(graph, [trim_pool_padding, _pool_before_activation, _pool_in_conv, separate_pool])
+    graph = rewrite(graph, [average_first, trim_pool_padding, _pool_before_activation, _pool_in_conv, separate_pool])
     return rewrite(graph, [partial(merge_groups, lanes=machine.lanes), _pad_first_layer])
 
 

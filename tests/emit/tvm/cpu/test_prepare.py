@@ -1,0 +1,37 @@
+"""Each rewrite for the CPU fires where it should, and keeps the numbers."""
+
+import pytest
+
+from convchain.emit.tvm.cpu.prepare import prepared
+from convchain.ir import Window, ops, reference
+from tests.emit.tvm.cpu.support import MACHINES
+from tests.support import assert_close, model_of, normal, placeholder
+
+X = placeholder(2, 8, 6, 10)
+HALVE = Window.square(2, stride=2)
+
+
+def conv(x, size=1, groups=1):
+    return ops.Conv(normal(8, 8 // groups, size, size), normal(8), Window.square(size, pad=size // 2), groups)(x)
+
+
+@pytest.mark.parametrize(
+    ("y", "expected"),
+    [
+        (ops.AvgPool(HALVE)(conv(X)), ["AvgPool", "Conv"]),
+        (ops.ReduceMean((2, 3))(conv(X)), ["ReduceMean", "Conv"]),
+        (ops.ReduceMean((1,))(conv(X)), ["Conv", "ReduceMean"]),
+        (ops.AvgPool(HALVE)(conv(X, size=3)), ["Conv", "AvgPool"]),
+        (ops.AvgPool(Window.square(3, stride=2, pad=1), counts_padding=True)(conv(X)), ["Conv", "AvgPool"]),
+        (ops.MaxPool(HALVE)(ops.LeakyRelu(0.1)(conv(X, size=3))), ["PooledConv", "LeakyRelu"]),
+        (ops.MaxPool(HALVE)(ops.LeakyRelu(-0.1)(conv(X))), ["Conv", "LeakyRelu", "MaxPool"]),
+        (ops.MaxPool(HALVE)(ops.Mish()(conv(X))), ["Conv", "Mish", "MaxPool"]),
+        (ops.MaxPool(Window.square(9, pad=4))(X), ["MaxPool", "MaxPool"]),
+        (conv(X, size=3, groups=4), ["Conv"]),
+    ],
+)
+def test_rewrites_keep_the_numbers(y, expected):
+    graph, inputs = model_of([X], [y]).graph, {"x": normal(*X.shape)}
+    rewritten = prepared(graph, MACHINES["avx2"])
+    assert [type(node.op).__name__ for node in rewritten.nodes if node.inputs] == expected
+    assert_close(reference.run(rewritten, inputs)["y0"], reference.run(graph, inputs)["y0"])
