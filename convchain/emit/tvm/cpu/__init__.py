@@ -24,4 +24,5 @@ def machine_of(target: tvm.target.Target) -> Machine:
     machine = Machine.with_features(targets.features(target))
     if target.attrs.get("model") == targets.THIS_MACHINE:
         machine = machine.as_here()
-    return replace(machine, cores=max(int(target.attrs.get("num-cores", machine.cores)), 1))
+    cores = max(int(target.attrs.get("num-cores", machine.cores)), 1)
+    return replace(machine, is_x86=targets.architecture(target) == "x86_64", cores=cores)

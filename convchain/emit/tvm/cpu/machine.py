@@ -17,6 +17,7 @@ class Machine:
     registers: int
     l1: int = 32 * KIB
     l2: int = 512 * KIB
+    is_x86: bool = False
     cores: int = 4  # to tune for; a module runs on any number
 
     @classmethod

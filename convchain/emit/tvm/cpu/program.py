@@ -1,6 +1,7 @@
 """Writes a graph's kernels, and the function that runs them on TVM's thread pool."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
@@ -12,6 +13,7 @@ from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import prepared
+from convchain.emit.tvm.cpu.system import HUGE_PAGE, on_huge_pages, without_subnormals
 from convchain.emit.tvm.memory import aligned
 from convchain.emit.tvm.plan import Step, plan
 from convchain.emit.tvm.prepare import ahead_of_steps
@@ -26,8 +28,6 @@ _WORTH_SHARING = 6000
 _EXTRA_WEIGHTS = 0.9
 _EXTRA_FLOATS = 1 << 20  # or this much, in a small one
 _CALLS_PER_FUNCTION = 64  # LLVM's time grows with the square of a function's length
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = 14  # Linux's; other systems decline it
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class _Call:
     views: list[View]
     threaded: bool
     phases: int
+    flushes: bool
 
 
 class CpuProgram:
@@ -75,19 +76,22 @@ class CpuProgram:
         self.storage.use(views, step.label + kernel.method)
         self._scratch_size = max(self._scratch_size, kernel.scratch_size)
         threaded = kernel.cycles > _WORTH_SHARING or (bool(kernel.sizes) and kernel.cycles > _WORTH_SHARING / 16)
-        return _Call(self.functions.define(tirx.PrimFunc(parameters, body), step), views, threaded, kernel.phases or 1)
+        function = self.functions.define(tirx.PrimFunc(parameters, body), step)
+        flushes = self._machine.is_x86 and isinstance(step.op, ops.Conv)
+        return _Call(function, views, threaded, kernel.phases or 1, flushes)
 
     def _write_entry(self) -> None:
         threads = T.arg("threads", ir.Var("threads", "int64"))
         scratch_bytes = aligned(self._scratch_size * 4)
-        frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes + 2 * _HUGE_PAGE)
-        frame = replace(frame, workspace=_on_huge_pages(frame.workspace, frame.end + threads * scratch_bytes))
+        frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes + 2 * HUGE_PAGE)
+        frame = replace(frame, workspace=on_huge_pages(frame.workspace, frame.end + threads * scratch_bytes))
 
         def call(target: _Call, *place: tir.Index) -> None:
             """`place` is the phase, the thread and the number of threads."""
             scratch = tir.argument_address(frame.workspace, frame.end + place[1] * scratch_bytes, "float32")
             arguments = [*map(frame.address, target.views), *frame.sizes.values(), scratch, *map(tir.index, place)]
-            T.evaluate(ir.Call(target.function, arguments, ret_ty="int32"))
+            with without_subnormals() if target.flushes else nullcontext():
+                T.evaluate(ir.Call(target.function, arguments, ret_ty="int32"))
 
         def run(number: int, target: _Call) -> None:
             frame.mark(number)
@@ -114,12 +118,3 @@ class CpuProgram:
             )
 
         return ir.IRModule({name: kept_apart(name, function) for name, function in self.functions.items()})
-
-
-def _on_huge_pages(room: tir.Value, size: tir.Index) -> tir.Value:
-    """Where `size` bytes of whole huge pages start in `room`. Layers on large maps gain a sixth from those."""
-    gap = -tirx.Cast("int64", tirx.reinterpret("uint64", room)) & (_HUGE_PAGE - 1)
-    start = tir.let(tir.argument_address(room, gap, "uint8"))
-    pages = tir.quotient(size + _HUGE_PAGE // 2, _HUGE_PAGE)
-    T.evaluate(tirx.call_extern("int32", "madvise", start, tir.index(pages * _HUGE_PAGE), _MADV_HUGEPAGE))
-    return start

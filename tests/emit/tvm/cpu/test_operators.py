@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from convchain import processor
 from convchain.ir import Window, ops
 from convchain.ir.dims import symbol
 from tests.emit.samples import SAMPLES, assert_same, nms, sample
@@ -93,3 +94,11 @@ def test_nms_is_right_in_a_crowd(machine, power):
     }
     assert 100 < model.run(inputs)["y0"].sum() < (inputs["labels"] >= 0).sum() - 20
     assert_same(Compiled(model, machine)(inputs), model.run(inputs), tolerance=0)
+
+
+@pytest.mark.skipif(processor.architecture() != "x86_64", reason="only there are subnormal numbers slow")
+def test_subnormal_weights_count_as_zero_in_the_module_alone(tmp_path):
+    x, tiny = placeholder(1, 1, 2, 2), np.full((1, 1, 1, 1), 1e-40, "f4")
+    model = model_of([x], [ops.Conv(tiny, np.zeros(1, "f4"), Window.square(1))(x)])
+    assert not opened(model, "tvm", tmp_path, verify=False).run({"x": np.ones(x.shape, "f4")})["y0"].any()
+    assert (tiny * 2).any()
