@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,16 +44,15 @@ class Runner(Described):
         self.path = Path(path)
         self._engine = _open(self.path, threads)
         self.metadata = self._engine.metadata
+        self._accepted: list[object] | None = None
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """The outputs by name, in order."""
-        arrays, _ = checked_inputs(inputs, self.inputs, self.metadata.size_rules)
-        return dict(zip(self.outputs, self._engine.run(list(arrays.values())), strict=True))
+        return dict(zip(self.metadata.outputs, self._engine.run(self._checked(inputs)), strict=True))
 
     def time_layers(self, inputs: Mapping[str, ArrayLike]) -> list[tuple[str, float]]:
         """The label and seconds of each kernel, in the order in which they run."""
-        arrays, _ = checked_inputs(inputs, self.inputs, self.metadata.size_rules)
-        return self._engine.time_layers(list(arrays.values()))
+        return self._engine.time_layers(self._checked(inputs))
 
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""
@@ -88,6 +87,14 @@ class Runner(Described):
             raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
         return results.predictions(self.run_photo(photo, size=size, letterbox=letterbox), self.metadata, top)
 
+    def _checked(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """Arrays like the last ones pass at once, since checking takes as long as the smallest networks do."""
+        if type(inputs) is dict and _traits(inputs) == self._accepted:
+            return list(inputs.values())
+        arrays, _ = checked_inputs(inputs, self.inputs, self.metadata.size_rules)
+        self._accepted = _traits(arrays)
+        return list(arrays.values())
+
     def _nms_rule(self, options: Options) -> NmsRule:
         built_in = self.metadata.nms
         if built_in is None:
@@ -107,6 +114,10 @@ class Runner(Described):
                 f"{built_in.max_det}. Only a higher conf or a lower max_det can be applied afterwards."
             )
         return rule
+
+
+def _traits(arrays: Mapping[str, Any]) -> list[object]:
+    return [type(x) is np.ndarray and (name, x.shape, x.strides, x.dtype) for name, x in arrays.items()]
 
 
 def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tuple[Arrays, Placement]:

@@ -111,3 +111,13 @@ def test_a_profile_names_the_layers(module):
     layers = tvm_engine.TvmEngine(module, threads=1).time_layers(list(INPUTS.values()))
     assert any(label.startswith("conv_2 Conv [1, 32, 20, 20]") for label, _ in layers)
     assert all(seconds >= 0 for _, seconds in layers)
+
+
+def test_inputs_are_still_checked_after_a_good_call(module):
+    runner, x = Runner(module), INPUTS["input"]
+    scores = runner.run({"input": x})["scores"]
+    for same in (x.astype("f8"), np.asfortranarray(x), x.tolist()):
+        np.testing.assert_array_equal(runner.run({"input": same})["scores"], scores)
+    for wrong in ({"image": x}, {"input": x[:, :2]}, {"input": x.view("i4")}, {"input": x, "more": x}):
+        with pytest.raises(ConvchainError, match="[Ii]nput"):
+            runner.run(wrong)

@@ -24,6 +24,8 @@ from convchain.progress import Progress
 
 # Waking the other threads takes about as long as this many cycles of work.
 _WORTH_SHARING = 6000
+_FEWEST_SHARED = 20  # a network with less than so many times that stays in one core's cache
+_ROOM_TO_GROW = 16  # a dynamic size may bring this many times the usual work
 # Weights that are stored transformed may add this share, which keeps a module under twice their size.
 _EXTRA_WEIGHTS = 0.9
 _EXTRA_FLOATS = 1 << 20  # or this much, in a small one
@@ -34,7 +36,7 @@ _CALLS_PER_FUNCTION = 64  # LLVM's time grows with the square of a function's le
 class _Call:
     function: ir.GlobalVar
     views: list[View]
-    threaded: bool
+    cycles: float
     phases: int
     flushes: bool
 
@@ -75,16 +77,18 @@ class CpuProgram:
         views = [view for _, view in kernel.arguments]
         self.storage.use(views, step.label + kernel.method)
         self._scratch_size = max(self._scratch_size, kernel.scratch_size)
-        threaded = kernel.cycles > _WORTH_SHARING or (bool(kernel.sizes) and kernel.cycles > _WORTH_SHARING / 16)
+        cycles = kernel.cycles * (_ROOM_TO_GROW if kernel.sizes else 1)
         function = self.functions.define(tirx.PrimFunc(parameters, body), step)
         flushes = self._machine.is_x86 and isinstance(step.op, ops.Conv)
-        return _Call(function, views, threaded, kernel.phases or 1, flushes)
+        return _Call(function, views, cycles, kernel.phases or 1, flushes)
 
     def _write_entry(self) -> None:
         threads = T.arg("threads", ir.Var("threads", "int64"))
         scratch_bytes = aligned(self._scratch_size * 4)
         frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes + 2 * HUGE_PAGE)
         frame = replace(frame, workspace=on_huge_pages(frame.workspace, frame.end + threads * scratch_bytes))
+
+        is_threaded = sum(target.cycles for target in self._calls) > _WORTH_SHARING * _FEWEST_SHARED
 
         def call(target: _Call, *place: tir.Index) -> None:
             """`place` is the phase, the thread and the number of threads."""
@@ -96,7 +100,7 @@ class CpuProgram:
         def run(number: int, target: _Call) -> None:
             frame.mark(number)
             for phase in range(target.phases):
-                if target.threaded:
+                if is_threaded and target.cycles > _WORTH_SHARING:
                     with T.parallel(tir.index(0), threads) as thread:
                         call(target, phase, thread, threads)
                 else:
