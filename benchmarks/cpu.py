@@ -105,6 +105,7 @@ def speedup(times):
 def name_of(spec):
     path, *settings = spec.split(",")
     name = Path(path).parent.name if Path(path).stem in ("model", "deploy") else Path(path).stem
+    name += " (Caffe)" * path.endswith(".prototxt")
     return ", ".join([name, *(setting.removeprefix("size=").replace("=", " ") for setting in settings)])
 
 

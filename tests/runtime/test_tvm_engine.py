@@ -119,5 +119,5 @@ def test_inputs_are_still_checked_after_a_good_call(module):
     for same in (x.astype("f8"), np.asfortranarray(x), x.tolist()):
         np.testing.assert_array_equal(runner.run({"input": same})["scores"], scores)
     for wrong in ({"image": x}, {"input": x[:, :2]}, {"input": x.view("i4")}, {"input": x, "more": x}):
-        with pytest.raises(ConvchainError, match="[Ii]nput"):
+        with pytest.raises(ConvchainError, match=r"[Ii]nput"):
             runner.run(wrong)
