@@ -103,6 +103,12 @@ class Metadata:
         except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, ArithmeticError, RecursionError) as error:
             raise ConvchainError(f"{artifact} has damaged metadata ({error}). Convert it again.") from error
 
+    @classmethod
+    def from_comment(cls, text: str, opening: str, artifact: str) -> Metadata | None:
+        """From the last line of `text` that begins with `opening`, if there is one."""
+        _, found, rest = text.rpartition(f"\n{opening}")
+        return cls.from_json(rest.partition("\n")[0], artifact) if found else None
+
 
 class Described:
     """What a model and an artifact both tell of themselves."""

@@ -1,16 +1,20 @@
 """An artifact seen through the names and layouts of the model that it should match."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from convchain.caffe_schema import METADATA_COMMENT
 from convchain.comparison import overall_errors, squeezed
 from convchain.errors import ConvchainError
+from convchain.importers.files import read_text
 from convchain.ir import Node, Shape, TensorType, reference
 from convchain.ir.dims import is_static
 from convchain.ir.signature import Arrays
 from convchain.loading import load
+from convchain.metadata import Metadata
 from convchain.model import Model
 from convchain.runtime import Runner
 
@@ -22,6 +26,9 @@ class Artifact:
         self.path = path
         self._engine = load(path) if path.suffix.lower() == ".prototxt" else Runner(path)
         self.metadata = self._engine.metadata
+        if isinstance(self._engine, Model):  # loading describes the prototxt as a source, not what it was made from
+            made = Metadata.from_comment(read_text(path, "prototxt"), METADATA_COMMENT, str(path)) or Metadata("caffe")
+            self.metadata = replace(made, inputs=self._engine.inputs, outputs=self._engine.outputs)
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._engine.run(self._fed(inputs))

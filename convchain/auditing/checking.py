@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from convchain.arrays import ARRAY_SUFFIXES, read_inputs
 from convchain.auditing.artifact import Artifact, paired
 from convchain.auditing.divergence import first_divergence
-from convchain.errors import ConvchainError
+from convchain.errors import ConvchainError, MissingWeights
 from convchain.ir import Graph
 from convchain.ir.signature import Arrays, checked_inputs
 from convchain.loading import load, source_format
@@ -74,12 +74,18 @@ def _readings(
     options = given.given()
     chose_shapes = bool(given.size or given.batch or given.input_shapes)
     if made.sources and made.source_format == format:
-        overridden = ["random_weights"] * bool(weights) + ["size", "batch", "input_shapes"] * chose_shapes
+        overridden = ["random_weights"] + ["size", "batch", "input_shapes"] * chose_shapes
         options = {name: value for name, value in made.options.items() if name not in overridden} | options
     if format == "darknet" and made.head in HEADS:
         options.setdefault("head", made.head)
 
-    model = load(path, weights, progress=progress, **options)
+    try:
+        model = load(path, weights, progress=progress, **options)
+    except MissingWeights:
+        if not made.random_weights:
+            raise
+        options["random_weights"] = True  # only now, so that noise never passes for the weights beside the model
+        model = load(path, weights, progress=progress, **options)
     shapes = artifact.input_shapes(model)
     if not chose_shapes and any(model.inputs[name].shape != shape for name, shape in shapes.items()):
         options |= {"size": None, "batch": None, "input_shapes": shapes}

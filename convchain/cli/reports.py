@@ -32,6 +32,7 @@ def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
     _show_verification(conversion.verification)
     if conversion.verification.not_run and conversion.metadata.target:
         words = ["convchain", "verify", *source, "--against", conversion.path]
+        words += ["--random-weights"] * ("random_weights" in conversion.metadata.options)
         tell(f"To check it on the machine that it is for: {shlex.join(map(str, words))}")
 
 

@@ -31,7 +31,8 @@ class OnnxEngine:
             self._session = _session(path, options)
         stored = self._session.get_modelmeta().custom_metadata_map.get(ONNX_KEY)
         inputs, outputs = _types(self._session.get_inputs()), _types(self._session.get_outputs())
-        bare = Metadata("onnx", inputs=inputs, outputs=outputs)
+        is_half = any(x.dtype == "float16" for x in (*inputs.values(), *outputs.values()))
+        bare = Metadata("onnx", inputs=inputs, outputs=outputs, precision="fp16" if is_half else "fp32")
         self.metadata = _still_true(Metadata.from_json(stored, str(path)), bare) if stored else bare
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

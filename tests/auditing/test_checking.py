@@ -52,8 +52,36 @@ def test_the_options_of_the_conversion_need_not_be_repeated(tmp_path, options):
     assert list(audit(CFG, against=model.to_onnx(tmp_path / "m.onnx")).verification.errors) == list(model.outputs)
 
 
-def test_a_caffe_artifact_passes(shapes, tmp_path):
-    assert list(audit(CFG, against=shapes.to_caffe(tmp_path / "m.prototxt")).verification.errors) == ["raw_0", "raw_1"]
+@pytest.mark.parametrize(("options", "outputs"), [({}, ["raw_0", "raw_1"]), ({"outputs": "conv_4"}, ["conv_4"])])
+def test_a_caffe_artifact_passes(tmp_path, options, outputs):
+    result = audit(CFG, against=convchain.load(CFG, **options).to_caffe(tmp_path / "m.prototxt"))
+    assert (list(result.verification.errors), result.notes) == (outputs, [])
+
+
+def test_another_converters_prototxt_passes(shapes, tmp_path):
+    path = shapes.to_caffe(tmp_path / "m.prototxt")
+    path.write_text("".join(line for line in path.read_text().splitlines(True) if not line.startswith("#")))
+    result = audit(CFG, against=path)
+    assert (list(result.verification.errors), result.notes) == (["raw_0", "raw_1"], [])
+
+
+def test_random_weights_do_not_pass_for_the_trained_ones(workspace):
+    noise = convchain.load("shapes.cfg", random_weights=True).to_onnx("noise.onnx")
+    with pytest.raises(ConvchainError, match=r"(?s)differs from.*has random weights"):
+        audit("shapes.cfg", against=noise)
+    assert audit("shapes.cfg", against=noise, random_weights=True).verification.errors
+    (workspace / "shapes.weights").unlink()
+    assert audit("shapes.cfg", against=noise).verification.errors
+
+
+def test_another_converters_half_precision_has_its_own_limit(tmp_path):
+    path = convchain.load(CFG, outputs="conv_4").to_onnx(tmp_path / "m.onnx")
+    model = onnx.load(as_from_another_converter(path))
+    (y,) = model.graph.output
+    model.graph.node.append(helper.make_node("Cast", [y.name], ["half"], to=onnx.TensorProto.FLOAT16))
+    y.name, y.type.tensor_type.elem_type = "half", onnx.TensorProto.FLOAT16
+    onnx.save(model, path)
+    assert audit(CFG, against=path, outputs="conv_4").verification.tolerance == 3e-2
 
 
 @pytest.mark.parametrize(("layer", "line"), [("conv_0", 20), ("conv_4", 52), ("conv_10", 88), ("conv_18", 137)])
