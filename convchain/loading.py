@@ -12,6 +12,7 @@ from convchain.importers.files import read_names
 from convchain.importers.imported import Imported, Note
 from convchain.importers.random_weights import calibrated
 from convchain.ir import Graph, Node
+from convchain.ir.images import channels_first
 from convchain.ir.rewrites import simplify
 from convchain.ir.signature import check_sizes
 from convchain.metadata import Metadata, Preprocessing
@@ -33,7 +34,7 @@ def load(
 ) -> Model:
     """Read a model. Its suffix tells the format unless `format` does.
 
-    The options are those of the command: see docs/reference.md. Raises ConvchainError for a model
+    The options are those of the command: see docs/commands.md. Raises ConvchainError for a model
     that cannot be converted exactly.
     """
     path, chosen = Path(path), Options.parse(weights=weights, **options)
@@ -119,7 +120,7 @@ def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None
         options.refuse("letterbox", because="the model does not say how to prepare a photo; give --scale too")
         return None
     how = options.applied_to(metadata.preprocessing or Preprocessing(), "mean", "scale", "channel_order")
-    channels = next(iter(metadata.inputs.values())).shape[1:2]
+    channels = [count for x in metadata.inputs.values() for count in channels_first(x.shape)[1:2]][:1]
     for name in ("mean", "scale"):
         if len(values := getattr(how, name)) not in (1, *channels):
             raise ConvchainError(f"{flag(name)} has {len(values)} values. Give one, or one for each input channel.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from convchain.errors import ConvchainError
 from convchain.ir.dims import Expr, substitute
+from convchain.ir.images import channels_first
 from convchain.ir.samples import sample_arrays
 from convchain.ir.signature import check_sizes
 from convchain.model import StrPath
@@ -88,7 +89,7 @@ def _sizes(runner: Runner, options: Options) -> dict[str, int]:
         image = next((shape for shape in shapes if len(shape) == 4), None)
         if image is None or isinstance(options.size, str):
             raise ConvchainError("--size must be numbers here, and needs an input of [N, C, H, W].")
-        wanted += zip(image[:1:-1], options.size, strict=True)
+        wanted += zip(channels_first(image)[:1:-1], options.size, strict=True)
     for dim, value in wanted:
         if isinstance(value, str) or (isinstance(dim, int) and dim != value):
             raise ConvchainError(f"{runner.path} cannot take {value} where its input has {dim}.")

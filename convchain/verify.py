@@ -7,7 +7,8 @@ import numpy as np
 
 from convchain.comparison import holds_ssd_rows, output_errors
 from convchain.errors import ConvchainError
-from convchain.ir import Graph, Node, ops, reference
+from convchain.ir import Graph, Node, Shape, ops, reference
+from convchain.ir.images import is_channels_last
 from convchain.ir.samples import sample_inputs
 from convchain.ir.signature import Arrays, nearest_allowed
 from convchain.metadata import Metadata
@@ -115,19 +116,20 @@ def _errors(outputs: Arrays, sample: Sample, metadata: Metadata) -> Arrays:
 def _telling_sample(graph: Graph, metadata: Metadata, sizes: Mapping[str, int]) -> Sample:
     noise = sample_inputs(graph, sizes)
     for contrast in _CONTRASTS:
-        inputs = {name: _as_photo(x, contrast, metadata) for name, x in noise.items()}
+        inputs = {name: _as_photo(x, graph.inputs[name].shape, contrast, metadata) for name, x in noise.items()}
         expected = reference.run(graph, inputs)
         if _is_telling(expected, metadata):
             break
     return Sample(inputs, expected)
 
 
-def _as_photo(x: np.ndarray, contrast: float, metadata: Metadata) -> np.ndarray:
+def _as_photo(x: np.ndarray, declared: Shape, contrast: float, metadata: Metadata) -> np.ndarray:
     if x.dtype.kind != "f":
         return x
     how, values = metadata.preprocessing, (x - 0.5) * contrast + 0.5
     if how and x.ndim == 4 and len(metadata.inputs) == 1:
-        values = (values * 255 - np.array(how.mean)[:, None, None]) * np.array(how.scale)[:, None, None]
+        along_channels = (-1,) if is_channels_last(declared) else (-1, 1, 1)
+        values = (values * 255 - np.reshape(how.mean, along_channels)) * np.reshape(how.scale, along_channels)
     return np.asarray(values, x.dtype)
 
 

@@ -12,13 +12,12 @@ from convchain.errors import ConvchainError
 from convchain.importers.files import read_text
 from convchain.ir import Node, Shape, TensorType, reference
 from convchain.ir.dims import is_static
+from convchain.ir.images import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from convchain.ir.signature import Arrays
 from convchain.loading import load
 from convchain.metadata import Metadata
 from convchain.model import Model
 from convchain.runtime import Runner
-
-_CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 class Artifact:
@@ -55,7 +54,7 @@ class Artifact:
         shapes = {}
         for name, (_, theirs) in self._counterparts(model.inputs).items():
             if _is_channels_last(theirs.shape, model.inputs[name].shape):
-                theirs = theirs.with_shape(theirs.shape[axis] for axis in _CHANNELS_FIRST)
+                theirs = theirs.with_shape(theirs.shape[axis] for axis in TO_CHANNELS_FIRST)
             if theirs.rank == model.inputs[name].rank:
                 pairs = zip(theirs.shape, model.inputs[name].shape, strict=True)
                 shapes[name] = tuple(dim if isinstance(dim, int) else own for dim, own in pairs)
@@ -71,7 +70,7 @@ class Artifact:
 
     def _fed(self, inputs: Arrays) -> Arrays:
         return {
-            theirs: inputs[name].transpose(_CHANNELS_LAST)
+            theirs: inputs[name].transpose(TO_CHANNELS_LAST)
             if _is_channels_last(declared.shape, inputs[name].shape)
             else inputs[name]
             for name, (theirs, declared) in self._counterparts(inputs).items()
@@ -80,7 +79,7 @@ class Artifact:
 
 def views_like(x: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     """The ways in which `x` has `shape`: but for axes of length 1, and with its channels first or last."""
-    for view in (x, x.transpose(_CHANNELS_FIRST)) if x.ndim == 4 else (x,):
+    for view in (x, x.transpose(TO_CHANNELS_FIRST)) if x.ndim == 4 else (x,):
         if squeezed(view.shape) == squeezed(shape):
             yield view.reshape(shape)
 

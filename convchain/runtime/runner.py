@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convchain.errors import ConvchainError, file_errors
-from convchain.ir import TensorType
+from convchain.ir import Shape
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
+from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_last
 from convchain.ir.signature import Arrays, check_sizes, checked_inputs, nearest_allowed
 from convchain.metadata import Described, Metadata
 from convchain.options import Options
@@ -123,31 +124,35 @@ def _traits(arrays: Mapping[str, Any]) -> list[object]:
 def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tuple[Arrays, Placement]:
     """The inputs for a photo, prepared as `metadata` says. Each sample of a fixed batch gets the photo."""
     if [x.rank for x in metadata.inputs.values()] != [4]:
-        raise ConvchainError("The model does not take one image of [N, C, H, W]. Give it arrays.")
+        raise ConvchainError("The model does not take one image of [N, C, H, W] or [N, H, W, C]. Give it arrays.")
     if metadata.preprocessing is None:
         raise ConvchainError(
             "The model does not say how to prepare a photo. Convert with --mean, --scale and --channel-order."
         )
     ((name, declared),) = metadata.inputs.items()
-    shape = _photo_shape(metadata, declared, pixels, options)
+    shape = _photo_shape(metadata, channels_first(declared.shape), pixels, options)
     planes, placement = prepare(pixels, shape[1:], metadata.preprocessing.with_letterbox(options.letterbox))
     batch = planes[None] if shape[0] == 1 else np.broadcast_to(planes, shape)
+    if is_channels_last(declared.shape):
+        batch = batch.transpose(TO_CHANNELS_LAST)
     if np.dtype(declared.dtype).kind != "f":
         batch = batch.round()
+        if not np.array_equal(batch, batch.astype(declared.dtype)):
+            raise ConvchainError(f"Input {name!r} is {declared.dtype}, which cannot hold this --mean and --scale.")
     return {name: batch.astype(declared.dtype, copy=False)}, placement
 
 
-def _photo_shape(metadata: Metadata, declared: TensorType, pixels: np.ndarray, options: Options) -> tuple[int, ...]:
+def _photo_shape(metadata: Metadata, declared: Shape, pixels: np.ndarray, options: Options) -> tuple[int, ...]:
     """Where the artifact leaves the size open: the user's, else the model's own, else the photo's."""
-    batch, channels, height, width = map(str, declared.shape)
+    batch, channels, height, width = map(str, declared)
     sizes = {channels: 3, height: len(pixels), width: pixels.shape[1], **metadata.default_sizes, batch: 1}
-    sizes = {str(dim): sizes[str(dim)] for dim in declared.shape if not isinstance(dim, int)}
+    sizes = {str(dim): sizes[str(dim)] for dim in declared if not isinstance(dim, int)}
     if isinstance(options.size, tuple):
         sizes |= {name: size for name, size in zip((width, height), options.size, strict=True) if name in sizes}
         check_sizes(sizes, metadata.size_rules)
     elif not metadata.size_rules.allow(sizes):
         sizes = nearest_allowed(sizes, metadata.size_rules) or sizes
-    shape = tuple(substitute(dim, sizes) for dim in declared.shape)
+    shape = tuple(substitute(dim, sizes) for dim in declared)
     if options.size not in (None, (shape[3], shape[2])):
         raise ConvchainError(f"The model takes only {width}x{height}. Convert with another --size, or dynamic.")
     return shape

@@ -7,6 +7,7 @@ from PIL import Image
 
 import convchain
 from convchain import ConvchainError, Runner
+from tests.importers.onnx.files import built, loaded
 from tests.support import MODELS, SHAPES, assert_close, normal, write_classifier
 
 SAMPLE = SHAPES / "sample.png"
@@ -155,3 +156,23 @@ def test_an_onnx_file_fixed_in_size_by_another_tool_still_detects(dynamic_shapes
         dim.dim_value = extent
     onnx.save(model, tmp_path / "fixed.onnx")
     assert_finds_the_shapes(Runner(tmp_path / "fixed.onnx").detect(SAMPLE))
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 8, 3), ("n", "h", "w", 3)])
+def test_a_model_with_its_channels_last_takes_photos(tmp_path, shape):
+    model = loaded(built("y = Neg(x)", shape), tmp_path, mean=(1, 2, 3), scale=0.5, channel_order="bgr")
+    path, photo = model.to_onnx(tmp_path / "m.onnx"), np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype="u1")
+    assert_close(Runner(path).run_photo(photo, size=(8, 6))["y"], (photo[None, ..., ::-1] - [1, 2, 3]) * -0.5)
+    assert convchain.bench(path, size=(8, 6), seconds=0).shapes == {"x": (1, 6, 8, 3)}
+
+
+def test_a_photo_does_not_wrap_around_in_an_input_of_bytes(tmp_path):
+    proto, photo = built("y = Cast <to = 1> (x)", (1, 3, 2, 2)), np.full((2, 2, 3), 100, "u1")
+    proto.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.UINT8
+
+    def outputs(mean):
+        return Runner(loaded(proto, tmp_path, mean=mean).to_onnx(tmp_path / "m.onnx")).run_photo(photo)["y"]
+
+    assert (outputs(30) == 70).all()
+    with pytest.raises(ConvchainError, match="uint8, which cannot hold"):
+        outputs(128)
