@@ -134,7 +134,7 @@ class Model(Described):
 
     def _verify(self, artifact: Path, to: str, metadata: Metadata) -> Verification:
         try:
-            run = _read_back(artifact, to, metadata)
+            run = read_back(artifact, to, metadata)
         except CannotRunHere as error:
             return Verification(not_run=error.reason)
         samples = seeded_samples(self.graph, metadata)
@@ -181,7 +181,7 @@ class Model(Described):
         return to, Path(path)
 
 
-def _read_back(artifact: Path, to: str, metadata: Metadata) -> Run:
+def read_back(artifact: Path, to: str, metadata: Metadata) -> Run:
     """A way to run what was written, which shares nothing with the graph that it was written from."""
     if to == "relay":
         graph = import_module("convchain.importers.relay").read(artifact, list(metadata.inputs), list(metadata.outputs))

@@ -151,7 +151,7 @@ def bench(
 @taking("opset", "target")
 def zoo(
     folder: Annotated[Path, argument("It has a folder for each model, at any depth.")],
-    to: Annotated[list[str] | None, option("Any of reference,onnx,tvm,caffe. By default the first two.")] = None,
+    to: Annotated[list[str] | None, option("Any of reference,onnx,tvm,caffe,relay. By default the first two.")] = None,
     record: Annotated[bool, option("Write the baselines instead of checking them.", "--record")] = False,
     only: Annotated[str, option("Only the cases whose path holds this.", "--only", "-k")] = "",
     jobs: Annotated[int | None, option("Processes at once. By default one for each core.", "--jobs", "-j")] = None,

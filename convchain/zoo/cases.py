@@ -28,6 +28,7 @@ _KEYS: dict[str, Any] = {
     "may_refuse": bool | list,
 }
 _PATH_OPTIONS = ("weights", "names")
+_REPORT_SUFFIXES = (".json", ".xml")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Case:
             if found:
                 return found[0]
         raise ConvchainError(f"{self.folder} holds no model: no file ends in {' or '.join(SOURCE_FORMATS)}.")
+
+    @property
+    def files(self) -> list[Path]:
+        """All that it may be made of. A report from an earlier run is not among them."""
+        return [file for file in self.folder.iterdir() if file.name == INFO or file.suffix not in _REPORT_SUFFIXES]
 
     @property
     def inputs(self) -> Arrays:

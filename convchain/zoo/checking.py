@@ -11,19 +11,18 @@ from convchain.arrays import write_arrays
 from convchain.comparison import holds_ssd_rows, output_errors, squeezed
 from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
-from convchain.loading import load, source_format
-from convchain.model import Model
+from convchain.loading import source_format
+from convchain.model import Model, read_back
 from convchain.options import SUFFIXES
-from convchain.runtime import Runner
 from convchain.staging import staged
-from convchain.verify import Mismatch, seeded_samples
+from convchain.verify import Mismatch, Run, seeded_samples
 from convchain.version import VERSION
 from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, Case
 from convchain.zoo.report import Verdict
 
 DEFAULT_TOLERANCE = 1e-4
 # What each route may add to a case's tolerance. Compiled kernels reorder their sums.
-SLACK = {"reference": 1, "onnx": 1, "caffe": 1, "tvm": 5}
+SLACK = {"reference": 1, "onnx": 1, "caffe": 1, "relay": 1, "tvm": 5}
 
 
 def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verdict:
@@ -31,7 +30,7 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
     if "refuse" in case.info:
         return _check_refusal(case, scratch)
     inputs, limit = case.inputs, case.info.get("tolerance", DEFAULT_TOLERANCE) * SLACK[route]
-    fixed = {"input_shapes": {name: x.shape for name, x in inputs.items()}} if route == "caffe" else {}
+    fixed = {"input_shapes": {name: x.shape for name, x in inputs.items()}} if route in ("caffe", "relay") else {}
     largest = 0.0
     for index, (options, expected) in enumerate(_views(case, route)):
         try:
@@ -41,7 +40,7 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
         if "names" in case.info and list(model.names) != case.info["names"]:
             return Verdict("wrong", f"the class names are {list(model.names)}, not {case.info['names']}")
         try:
-            outputs = _converted(model, route, scratch / f"model_{index}", saving).run(inputs)
+            outputs = _converted(model, route, scratch / f"model_{index}", saving)(inputs)
         except ConvchainError as error:
             return _refused(case, route, error)
         if list(outputs) == ["output"] and list(expected) == ["raw_0"]:  # a Darknet model without a head
@@ -92,11 +91,11 @@ def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
         yield {}, {name: y for name, y in expected.items() if name not in raw}
 
 
-def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Model | Runner:
+def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Run:
     if route == "reference":
-        return model
-    path = model.save(stem.with_suffix(SUFFIXES[route][0]), **saving).path
-    return load(path) if route == "caffe" else Runner(path)
+        return model.run
+    conversion = model.save(stem.with_suffix(SUFFIXES[route][0]), **saving)
+    return read_back(conversion.path, route, conversion.metadata)
 
 
 def _refused(case: Case, route: str, error: ConvchainError) -> Verdict:

@@ -13,7 +13,7 @@ from convchain.options import checked_choice, flag
 from convchain.progress import Progress, silent
 from convchain.staging import staged
 from convchain.zoo import checking
-from convchain.zoo.cases import INFO, Case, find_cases
+from convchain.zoo.cases import Case, find_cases
 from convchain.zoo.processes import Job, run_each
 from convchain.zoo.report import Report, Result
 
@@ -24,6 +24,7 @@ _NEEDS = {
     "reference": [],
     "onnx": ["convchain.emit.onnx", "convchain.runtime.onnx_engine"],
     "caffe": ["convchain.emit.caffe"],
+    "relay": ["convchain.emit.relay", "convchain.importers.relay"],
     "tvm": ["tvm.relax", "convchain.emit.tvm", "convchain.runtime.tvm_engine"],
 }
 _IMPORTERS = ["convchain.importers.darknet", "convchain.importers.caffe", "convchain.importers.onnx"]
@@ -55,6 +56,8 @@ def run(
                 raise ConvchainError(f"{flag(option)} applies only when checking with --to {route}.")
     if (jobs is not None and jobs < 1) or not 0 < timeout <= 1e6:
         raise ConvchainError("--jobs must be at least 1, and --timeout from 0 to a million seconds.")
+    if json and junit and Path(json).resolve() == Path(junit).resolve():
+        raise ConvchainError("--json and --junit name the same file. Give each its own.")
 
     plan: list[tuple[str, str, Job]] = []
     cases = find_cases(folder)
@@ -69,7 +72,7 @@ def run(
         raise ConvchainError(f"No case under {folder} has {only!r} in its path.")
 
     with ExitStack() as stack:  # a path that cannot be written is refused before the long part
-        guarded = [case.folder / INFO for case in cases]
+        guarded = [file for case in cases for file in case.files]
         json_file, junit_file = (path and stack.enter_context(staged(Path(path), guarded)) for path in (json, junit))
         preload = [checking.__name__, *_IMPORTERS, *(module for route in routes for module in _NEEDS[route])]
         report = _results(plan, jobs or len(os.sched_getaffinity(0)), timeout, preload, progress)

@@ -69,9 +69,9 @@ def test_record_keeps_the_results_of_a_real_framework(folder):
 
 
 def test_every_route_runs():
-    report = zoo.run(SHAPES, "reference,onnx,tvm,caffe", jobs=1)
+    report = zoo.run(SHAPES, "reference,onnx,tvm,caffe,relay", jobs=1)
     assert {result.route: result.status for result in report.results} == dict.fromkeys(
-        ["reference", "onnx", "tvm", "caffe"], "right"
+        ["reference", "onnx", "tvm", "caffe", "relay"], "right"
     )
 
 
@@ -127,3 +127,16 @@ def test_bad_options_are_explained(folder, options, cause):
 def test_an_empty_folder_does_not_pass(tmp_path):
     with pytest.raises(ConvchainError, match="no model"):
         zoo.run(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.cfg", "model.weights", "expected.npz", "case.json"])
+def test_a_report_never_replaces_a_file_of_a_case(folder, name):
+    before = contents(folder)
+    with pytest.raises(ConvchainError, match="one of the inputs"):
+        zoo.run(folder, json=folder / "conv_bn" / name)
+    assert contents(folder) == before
+
+
+def test_one_report_does_not_replace_the_other(folder, tmp_path):
+    with pytest.raises(ConvchainError, match="the same file"):
+        zoo.run(folder, json=tmp_path / "report", junit=tmp_path / "report")
