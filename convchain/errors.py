@@ -18,8 +18,11 @@ class CannotRunHere(ConvchainError):
     """The artifact may be sound, but it is for another machine."""
 
     def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(f"Cannot run {path}: {reason}.")
-        self.reason = reason
+        super().__init__(path, reason)  # as given, so that it can be pickled on its way out of a worker process
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"Cannot run {self.path}: {self.reason}."
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

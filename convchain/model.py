@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -106,6 +107,8 @@ class Model(Described):
     ) -> Conversion:
         """Like the `to_` methods, with the command's defaults, and with the result of the verification."""
         to, path = self._destination(path, to)
+        if to in ("onnx", "tvm") and re.search(r"[\ud800-\udfff]", str(path.absolute())):
+            raise ConvchainError(f"{path.absolute()} is no UTF-8 path, so runtimes cannot open it. Choose one with -o.")
         for option, value, owner in (("opset", opset, "onnx"), ("target", target, "tvm")):
             if value is not None and to != owner:
                 raise ConvchainError(f"{flag(option)} applies only with --to {owner}.")

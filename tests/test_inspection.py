@@ -101,3 +101,12 @@ def test_an_artifact_with_nms_is_described(tmp_path):
 def test_random_weights_in_an_artifact_show(small, tmp_path, command):
     path = convchain.load(small, random_weights=True).to_onnx(tmp_path / "random.onnx")
     assert "weights      random" in command("inspect", path).out
+
+
+def test_relay_text_is_described(shapes, tmp_path):
+    metadata = convchain.inspect(shapes.to_relay(tmp_path / "m.relay", verify=False)).metadata
+    assert (metadata.outputs, metadata.names, metadata.sources) == (
+        shapes.outputs,
+        shapes.names,
+        shapes.metadata.sources,
+    )

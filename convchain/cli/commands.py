@@ -90,7 +90,7 @@ def run(
 @app.command()
 @taking(*SHAPES, *DARKNET, *PHOTOS)
 def inspect(
-    model: Annotated[Path, argument("A .cfg, .prototxt, .onnx or .so file.")],
+    model: Annotated[Path, argument("A .cfg, .prototxt, .onnx, .relay or .so file.")],
     weights: Weights = None,
     as_json: AsJson = False,
     **options: Any,

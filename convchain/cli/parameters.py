@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from convchain.cli import display
+from convchain.errors import ConvchainError
 from convchain.options import DIALECTS, HEADS, SUFFIXES
 
 
@@ -71,7 +72,7 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
             if values.get("outputs"):
                 values["outputs"] = ",".join(values["outputs"])
             if values.get("input_shapes"):
-                values["input_shapes"] = dict(text.rpartition("=")[::2] for text in values["input_shapes"])
+                values["input_shapes"] = _by_name(values["input_shapes"])
             command(**values)
 
         own = [item for item in inspect.signature(command).parameters.values() if item.kind != item.VAR_KEYWORD]
@@ -86,3 +87,10 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
         return wrapper
 
     return decorate
+
+
+def _by_name(texts: list[str]) -> dict[str, str]:
+    shapes = dict(text.rpartition("=")[::2] for text in texts)
+    if "" in shapes or len(shapes) < len(texts):
+        raise ConvchainError("Give --input-shape once for each input, with its name: data=1x3x224x224.")
+    return shapes

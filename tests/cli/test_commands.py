@@ -133,3 +133,14 @@ def test_only_a_terminal_gets_progress_and_colour(workspace):
     assert b"Writing [b]m.onnx" in shown
     assert piped.startswith(b"Wrote [b]m.onnx")
     assert b"\x1b" not in piped
+
+
+@pytest.mark.parametrize("shapes", [["1x3x64x64"], ["input=1x3x64x64", "input=1x3x96x96"]])
+def test_each_input_shape_needs_a_name_of_its_own(workspace, command, shapes):
+    ending = command("darknet", "shapes.cfg", *(f"--input-shape={shape}" for shape in shapes))
+    assert (ending.code, "once for each input, with its name" in ending.err) == (1, True)
+
+
+def test_an_output_name_that_is_not_utf8_is_explained(workspace, command):
+    ending = command("darknet", "shapes.cfg", "-o", os.fsdecode(b"caf\xe9.onnx"))
+    assert (ending.code, "no UTF-8 path" in ending.err) == (1, True)
