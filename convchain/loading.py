@@ -12,6 +12,7 @@ from convchain.importers.files import read_names
 from convchain.importers.imported import Imported, Note
 from convchain.importers.random_weights import calibrated
 from convchain.ir import Graph, Node
+from convchain.ir.dims import substitute
 from convchain.ir.images import channels_first
 from convchain.ir.rewrites import simplify
 from convchain.ir.signature import check_sizes
@@ -120,7 +121,8 @@ def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None
         options.refuse("letterbox", because="the model does not say how to prepare a photo; give --scale too")
         return None
     how = options.applied_to(metadata.preprocessing or Preprocessing(), "mean", "scale", "channel_order")
-    channels = [count for x in metadata.inputs.values() for count in channels_first(x.shape)[1:2]][:1]
+    shapes = [channels_first(x.shape) for x in metadata.inputs.values()]
+    channels = [substitute(x, metadata.default_sizes) for shape in shapes for x in shape[1:2]][:1]
     for name in ("mean", "scale"):
         if len(values := getattr(how, name)) not in (1, *channels):
             raise ConvchainError(f"{flag(name)} has {len(values)} values. Give one, or one for each input channel.")

@@ -128,8 +128,8 @@ def _as_photo(x: np.ndarray, declared: Shape, contrast: float, metadata: Metadat
         return x
     how, values = metadata.preprocessing, (x - 0.5) * contrast + 0.5
     if how and x.ndim == 4 and len(metadata.inputs) == 1:
-        along_channels = (-1,) if is_channels_last(declared) else (-1, 1, 1)
-        values = (values * 255 - np.reshape(how.mean, along_channels)) * np.reshape(how.scale, along_channels)
+        per_channel = x.shape[3:] if is_channels_last(declared) else (x.shape[1], 1, 1)
+        values = (values * 255 - np.resize(how.mean, per_channel)) * np.resize(how.scale, per_channel)
     return np.asarray(values, x.dtype)
 
 

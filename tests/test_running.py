@@ -102,3 +102,8 @@ def test_mistakes_are_explained_and_lose_nothing(command, workspace, photos, sha
     assert (ending.code, ending.out) == (1, "")
     assert cause in ending.err
     assert contents(workspace) == before
+
+
+def test_a_jpeg_under_the_name_that_windows_gives_it_is_not_passed_over(shapes_onnx, workspace, command):
+    Image.open("sample.png").convert("RGB").save("saved.jfif", "JPEG")
+    assert "saved.jfif" in command("run", shapes_onnx, ".").out

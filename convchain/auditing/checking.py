@@ -145,8 +145,8 @@ def _where(graph: Graph, artifact: Artifact, mismatch: Mismatch, tolerance: floa
 
 def _notes(model: Model, artifact: Artifact) -> list[str]:
     made, notes = artifact.metadata, []
-    if made.sources and not set(made.sources.values()) <= set(model.metadata.sources.values()):
-        others = [name for name, digest in made.sources.items() if digest not in model.metadata.sources.values()]
+    others = [name for name, digest in made.sources.items() if digest not in model.metadata.sources.values()]
+    if others and made.source_format == model.metadata.source_format:
         notes.append(
             f"the artifact was made from other files than these: its {' and '.join(others)} had other contents"
         )

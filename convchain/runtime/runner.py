@@ -144,6 +144,8 @@ def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tu
 
 def _photo_shape(metadata: Metadata, declared: Shape, pixels: np.ndarray, options: Options) -> tuple[int, ...]:
     """Where the artifact leaves the size open: the user's, else the model's own, else the photo's."""
+    if options.size == "dynamic":
+        raise ConvchainError("--size must be numbers here, such as 608x352.")
     batch, channels, height, width = map(str, declared)
     sizes = {channels: 3, height: len(pixels), width: pixels.shape[1], **metadata.default_sizes, batch: 1}
     sizes = {str(dim): sizes[str(dim)] for dim in declared if not isinstance(dim, int)}

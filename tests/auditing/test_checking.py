@@ -143,3 +143,7 @@ def test_an_input_on_which_nothing_is_found_proves_nothing(command, tmp_path):
     Image.new("RGB", (64, 64), "white").save(tmp_path / "blank.png")
     ending = command("verify", CFG, "--against", tmp_path / "nms.onnx", "--input", tmp_path / "blank.png")
     assert (ending.code, ending.out.startswith("Not verified")) == (1, True)
+
+
+def test_two_conversions_of_one_source_are_not_said_to_differ_in_their_files(shapes_onnx, dynamic_shapes_onnx):
+    assert audit(shapes_onnx, against=dynamic_shapes_onnx).notes == []

@@ -176,3 +176,12 @@ def test_a_photo_does_not_wrap_around_in_an_input_of_bytes(tmp_path):
     assert (outputs(30) == 70).all()
     with pytest.raises(ConvchainError, match="uint8, which cannot hold"):
         outputs(128)
+
+
+def test_a_mean_for_each_channel_fits_an_export_with_every_axis_dynamic(tmp_path):
+    proto = built("y = Conv(x, w)", ("n", "c", "h", "w"), w=np.eye(3, dtype="f4")[..., None, None])
+    runner = Runner(loaded(proto, tmp_path, mean=(1, 2, 3)).to_onnx(tmp_path / "m.onnx"))
+    photo = np.full((1, 1, 3), 10, "u1")
+    assert runner.run_photo(photo, size=1)["y"].ravel().tolist() == [9, 8, 7]
+    with pytest.raises(ConvchainError, match="must be numbers"):
+        runner.run_photo(photo, size="dynamic")
