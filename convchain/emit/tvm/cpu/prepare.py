@@ -32,7 +32,8 @@ def pool_size(conv: ops.Conv) -> tuple[int, ...]:
 
 
 def prepared(graph: Graph, machine: Machine) -> Graph:
-    graph = rewrite(graph, [average_first, trim_pool_padding, _pool_before_activation, _pool_in_conv, separate_pool])
+    graph = rewrite(graph, [average_first])  # on its own, since it would take a PooledConv for a plain one
+    graph = rewrite(graph, [trim_pool_padding, _pool_before_activation, _pool_in_conv, separate_pool])
     return rewrite(graph, [partial(merge_groups, lanes=machine.lanes), _pad_first_layer])
 
 
