@@ -5,8 +5,10 @@ TVM gives each calling thread a pool of its own. That pool cannot grow, and does
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any
 
 import tvm_ffi
@@ -23,27 +25,56 @@ class Threads:
 
     def __init__(self, count: int | None) -> None:
         setting = os.environ.get("TVM_NUM_THREADS", "")
-        self.count = count or (int(setting) if setting.isdigit() else 0) or processor.usable_cores()
-        self._by_process: dict[int, tuple[threading.Lock, ThreadPoolExecutor]] = {}
+        self.count = count or (int(setting) if setting.isdecimal() else 0) or processor.usable_cores()
+        # By process, since a fork may leave a lock held, and leaves a helper without its thread.
+        self._locks: dict[int, threading.Lock] = {}
+        self._helpers: dict[int, _Helper] = {}
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        process = os.getpid()
-        if process not in self._by_process:
-            self._by_process.setdefault(process, (threading.Lock(), ThreadPoolExecutor(1, initializer=self._size_pool)))
-        lock, helper = self._by_process[process]
+        process, count = os.getpid(), self.count
+        lock = self._locks.setdefault(process, threading.Lock())
 
         def locked() -> Any:
+            _size_pool(count)
             with lock:
                 return function(*arguments)
 
-        if process == _FIRST_PROCESS and threading.current_thread() is threading.main_thread() and self._size_pool():
+        if process == _FIRST_PROCESS and threading.current_thread() is threading.main_thread() and _size_pool(count):
             return locked()
-        return helper.submit(locked).result()
+        return (self._helpers.get(process) or self._helpers.setdefault(process, _Helper())).run(locked)
 
-    def _size_pool(self) -> bool:
-        if getattr(_pool, "asked", None) != self.count:
-            cpus = processor.usable_cpus()
-            slots = [str(cpus[slot % len(cpus)]) for slot in range(max(self.count, len(cpus)))]
-            tvm_ffi.get_global_func("runtime.config_threadpool")(_SHARE_THE_GIVEN_CPUS, self.count, slots)
-            _pool.asked, _pool.size = self.count, tvm_ffi.get_global_func("runtime.NumThreads")()
-        return _pool.size == self.count
+
+class _Helper:
+    """A thread that ends with this object, which frees its pool and its workspace.
+
+    A ThreadPoolExecutor would refuse work once the main thread has ended, though others may still be serving.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue = SimpleQueue()
+        threading.Thread(target=_serve, args=[self._jobs], name="convchain", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def run(self, job: Callable[[], Any]) -> Any:
+        outcome: Future = Future()
+        self._jobs.put((job, outcome))
+        return outcome.result()
+
+
+def _serve(jobs: SimpleQueue) -> None:
+    for job, outcome in iter(jobs.get, None):
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+        del job, outcome  # or the caller's arrays would live until the next call
+
+
+def _size_pool(count: int) -> bool:
+    """Whether the calling thread's pool now has so many threads."""
+    if getattr(_pool, "asked", None) != count:
+        cpus = processor.usable_cpus()
+        slots = [str(cpus[slot % len(cpus)]) for slot in range(max(count, len(cpus)))]
+        tvm_ffi.get_global_func("runtime.config_threadpool")(_SHARE_THE_GIVEN_CPUS, count, slots)
+        _pool.asked, _pool.size = count, tvm_ffi.get_global_func("runtime.NumThreads")()
+    return _pool.size == count

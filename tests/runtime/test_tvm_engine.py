@@ -4,6 +4,7 @@ import multiprocessing
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,6 +60,29 @@ def test_threads_may_share_a_runner(module):
         results = pool.map(runner.run, inputs)
         for alone, together in zip([runner.run(x) for x in inputs], results, strict=True):
             np.testing.assert_array_equal(together["boxes"], alone["boxes"])
+
+
+def test_a_dropped_runner_leaves_no_thread_behind(module):
+    runner, before = Runner(module, threads=2), set(threading.enumerate())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(runner.run, INPUTS).result()
+    (helper,) = set(threading.enumerate()) - before
+    del runner
+    helper.join(timeout=60)
+    assert not helper.is_alive()
+
+
+def test_a_thread_may_outlive_the_main_one(module):
+    code = """
+import convchain, sys, threading
+runner = convchain.Runner(sys.argv[1], threads=2)
+runner.detect(sys.argv[2])
+def serve():
+    threading.main_thread().join()
+    print(len(runner.detect(sys.argv[2])) > 0)
+threading.Thread(target=serve).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, module, SHAPES / "sample.png"], text=True) == "True\n"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
