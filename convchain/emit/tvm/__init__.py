@@ -14,7 +14,7 @@ from convchain.metadata import Metadata
 from convchain.progress import Progress
 
 
-def write(graph: Graph, metadata: Metadata, path: Path, target_option: str, progress: Progress) -> None:
+def write(graph: Graph, metadata: Metadata, path: Path, target_option: targets.Option, progress: Progress) -> None:
     target = targets.parse(target_option)
     if metadata.precision == "fp16" and target.kind.name == "llvm":
         raise ConvchainError("CPU modules compute in fp32. --precision fp16 is for GPU targets and for ONNX.")

@@ -16,12 +16,14 @@ _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 _X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 _OLDEST_GPU = 75
 
+Option = str | Mapping[str, Any] | Target
 
-def parse(option: str | Mapping[str, Any]) -> Target:
+
+def parse(option: Option) -> Target:
     """The result has a host: the processor that will load the module."""
     try:
         config = _config(option)
-        host = dict(config.pop("host", None) or {"kind": "llvm"})
+        host = _config(config.pop("host", None) or "llvm")
         if config.get("kind") == "llvm":
             return Target(_completed(config), host=_completed(config))
         if config.get("kind") == "cuda":
@@ -53,15 +55,19 @@ def describe(target: Target) -> dict[str, Any]:
     return {"kind": target.kind.name, **device, "machine": architecture(target), "cpu": cpu, "extensions": needed}
 
 
-def _config(option: str | Mapping[str, Any]) -> dict[str, Any]:
-    if isinstance(option, Mapping):
-        return dict(option)
+def _config(option: Option) -> dict[str, Any]:
+    if isinstance(option, Target):
+        return _plain(option.export())
+    if isinstance(option, Mapping):  # which may name a tag instead of a kind
+        return dict(option) if "kind" in option else _config(Target(dict(option)))
+    if not isinstance(option, str):
+        raise TypeError("a target is a name, a dict or a tvm.target.Target.")
     if option.lstrip().startswith("{"):
-        return json.loads(option)
+        return _config(json.loads(option))
     if option in Target.list_kinds():
         return {"kind": option}
     if option in list_tags():
-        return _plain(Target(option).export())
+        return _config(Target(option))
     if gpu := re.fullmatch(r"cuda:(sm_\d+[a-z]?)", option):
         return {"kind": "cuda", "arch": gpu[1]}
     if machine := _machine_of(option):
@@ -74,8 +80,10 @@ def _config(option: str | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(exported: Mapping[str, Any]) -> dict[str, Any]:
-    """An exported target without what TVM derives, and will not take back."""
+    """An exported target without what TVM derived, so that `Target("llvm")` means what `llvm` does."""
     config = {str(key): value for key, value in exported.items() if not key.startswith("feature.")}
+    if config.get("mtriple") == codegen.llvm_get_system_triple():
+        del config["mtriple"]
     return config | ({"host": _plain(config["host"])} if "host" in config else {})
 
 

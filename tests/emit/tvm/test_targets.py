@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from tvm.target import Target
 
 import convchain
 from convchain import processor
@@ -26,6 +27,9 @@ FOREIGN = {"x86_64": "aarch64", "aarch64": "x86_64"}[processor.architecture()]
         ("raspberry-pi/4b-aarch64", "aarch64", 4, 32),
         ('{"kind": "llvm", "mcpu": "skylake-avx512"}', "x86_64", 16, 32),
         ('{"kind": "llvm", "mcpu": "x86-64", "mattr": ["+avx2"]}', "x86_64", 8, 16),
+        ('{"tag": "raspberry-pi/4b-aarch64"}', "aarch64", 4, 32),
+        ({"kind": "llvm", "mcpu": "haswell"}, "x86_64", 8, 16),
+        (Target("raspberry-pi/4b-aarch64"), "aarch64", 4, 32),
     ],
 )
 def test_vectors_and_registers_come_from_the_target(option, machine, lanes, registers):
@@ -39,12 +43,14 @@ def test_vectors_and_registers_come_from_the_target(option, machine, lanes, regi
 def test_llvm_means_the_best_level_that_this_cpu_has(level, monkeypatch):
     present = frozenset(targets.describe(targets.parse(level))["extensions"])
     monkeypatch.setattr(processor, "extensions", lambda: present)
-    assert targets.describe(targets.parse("llvm"))["cpu"] == level
+    for option in ("llvm", {"kind": "llvm"}, Target("llvm")):
+        assert targets.describe(targets.parse(option))["cpu"] == level
 
 
 def test_cuda_targets_always_name_an_architecture():
     assert int(targets.describe(targets.parse("cuda"))["arch"].removeprefix("sm_")) >= 50
     assert targets.describe(targets.parse("cuda:sm_87"))["arch"] == "sm_87"
+    assert targets.describe(targets.parse({"kind": "cuda", "host": "aarch64"}))["machine"] == "aarch64"
     jetson = targets.describe(targets.parse("nvidia/jetson-orin-nano"))
     assert (jetson["arch"], jetson["machine"]) == ("sm_87", "aarch64")
 
@@ -58,6 +64,8 @@ def test_cuda_targets_always_name_an_architecture():
         ('{"kind": "llvm", "mcpu": "pentium9"}', "pentium9"),
         ('{"kind": "llvm", "speed": 11}', "speed"),
         ('{"kind": "abacus"}', "abacus"),
+        ('{"mcpu": "haswell"}', "kind"),
+        (3, "a name, a dict or"),
     ],
 )
 def test_a_bad_target_is_explained(option, words):
