@@ -11,7 +11,7 @@ from convchain.importers.darknet.kinds import ORIGINAL, layer
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.pooling import antialiased, fitted, strides
 from convchain.importers.darknet.weights import Tally, Weights
-from convchain.ir import Node, Window, constant, ops
+from convchain.ir import Node, ShapeError, Window, constant, ops
 from convchain.ir.build import flatten, per_channel, reshape, step, transpose
 from convchain.ir.dims import is_static, static
 
@@ -186,7 +186,10 @@ def _norm(net: Network, bias: np.ndarray, loaded: bool) -> Callable[[Node], Node
         for role, initial in (("scale", 1.0), ("mean", 0.0), ("variance", 0.0))
     )
     gain = scale / (np.sqrt(variance) + 1e-6 if net.is_pjreddie else np.sqrt(variance + 1e-5))
-    return lambda x: x * per_channel(gain, x) + per_channel(bias - mean * gain, x)
+    shift = bias - mean * gain
+    if np.abs([gain, shift]).max() > np.finfo(np.float32).max:
+        raise ShapeError("its batch norm overflows float32. The weights are damaged, or training diverged.")
+    return lambda x: x * per_channel(gain, x) + per_channel(shift, x)
 
 
 def _no_bias(filters: int) -> np.ndarray:

@@ -132,3 +132,8 @@ def test_weights_for_another_class_count_say_which(layers, stored, fitting, tmp_
 
 def test_short_weights_name_the_layer_where_they_end(tmp_path):
     assert "line 9, layer conv_1" in refusal(write(tmp_path, f"{ONE} {ONE} {ONE}", weights=[1, 1, 1]))
+
+
+@pytest.mark.parametrize(("scale", "mean"), [(3e38, 0), (1, 3e38)])
+def test_a_batch_norm_that_overflows_is_refused(scale, mean, tmp_path):
+    assert "overflows" in refusal(write(tmp_path, "[batchnorm]", weights=[0, scale, mean, 0.01]))
