@@ -63,6 +63,7 @@ def preprocessing(layers: Sequence[Declared], options: Options, notes: list[Note
     holders = [layer for layer in layers if layer.is_data or "transform_param" in layer.message]
     transform = _transform(holders[0]) if holders else None
     if transform and "mean_file" in transform and not options.mean:
+        options.refuse("scale", "channel_order", because="the mean is in a mean_file, so give it with --mean too")
         notes.append(Note(str(transform.origin), "the mean is in a mean_file", "to run photos, give it with --mean"))
         return None
     if transform and (holders[0].type in ("Data", "ImageData") or "transform_param" in holders[0].message):

@@ -51,9 +51,8 @@ def read(path: Path, options: Options) -> Imported:
 
     metadata = Metadata("caffe", default_sizes={name: sizes[name] for name in graph.symbols})
     metadata = replace(metadata, preprocessing=preprocessing(net.layers, options, notes))
-    _, marker, comment = text.rpartition(f"\n{METADATA_COMMENT}")
-    if marker:
-        graph, metadata = _with_recorded(graph, metadata, Metadata.from_json(comment.partition("\n")[0], path.name))
+    if recorded := Metadata.from_comment(text, METADATA_COMMENT, path.name):
+        graph, metadata = _with_recorded(graph, metadata, recorded)
     classes: int | None = None
     match [built.context.detectors.get(node) for node in graph.outputs.values()]:
         case [(int(classes), float(iou))]:

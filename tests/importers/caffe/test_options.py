@@ -72,3 +72,10 @@ def test_an_ssd_boxes_a_photo(tmp_path):
     (found,) = convchain.Runner(path).detect(tmp_path / "photo.png")
     assert (found.label, found.class_id) == ("red", 2)
     np.testing.assert_allclose([found.score, *found.box], [0.8, 10, 5, 30, 15], rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"scale": 0.5}, {"channel_order": "bgr"}])
+def test_a_mean_file_is_never_taken_for_a_mean_of_zero(options, tmp_path):
+    source = layer("ImageData", "", "data label", 'transform_param { crop_size: 4 mean_file: "mean.binaryproto" }')
+    with pytest.raises(ConvchainError, match="give it with --mean too"):
+        load(tmp_path, source, GLOBAL_MEAN, **options)
