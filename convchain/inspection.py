@@ -133,6 +133,8 @@ def _measure(graph: Graph, sizes: Mapping[str, int]) -> tuple[list[Layer], int]:
 
 def _describe(node: Node) -> str:
     op, text = node.op, type(node.op).__name__
+    if isinstance(op, ops.LeakyRelu) and not op.slope:
+        return "Relu"
     if isinstance(op, ops.Convolution | ops.Pool):
         text += " " + "x".join(map(str, op.window.kernel))
         if max(strides := op.window.strides) > 1:

@@ -110,3 +110,8 @@ def test_relay_text_is_described(shapes, tmp_path):
         shapes.names,
         shapes.metadata.sources,
     )
+
+
+def test_a_plain_relu_is_not_called_leaky(tmp_path):
+    (tmp_path / "m.cfg").write_text("[net]\nwidth=4\nheight=4\nchannels=1\n[activation]\nactivation=relu\n")
+    assert convchain.inspect(tmp_path / "m.cfg").layers[-1].ops == ["Relu"]
