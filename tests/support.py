@@ -1,7 +1,5 @@
 """What many tests share: the recorded cases in models/, and ways to run a model or a graph."""
 
-import json
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytest
 import convchain
 from convchain.ir import Graph, TensorType, ops
 from convchain.metadata import Metadata
+from convchain.zoo.cases import Case
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models"
@@ -18,32 +17,6 @@ SHAPES = MODELS / "shapes"
 # As a share of the expected output's largest value. Compiled kernels reorder their sums, so get more.
 TOLERANCE = {"reference": 1e-4, "onnx": 1e-4, "tvm": 5e-4}
 ROUTES = list(TOLERANCE)
-
-
-@dataclass(frozen=True)
-class Case:
-    """A folder with a model, `case.json`, and unless it must be refused `input.npz` and `expected.npz`."""
-
-    folder: Path
-
-    @property
-    def info(self):
-        return json.loads((self.folder / "case.json").read_text(encoding="utf-8"))
-
-    @property
-    def model_file(self):
-        return next(path for path in self.folder.glob("model.*") if path.suffix in (".cfg", ".prototxt", ".onnx"))
-
-    @property
-    def inputs(self):
-        return dict(np.load(self.folder / "input.npz"))
-
-    @property
-    def expected(self):
-        return dict(np.load(self.folder / "expected.npz"))
-
-    def load(self, **options):
-        return convchain.load(self.model_file, **self.info.get("options", {}), **options)
 
 
 def cases(*patterns):
