@@ -1,4 +1,4 @@
-"""Every case in models/, through the same regression run that users get."""
+"""Every case in models/, through the same regression run that users get. That includes the words of each refusal."""
 
 import pytest
 

@@ -48,12 +48,3 @@ def test_matches_caffe_at_the_lowest_opset(case, tmp_path):
 @cases("saved/caffe_*")
 def test_files_as_people_save_them(case, tmp_path):
     check(case, "reference", tmp_path)
-
-
-@cases("refused/caffe_*")
-def test_broken_files_are_explained(case):
-    with pytest.raises(ConvchainError) as refusal:
-        case.load()
-    message = str(refusal.value).replace(str(case.folder), "").lower()
-    for alternatives in case.info["refuse"]:
-        assert any(word in message for word in alternatives)

@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pytest
 
-from convchain import ConvchainError
 from tests.support import TOLERANCE, assert_close, cases, opened
 
 # Compiling takes a second or two a model. These compose their layers in the least usual ways.
@@ -51,12 +50,3 @@ def test_matches_darknet_at_other_opsets(case, opset, tmp_path):
 def test_files_as_people_save_them(case, tmp_path):
     check(case, "reference", tmp_path)
     assert list(case.load().names) == case.info.get("names", [])
-
-
-@cases("refused/darknet_*")
-def test_broken_files_are_explained(case):
-    with pytest.raises(ConvchainError) as refusal:
-        case.load()
-    message = str(refusal.value).replace(str(case.folder), "").lower()
-    for alternatives in case.info["refuse"]:
-        assert any(word in message for word in alternatives)

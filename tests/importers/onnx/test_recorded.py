@@ -2,7 +2,6 @@
 
 import pytest
 
-from convchain import ConvchainError
 from tests.support import ROUTES, assert_close, cases, opened
 
 
@@ -21,12 +20,3 @@ def test_repairs_are_reported_for_malformed_files_alone(case):
     assert bool(model.notes) == is_malformed
     assert all(note.place and note.finding and note.action for note in model.notes)
     assert model.original == (None if is_malformed else case.model_file)
-
-
-@cases("refused/onnx_*")
-def test_broken_files_are_explained(case):
-    with pytest.raises(ConvchainError) as refusal:
-        case.load()
-    message = str(refusal.value).replace(str(case.folder), "").lower()
-    for alternatives in case.info["refuse"]:
-        assert any(word in message for word in alternatives)
