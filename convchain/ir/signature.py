@@ -21,7 +21,7 @@ def checked_inputs(
     if not isinstance(given, Mapping) or set(given) != set(types):
         got = list(given) if isinstance(given, Mapping) else f"a bare {type(given).__name__}"
         raise ConvchainError(f"The model takes a mapping with the inputs {list(types)}, but got {got}.")
-    arrays = {name: _in_dtype(name, np.asarray(given[name]), types[name].dtype) for name in types}
+    arrays = {name: _in_dtype(name, given[name], types[name].dtype) for name in types}
     sizes = {
         str(dim): extent
         for name, array in arrays.items()
@@ -62,11 +62,18 @@ def nearest_allowed(sizes: Mapping[str, int], rules: SizeRules) -> dict[str, int
     return found
 
 
-def _in_dtype(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+def _in_dtype(name: str, value: ArrayLike, dtype: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ConvchainError(f"Input {name!r} is no array: {error}") from error
     # Bytes given for floats are nearly always pixels that nobody scaled, so kinds must match.
     if array.dtype.kind != np.dtype(dtype).kind:
         raise ConvchainError(f"Input {name!r} must hold {dtype} values, not {array.dtype}.")
-    return np.asarray(array, dtype, order="C")
+    converted = np.asarray(array, dtype, order="C")
+    if array.dtype.kind != "f" and array.dtype != dtype and not np.array_equal(array, converted):
+        raise ConvchainError(f"Input {name!r} holds values that do not fit in {dtype}.")
+    return converted
 
 
 def _spell(sizes: Mapping[str, int]) -> str:

@@ -185,3 +185,19 @@ def test_a_mean_for_each_channel_fits_an_export_with_every_axis_dynamic(tmp_path
     assert runner.run_photo(photo, size=1)["y"].ravel().tolist() == [9, 8, 7]
     with pytest.raises(ConvchainError, match="must be numbers"):
         runner.run_photo(photo, size="dynamic")
+
+
+def test_a_model_that_takes_any_channels_gets_a_photos_colours(tmp_path):
+    model = loaded(built("y = Relu(x)", ("n", "c", "h", "w")), tmp_path, mean=(1, 2, 3))
+    outputs = Runner(model.to_onnx(tmp_path / "m.onnx")).run_photo(np.array([[[10, 20, 30]]], "u1"), size=1)
+    assert outputs["y"].ravel().tolist() == [9, 18, 27]
+
+
+@pytest.mark.parametrize(("x", "cause"), [([2**32 + 5, 1], "do not fit in int32"), ([[1], [2, 3]], "is no array")])
+def test_values_that_an_input_cannot_hold_are_refused(tmp_path, x, cause):
+    proto = built("y = Cast <to = 1> (x)", (2,))
+    proto.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT32
+    runner = Runner(loaded(proto, tmp_path).to_onnx(tmp_path / "m.onnx"))
+    assert runner.run({"x": [-7, 1]})["y"].tolist() == [-7, 1]
+    with pytest.raises(ConvchainError, match=cause):
+        runner.run({"x": x})

@@ -19,6 +19,7 @@ from convchain.importers.onnx.versions import possible_opsets
 from convchain.importers.shapes import chosen_shapes
 from convchain.ir import Dim, Graph, Node, Origin, Shape, TensorType, at, ops
 from convchain.ir.build import cast
+from convchain.ir.images import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, is_channels_last
 from convchain.metadata import ONNX_KEY, Metadata
 from convchain.options import Options
 
@@ -101,14 +102,14 @@ def _results(graph: GraphProto, steps: Sequence[Step], latest: Mapping[str, str]
 
 def _chosen_shapes(declared: Mapping[str, Shape], options: Options) -> tuple[dict[str, Shape], dict[str, int]]:
     """`--size` means height and width also where Keras has put the channels last."""
-    turned = [name for name, shape in declared.items() if options.size and signature.is_channels_last(shape)]
+    turned = [name for name, shape in declared.items() if options.size and is_channels_last(shape)]
 
-    def reordered(shapes: Mapping[str, tuple], *order: int) -> dict:
+    def reordered(shapes: Mapping[str, tuple], order: Sequence[int]) -> dict:
         return {k: tuple(v[a] for a in order) if k in turned and len(v) == 4 else v for k, v in shapes.items()}
 
-    options = replace(options, input_shapes=reordered(options.input_shapes, 0, 3, 1, 2))
-    shapes, replaced = chosen_shapes(reordered(declared, 0, 3, 1, 2), options)
-    return reordered(shapes, 0, 2, 3, 1), replaced
+    options = replace(options, input_shapes=reordered(options.input_shapes, TO_CHANNELS_FIRST))
+    shapes, replaced = chosen_shapes(reordered(declared, TO_CHANNELS_FIRST), options)
+    return reordered(shapes, TO_CHANNELS_LAST), replaced
 
 
 def _widened(name: str, x: Node, repairs: Repairs) -> Node:

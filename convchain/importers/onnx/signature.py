@@ -14,12 +14,14 @@ from convchain.importers.onnx.values import Value, as_node
 from convchain.ir import Graph, Node, Shape, TensorType
 from convchain.ir.build import cast
 from convchain.ir.dims import Expr, shape_text, symbol
+from convchain.ir.images import is_channels_last
 from convchain.options import Options
 
 _IMAGE_AXES = ("batch", "channels", "height", "width")
 _CHANNELS_LAST_AXES = ("batch", "height", "width", "channels")
 # The sizes to try for a dynamic extent, likeliest first.
 _COUNTS = (1, 3, 2, 4)
+_CHANNEL_COUNTS = (3, 1, 2, 4)
 _IMAGE_SIDES = (224, 256, 320, 416, 512, 640, *range(1024, 0, -1))
 _OTHER_SIDES = (32, *range(1, 1025))
 
@@ -54,10 +56,6 @@ def _shape(value: ValueInfoProto, taken: set[str]) -> Shape:
     return tuple(shape)
 
 
-def is_channels_last(shape: Sequence[object]) -> bool:
-    return len(shape) == 4 and shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)
-
-
 def _symbol_name(declared: str) -> str:
     name = text(declared)
     return name if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and not keyword.iskeyword(name) else ""
@@ -90,7 +88,7 @@ def default_sizes(graph: Graph, preferred: Mapping[str, int]) -> dict[str, int]:
             if isinstance(dim, Expr):
                 (batches if axis == 0 else channels if axis == channel_axis else sides).add(str(dim))
     is_image = max((node.rank for node in graph.inputs.values()), default=0) == 4
-    groups = ((batches, _COUNTS), (channels, _COUNTS), (sides, _IMAGE_SIDES if is_image else _OTHER_SIDES))
+    groups = ((batches, _COUNTS), (channels, _CHANNEL_COUNTS), (sides, _IMAGE_SIDES if is_image else _OTHER_SIDES))
     for choice in itertools.product(*(options if names else [1] for names, options in groups)):
         sizes = {name: size for (names, _), size in zip(groups, choice, strict=True) for name in sorted(names)}
         sizes.update({name: size for name, size in preferred.items() if name in sizes})
