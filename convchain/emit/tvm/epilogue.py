@@ -17,7 +17,7 @@ _FUNCTIONS: dict[type, Callable[..., Value]] = {
     ops.Add: operator.add,
     ops.Sub: operator.sub,
     ops.Mul: operator.mul,
-    ops.Div: operator.truediv,
+    ops.Div: lambda a, b: tir.opaque(a) / tir.opaque(b),  # TVM raises on a divisor that it can prove to be 0
     ops.Pow: tirx.power,
     ops.Max: lambda a, b: tir.select(tirx.isnan(a), a, tirx.Max(a, b)),
     ops.Min: lambda a, b: tir.select(tirx.isnan(a), a, tirx.Min(a, b)),
@@ -80,6 +80,8 @@ def _apply(node: Node, x: Value, *others: Value) -> Value:
             return at_most(at_least(x, low), high)
         case ops.Cast(dtype):
             return tir.cast(tir.cast(x, dtype), tir.computed_as(dtype))
+        case ops.Mul() if 0 in map(_number, node.inputs):  # TVM would take 0 * inf for 0
+            return tir.opaque(x) * tir.opaque(*others)
         case ops.Pow() if (exponent := _number(node.inputs[1])) is not None and np.isfinite(exponent):
             return vector_math.power(x, exponent)
     return _FUNCTIONS[type(node.op)](x, *others)

@@ -163,15 +163,15 @@ def cast(value: Value, dtype: str) -> Value:
         return value
     if str(value.ty.dtype).startswith("bool"):  # TVM's range analysis fails on a cast of a vector comparison
         return select(value, *(splat(number, lanes_of(value), dtype) for number in (1, 0)))
-    return tirx.Cast(wanted, value) if _is_float(value) else _without_range(tirx.Cast(wanted, value))
+    return tirx.Cast(wanted, value) if _is_float(value) else opaque(tirx.Cast(wanted, value))
 
 
 def _is_float(value: Value) -> bool:
     return not isinstance(value, int) and str(value.ty.dtype).startswith("float")
 
 
-def _without_range(value: Value) -> Value:
-    """TVM's range analysis fails on floats whose bounds it knows, so they pass through a cell that LLVM removes."""
+def opaque(value: Value) -> Value:
+    """Hides a float from TVM, whose analysis fails on those with known bounds, in a cell that LLVM removes."""
     if not _is_float(value):
         return value
     cell = T.alloc_buffer((1,), str(value.ty.dtype), scope="local", layout=None, annotations=_ON_STACK)
@@ -191,7 +191,7 @@ def largest(values: Sequence[Value]) -> Value:
 
 
 def select(condition: Condition, a: Value, b: Value) -> Value:
-    return (a if condition else b) if isinstance(condition, bool) else _without_range(tirx.Select(condition, a, b))
+    return (a if condition else b) if isinstance(condition, bool) else opaque(tirx.Select(condition, a, b))
 
 
 @dataclass(frozen=True)

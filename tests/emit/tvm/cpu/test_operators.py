@@ -102,3 +102,11 @@ def test_subnormal_weights_count_as_zero_in_the_module_alone(tmp_path):
     model = model_of([x], [ops.Conv(tiny, np.zeros(1, "f4"), Window.square(1))(x)])
     assert not opened(model, "tvm", tmp_path, verify=False).run({"x": np.ones(x.shape, "f4")})["y0"].any()
     assert (tiny * 2).any()
+
+
+def test_arithmetic_with_a_constant_zero_follows_ieee():
+    x = placeholder(symbol("n"))  # so that the kernel works one number at a time
+    model = model_of([x], [x / 0, 0 / x, x * 0, x / (x - x)], {"n": 5})
+    inputs = {"x": np.array([0, 2, -2, np.inf, np.nan], "f4")}
+    for got, want in zip(Compiled(model, MACHINES["avx2"])(inputs), model.run(inputs).values(), strict=True):
+        np.testing.assert_array_equal(got, want)
