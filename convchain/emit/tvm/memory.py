@@ -1,6 +1,5 @@
 """Shares memory among buffers that are never in use together."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -56,15 +55,14 @@ class Constants:
     def __init__(self) -> None:
         self.size = ALIGNMENT  # never empty
         self._placed: dict[int, np.ndarray] = {}
-        self._offsets: defaultdict[Buffer, int] = defaultdict(lambda: self.size)
+        self._offsets: dict[Buffer, int] = {}
 
     def offset(self, buffer: Buffer) -> int:
         """In bytes. The first call for a buffer adds it."""
-        offset = self._offsets[buffer]
-        if offset == self.size and buffer.value is not None:
-            self._placed[offset] = buffer.value
+        if buffer not in self._offsets and buffer.value is not None:
+            self._offsets[buffer], self._placed[self.size] = self.size, buffer.value
             self.size += aligned(buffer.value.nbytes)
-        return offset
+        return self._offsets[buffer]
 
     def take(self) -> np.ndarray:
         """The bytes. Each part is released as it is copied, so that the weights are not held twice."""

@@ -99,7 +99,7 @@ def _streamed_input(kernel: CpuKernel, x: View, conv: ops.Conv, rows: int) -> in
     pitch, channels = x.strides[-2], conv.weight.shape[1]
     is_large = kernel.typical(math.prod(x.shape)) > max(kernel.machine.l2, 2 * conv.weight.size)
     is_dense = conv.window.taps == 1 and isinstance(pitch, int) and pitch <= 2 * channels
-    return rows * int(kernel.typical(pitch)) if is_large and is_dense else 0
+    return rows * kernel.typical(pitch) if is_large and is_dense else 0
 
 
 class _Pixels:

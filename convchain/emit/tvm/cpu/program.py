@@ -24,7 +24,7 @@ from convchain.progress import Progress
 
 # Waking the other threads takes about as long as this many cycles of work.
 _WORTH_SHARING = 6000
-_FEWEST_SHARED = 20  # a network with less than so many times that stays in one core's cache
+_SMALLEST_THREADED = 20  # times that work; a smaller network is better off in one core's cache
 _ROOM_TO_GROW = 16  # a dynamic size may bring this many times the usual work
 # Weights that are stored transformed may add this share, which keeps a module under twice their size.
 _EXTRA_WEIGHTS = 0.9
@@ -38,11 +38,11 @@ class _Call:
     views: list[View]
     cycles: float
     phases: int
-    flushes: bool
+    flushes_subnormals: bool
 
 
 class CpuProgram:
-    """`network` takes the number of threads, the inputs, the outputs and the weights."""
+    """`network` takes the number of threads, the inputs, the outputs, the weights and the clock."""
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], machine: Machine, progress: Progress) -> None:
         self._rules, self._machine = graph.size_rules, machine
@@ -88,37 +88,41 @@ class CpuProgram:
         frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes + 2 * HUGE_PAGE)
         frame = replace(frame, workspace=on_huge_pages(frame.workspace, frame.end + threads * scratch_bytes))
 
-        is_threaded = sum(target.cycles for target in self._calls) > _WORTH_SHARING * _FEWEST_SHARED
+        is_threaded = sum(call.cycles for call in self._calls) > _WORTH_SHARING * _SMALLEST_THREADED
 
-        def call(target: _Call, *place: tir.Index) -> None:
+        def emit(call: _Call, *place: tir.Index) -> None:
             """`place` is the phase, the thread and the number of threads."""
             scratch = tir.argument_address(frame.workspace, frame.end + place[1] * scratch_bytes, "float32")
-            arguments = [*map(frame.address, target.views), *frame.sizes.values(), scratch, *map(tir.index, place)]
-            with without_subnormals() if target.flushes else nullcontext():
-                T.evaluate(ir.Call(target.function, arguments, ret_ty="int32"))
+            arguments = [*map(frame.address, call.views), *frame.sizes.values(), scratch, *map(tir.index, place)]
+            with without_subnormals() if call.flushes_subnormals else nullcontext():
+                T.evaluate(ir.Call(call.function, arguments, ret_ty="int32"))
 
-        def run(number: int, target: _Call) -> None:
+        def run(number: int, call: _Call) -> None:
             frame.mark(number)
-            for phase in range(target.phases):
-                if is_threaded and target.cycles > _WORTH_SHARING:
+            for phase in range(call.phases):
+                if is_threaded and call.cycles > _WORTH_SHARING:
                     with T.parallel(tir.index(0), threads) as thread:
-                        call(target, phase, thread, threads)
+                        emit(call, phase, thread, threads)
                 else:
-                    call(target, phase, 0, 1)
+                    emit(call, phase, 0, 1)
 
         for first in range(0, len(self._calls), _CALLS_PER_FUNCTION):
             with T.attr(0, "compute_scope", f"layers_from_{first}"):
-                for number, target in enumerate(self._calls[first : first + _CALLS_PER_FUNCTION], first):
-                    run(number, target)
+                for number, call in enumerate(self._calls[first : first + _CALLS_PER_FUNCTION], first):
+                    run(number, call)
         frame.mark(len(self._calls))
 
     def module(self) -> ir.IRModule:
-        def kept_apart(name: ir.GlobalVar, function: tirx.PrimFunc) -> tirx.PrimFunc:
-            # Inlined kernels would share their buffers, which LLVM has been told do not overlap.
-            body = tirx.AttrStmt(0, "compute_scope", ir.StringImm(f"{name.name_hint}_body"), function.body)
-            success = tirx.SeqStmt([body, tirx.Return(tirx.const(0, "int32"))])
-            return (
-                function if name.name_hint == ENTRY else tirx.PrimFunc(function.params, success, ir.PrimType("int32"))
-            )
+        return ir.IRModule(
+            {
+                name: function if name.name_hint == ENTRY else _never_inlined(name, function)
+                for name, function in self.functions.items()
+            }
+        )
 
-        return ir.IRModule({name: kept_apart(name, function) for name, function in self.functions.items()})
+
+def _never_inlined(name: ir.GlobalVar, kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Inlined kernels would share their buffers, which LLVM has been told do not overlap."""
+    body = tirx.AttrStmt(0, "compute_scope", ir.StringImm(f"{name.name_hint}_body"), kernel.body)
+    success = tirx.Return(tirx.const(0, "int32"))
+    return tirx.PrimFunc(kernel.params, tirx.SeqStmt([body, success]), ir.PrimType("int32"))

@@ -14,6 +14,7 @@ from convchain.emit.tvm.cpu.direct import follows_lines
 from convchain.emit.tvm.cpu.gemm import Tile
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.winograd import Winograd
+from convchain.emit.tvm.plan import FEW_CHANNELS
 from convchain.ir.window import Window
 
 Work = dict[str, float]
@@ -123,7 +124,7 @@ def direct(problem: Problem, blocking: Blocking, machine: Machine) -> Work:
     reread = (share.panels - share.tiles) * inputs_per_tile / machine.lanes
     is_scattered = not follows_lines(problem.line, tile.rows // math.prod(problem.pool), problem.is_fixed)
 
-    work = _products(share, tile, depth, window.taps if problem.channels > 4 else 1)
+    work = _products(share, tile, depth, window.taps if problem.channels > FEW_CHANNELS else 1)
     return (
         work
         | _weight_traffic(share, depth, inputs, machine, work)
