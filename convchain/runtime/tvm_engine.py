@@ -3,11 +3,13 @@
 import json
 import mmap
 import tempfile
+import threading
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import tvm_ffi
@@ -21,6 +23,9 @@ from convchain.runtime.tvm_threads import Threads
 _FRESH_MEMORY, _POOLED_MEMORY = 1, 2  # TVM's allocators
 _PROFILE_RUNS = 9
 
+_libraries: WeakValueDictionary[tuple[int, int], "_Library"] = WeakValueDictionary()  # by device and inode
+_loading = threading.Lock()
+
 
 class TvmEngine:
     def __init__(self, path: Path, threads: int | None) -> None:
@@ -33,7 +38,7 @@ class TvmEngine:
         is_fixed = all(is_static(x.shape) for x in self.metadata.inputs.values())
         try:
             self._library = _load(path)
-            self._machine = self._library["vm_load_executable"]()
+            self._machine = self._library.module["vm_load_executable"]()
             devices = [self._device] if self._device else []
             places = [(device.dlpack_device_type(), device.index) for device in (*devices, tvm_ffi.device("cpu", 0))]
             memory = _POOLED_MEMORY if is_fixed else _FRESH_MEMORY
@@ -127,9 +132,21 @@ def _load_runtime() -> None:
     tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=folders)
 
 
-def _load(path: Path) -> tvm_ffi.Module:
-    """Under a new name, since for a name that it knows the system returns the old module, not the file's."""
-    with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder) / "module.so"
-        link.symlink_to(path.resolve())
-        return tvm_ffi.load_module(link, keep_module_alive=False)
+def _load(path: Path) -> "_Library":
+    """Once for each file. The system maps it only once, and its code keeps pointers into the TVM module."""
+    status = path.stat()
+    with _loading:
+        library = _libraries.get((status.st_dev, status.st_ino)) or _Library(path)
+        _libraries[status.st_dev, status.st_ino] = library
+        return library
+
+
+class _Library:
+    """A loaded file, which is unloaded with its last Runner."""
+
+    def __init__(self, path: Path) -> None:
+        # Under a new name, since for a name that it knows the system returns the old module, not the file's.
+        with tempfile.TemporaryDirectory() as folder:
+            link = Path(folder) / "module.so"
+            link.symlink_to(path.resolve())
+            self.module = tvm_ffi.load_module(link, keep_module_alive=False)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,6 +100,18 @@ def test_a_replaced_file_is_loaded_anew(tmp_path):
     new = Runner(scaling(3, tmp_path / "m.so"))
     ones = {"x": np.ones((5, 4), "f4")}
     assert (old.run(ones)["y0"][4, 3], new.run(ones)["y0"][4, 3]) == (2, 3)
+
+
+def test_runners_on_one_file_work_side_by_side_and_then_unload_it(module, tmp_path):
+    path = shutil.copy(module, tmp_path / "shared.so")
+    runners = [Runner(path, threads=1) for _ in range(3)]
+    want = runners.pop(0).run(INPUTS)["scores"]
+    with ThreadPoolExecutor(2) as pool:
+        for got in pool.map(Runner.run, runners * 4, [INPUTS] * 8):
+            np.testing.assert_array_equal(got["scores"], want)
+    assert str(path) in Path("/proc/self/maps").read_text()
+    runners.clear()
+    assert str(path) not in Path("/proc/self/maps").read_text()
 
 
 def test_running_needs_no_compiler(module):
