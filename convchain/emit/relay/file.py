@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-import numpy as np
-
+from convchain.arrays import write_arrays
 from convchain.emit import topi
 from convchain.emit.relay.function import Function
 from convchain.emit.relay.operators import is_lacking, spell
@@ -26,7 +25,7 @@ def write(graph: Graph, metadata: Metadata, path: Path) -> None:
     body = main.text([values[node] for node in graph.outputs.values()])
     # The JSON is one line of ASCII, so no name in it can end the comment.
     path.write_text(f"{_HEADER}\n// {MODULE_MARKER}{metadata.to_json()}\n{body}", encoding="ascii")
-    np.savez(path.with_suffix(".params.npz"), allow_pickle=False, **main.weights)
+    write_arrays(path.with_suffix(".params.npz"), main.weights)
 
 
 def _is_only_a_slope(node: Node, graph: Graph) -> bool:
