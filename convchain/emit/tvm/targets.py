@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm.target import Target, codegen, list_tags
 
@@ -16,7 +16,7 @@ _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 _X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 _OLDEST_GPU = 75
 
-Option = str | Mapping[str, Any] | Target
+Option: TypeAlias = str | Mapping[str, Any] | Target
 
 
 def parse(option: Option) -> Target:
