@@ -1,7 +1,7 @@
 """Times detection from a decoded photo to boxes: Runner.detect beside OpenCV 4's DetectionModel.
 
-    python -m venv /tmp/opencv4 && /tmp/opencv4/bin/pip install 'opencv-python-headless<5'  # 5 reads no Darknet
-    python benchmarks/detect.py --opencv /tmp/opencv4/bin/python --photo dog.jpg yolo-fastest-1.1.cfg yolov4-tiny.cfg
+    python -m venv opencv4 && opencv4/bin/pip install 'opencv-python-headless<5'  # 5 reads no Darknet
+    python benchmarks/detect.py --opencv opencv4/bin/python --photo dog.jpg yolo-fastest-1.1.cfg yolov4-tiny.cfg
 
 Each cfg needs its weights beside it. Each engine has a process of its own, the same threads and the same thresholds.
 They take turns, so that a change in the machine's load falls on both.
