@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import convchain
 from convchain import ConvchainError, Runner, processor
 from convchain.ir.dims import symbol
 from convchain.runtime import tvm_engine
@@ -21,13 +20,8 @@ INPUTS = {"input": normal(1, 3, 160, 160)}
 
 
 @pytest.fixture(scope="module")
-def model():
-    return convchain.load(SHAPES / "shapes.cfg")
-
-
-@pytest.fixture(scope="module")
-def module(model, tmp_path_factory):
-    return model.to_tvm(tmp_path_factory.mktemp('a folder\'s "name"') / "shapes.so")
+def module(shapes, tmp_path_factory):
+    return shapes.to_tvm(tmp_path_factory.mktemp('a folder\'s "name"') / "shapes.so")
 
 
 def scaling(factor, path):
@@ -41,18 +35,18 @@ def test_any_number_of_threads_gives_the_same_result(module):
         np.testing.assert_array_equal(scores, first)
 
 
-def test_results_outlive_later_calls_and_the_runner(model, module):
+def test_results_outlive_later_calls_and_the_runner(shapes, module):
     runner = Runner(module)
     scores = runner.run(INPUTS)["scores"]
     runner.run({"input": -INPUTS["input"]})
     del runner
-    assert_close(scores, model.run(INPUTS)["scores"], "tvm")
+    assert_close(scores, shapes.run(INPUTS)["scores"], "tvm")
     scores[:] = 0  # they are the caller's
 
 
-def test_inputs_may_be_read_only_or_unaligned(model, module):
+def test_inputs_may_be_read_only_or_unaligned(shapes, module):
     shifted = np.frombuffer(b"\0" + INPUTS["input"].tobytes(), np.float32, offset=1).reshape(1, 3, 160, 160)
-    assert_close(Runner(module).run({"input": shifted})["scores"], model.run(INPUTS)["scores"], "tvm")
+    assert_close(Runner(module).run({"input": shifted})["scores"], shapes.run(INPUTS)["scores"], "tvm")
 
 
 def test_threads_may_share_a_runner(module):
