@@ -1,5 +1,7 @@
 """What many tests share: the recorded cases in models/, and ways to run a model or a graph."""
 
+import ctypes
+import mmap
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +56,16 @@ def model_of(inputs, outputs, sizes=None):
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def before_a_gap(array):
+    """A copy that ends where unreadable memory begins."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    room = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = room[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def contents(folder):

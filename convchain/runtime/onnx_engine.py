@@ -16,6 +16,7 @@ from convchain.ir import TensorType
 from convchain.ir.dims import symbol
 from convchain.ir.signature import Arrays
 from convchain.metadata import ONNX_KEY, Metadata
+from convchain.runtime.photos import Resize
 
 _FATAL_ONLY = 4  # errors come back as exceptions
 _PROFILED_RUNS = 7
@@ -23,6 +24,8 @@ _DTYPES = {"float": "float32", "double": "float64"}
 
 
 class OnnxEngine:
+    resize: Resize | None = None
+
     def __init__(self, path: Path, threads: int) -> None:
         self._path, self._threads = path, threads
         options = onnxruntime.SessionOptions()

@@ -1,7 +1,7 @@
 """From a photo to a network's input, and from the network's coordinates back to the photo's."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from convchain.errors import ConvchainError, file_errors
@@ -41,13 +42,27 @@ class Placement:
         return (corners - origin) / size
 
 
+@dataclass(frozen=True)
+class Taps:
+    """Linear resizing along one axis, without antialiasing: each cell in `place` mixes two of the photo's."""
+
+    place: slice
+    sources: np.ndarray  # [2, cells]
+    shares: np.ndarray  # [2, cells]
+
+
+# Takes a photo's lines of bytes, the bytes from one pixel to the next, and the taps of the rows and of the columns.
+# It fills planes of [C, H, W].
+Resize = Callable[[np.ndarray, int, Taps, Taps, np.ndarray], None]
+
+
 def read_photo(photo: Photo) -> np.ndarray:
     """The photo upright, as uint8 of [H, W, 3] in RGB order. An array may also be grey, RGBA or uint16."""
     if isinstance(photo, Image.Image):
-        return _upright_rgb(photo)
-    if not isinstance(photo, np.ndarray):
+        photo = _upright(photo)
+    elif not isinstance(photo, np.ndarray):
         with opened_photo(photo) as image:
-            return _upright_rgb(image)
+            photo = _upright(image)
     if photo.dtype == np.uint16:
         photo = (photo >> 8).astype(np.uint8)
     if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (1,), (3,), (4,)) or not photo.size:
@@ -70,13 +85,15 @@ def opened_photo(path: str | PathLike) -> Iterator[Image.Image]:
             raise ConvchainError(f"Cannot read the photo {path}: {error}") from error
 
 
-def prepare(pixels: np.ndarray, shape: tuple[int, ...], how: Preprocessing) -> tuple[np.ndarray, Placement]:
-    """The input of `shape`, [C, H, W], for what `read_photo` gave."""
+def prepare(
+    pixels: np.ndarray, shape: tuple[int, ...], how: Preprocessing, resize: Resize | None = None
+) -> tuple[np.ndarray, Placement]:
+    """The input of `shape`, [C, H, W], for what `read_photo` gave. A compiled module brings a faster `resize`."""
     channels, height, width = shape
     if channels not in (1, 3):
         raise ConvchainError(f"The model takes {channels} channels, which no photo has. Give it arrays.")
-    reverse = how.channel_order == "bgr"
-    if channels == 1:
+    reverse, is_grey = how.channel_order == "bgr", pixels.strides[2] == 0
+    if channels == 1 and not is_grey:
         pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     elif pixels.strides[2] < 0:  # OpenCV's frame[..., ::-1], which would be slow to copy
         pixels, reverse = pixels[..., ::-1], not reverse
@@ -87,7 +104,10 @@ def prepare(pixels: np.ndarray, shape: tuple[int, ...], how: Preprocessing) -> t
     planes = np.empty(shape, "f4")
     if new_width < width or new_height < height:
         planes.fill(_LETTERBOX_GREY)
-    _resize(pixels, rows, columns, planes[:: -1 if reverse else 1, rows.place, columns.place])
+    covered = planes[:: -1 if reverse else 1, rows.place, columns.place]
+    distinct = 1 if is_grey else channels
+    (resize or _resize)(*_lines(pixels[..., :distinct]), rows, columns, covered[:distinct])
+    covered[distinct:] = covered[0]
     if any(how.mean):
         planes -= np.array(how.mean, "f4")[:, None, None]
     planes *= np.array(how.scale, "f4")[:, None, None]
@@ -95,7 +115,7 @@ def prepare(pixels: np.ndarray, shape: tuple[int, ...], how: Preprocessing) -> t
     return planes, Placement((1 - across) / 2, (1 - down) / 2, across, down)
 
 
-def _upright_rgb(image: Image.Image) -> np.ndarray:
+def _upright(image: Image.Image) -> np.ndarray:
     if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):  # those two stop at 16 bits
         raise ConvchainError("This photo holds 32-bit values of no known range. Save it with 8 or 16 bits.")
     image.load()
@@ -103,9 +123,9 @@ def _upright_rgb(image: Image.Image) -> np.ndarray:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode == "P":
-        image = image.convert("RGBA")
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    if image.mode not in ("L", "RGB", "RGBA"):
+        image = image.convert("RGBA" if image.mode == "P" else "RGB")
+    return np.asarray(image)
 
 
 def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], fit: str) -> tuple[int, int]:
@@ -118,42 +138,39 @@ def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], fit: str) -> t
     return max(1, photo_width * height // photo_height), height
 
 
-@dataclass(frozen=True)
-class _Taps:
-    """Linear resizing along one axis, without antialiasing: each cell in `place` mixes two of the photo's."""
-
-    place: slice
-    sources: np.ndarray  # [2, cells]
-    shares: np.ndarray  # [2, cells]
-
-
 @lru_cache(maxsize=16)
-def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> _Taps:
+def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
     """For `old` cells resized to `new`, and centred in `room`."""
     cells, start = np.arange(min(new, room)) + max(0, (new - room) // 2), max(0, (room - new) // 2)
     if sampling == "darknet":
         position = cells.astype("f4") * (np.float32(old - 1) / np.float32(max(new - 1, 1)))
     else:
         position = ((cells + 0.5) * old / new - 0.5).clip(0, old - 1).astype("f4")
-    below = position.astype(int).clip(0, old - 1)
+    below = position.astype(np.int64).clip(0, old - 1)
     beyond = position - below.astype("f4")
     shares = np.stack([1 - beyond, beyond])
     if sampling == "darknet" and are_rows:  # its last row omits the second term, even where that is most of it
         shares[1, cells == new - 1] = 0
-    return _Taps(slice(start, start + len(cells)), np.stack([below, np.minimum(below + 1, old - 1)]), shares)
+    return Taps(slice(start, start + len(cells)), np.stack([below, np.minimum(below + 1, old - 1)]), shares)
 
 
-def _resize(pixels: np.ndarray, rows: _Taps, columns: _Taps, planes: np.ndarray) -> None:
-    """From [H, W, C] into `planes`, [C, H, W]. Picking the columns also sorts the channels apart."""
-    channels = pixels.shape[2]
-    lines = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
-    picks = columns.sources[:, None] * channels + np.arange(channels)[:, None]
+def _lines(pixels: np.ndarray) -> tuple[np.ndarray, int]:
+    """And the step between pixels. A crop of a frame, or its colours without the alpha, needs no copy."""
+    (height, width, channels), (pitch, step, channel_step) = pixels.shape, pixels.strides
+    if not channels <= step <= 4 or (channels > 1 and channel_step != 1):
+        return pixels.copy().reshape(height, -1), channels
+    return as_strided(pixels, (height, (width - 1) * step + channels), (pitch, 1)), step
+
+
+def _resize(lines: np.ndarray, step: int, rows: Taps, columns: Taps, planes: np.ndarray) -> None:
+    """Picking the columns also sorts the channels apart."""
+    picks = columns.sources[:, None] * step + np.arange(len(planes))[:, None]
     shares = np.broadcast_to(columns.shares[:, None], picks.shape).copy()
     row_shares = rows.shares.T[:, None].copy()
-    step = max(1, _BAND_VALUES // lines.shape[1])
-    for start in range(0, planes.shape[1], step):
-        band = slice(start, start + step)
-        mixed = row_shares[band] @ lines.take(rows.sources.T[band], axis=0).astype("f4")
+    band_height = max(1, _BAND_VALUES // lines.shape[1])
+    for start in range(0, planes.shape[1], band_height):
+        band = slice(start, start + band_height)
+        mixed = row_shares[band] @ lines[rows.sources.T[band]].astype("f4")
         picked = mixed[:, 0].take(picks, axis=1, mode="wrap")  # the mode that checks bounds most cheaply
         picked *= shares
         np.add(picked[:, 0], picked[:, 1], out=planes[:, band].transpose(1, 0, 2))

@@ -17,7 +17,7 @@ from convchain.ir.signature import Arrays, check_sizes, checked_inputs, nearest_
 from convchain.metadata import Described, Metadata
 from convchain.options import Options
 from convchain.runtime import results
-from convchain.runtime.photos import Photo, Placement, prepare, read_photo
+from convchain.runtime.photos import Photo, Placement, Resize, prepare, read_photo
 from convchain.runtime.results import Detection, Prediction
 
 _MAX_THREADS = 1024
@@ -27,6 +27,7 @@ Size = tuple[int, int] | int | str
 
 class Engine(Protocol):
     metadata: Metadata
+    resize: Resize | None
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
@@ -57,9 +58,8 @@ class Runner(Described):
 
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""
-        return self.run(
-            photo_inputs(self.metadata, read_photo(photo), Options.parse(size=size, letterbox=letterbox))[0]
-        )
+        options = Options.parse(size=size, letterbox=letterbox)
+        return self.run(photo_inputs(self.metadata, read_photo(photo), options, self._engine.resize)[0])
 
     def detect(
         self,
@@ -74,7 +74,7 @@ class Runner(Described):
         """The objects in a photo, best first. What is not given is as the artifact records it."""
         options = Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox)
         rule, pixels = self._nms_rule(options), read_photo(photo)
-        inputs, placement = photo_inputs(self.metadata, pixels, options)
+        inputs, placement = photo_inputs(self.metadata, pixels, options, self._engine.resize)
         height, width = next(iter(inputs.values())).shape[2:]
         return results.detections(
             self.run(inputs), self.metadata, rule, (width, height), placement, pixels.shape[1::-1]
@@ -121,7 +121,9 @@ def _traits(arrays: Mapping[str, Any]) -> list[object]:
     return [type(x) is np.ndarray and (name, x.shape, x.strides, x.dtype) for name, x in arrays.items()]
 
 
-def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tuple[Arrays, Placement]:
+def photo_inputs(
+    metadata: Metadata, pixels: np.ndarray, options: Options, resize: Resize | None = None
+) -> tuple[Arrays, Placement]:
     """The inputs for a photo, prepared as `metadata` says. Each sample of a fixed batch gets the photo."""
     if [x.rank for x in metadata.inputs.values()] != [4]:
         raise ConvchainError("The model does not take one image of [N, C, H, W] or [N, H, W, C]. Give it arrays.")
@@ -131,7 +133,7 @@ def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tu
         )
     ((name, declared),) = metadata.inputs.items()
     shape = _photo_shape(metadata, channels_first(declared.shape), pixels, options)
-    planes, placement = prepare(pixels, shape[1:], metadata.preprocessing.with_letterbox(options.letterbox))
+    planes, placement = prepare(pixels, shape[1:], metadata.preprocessing.with_letterbox(options.letterbox), resize)
     batch = planes[None] if shape[0] == 1 else np.broadcast_to(planes, shape)
     if is_channels_last(declared.shape):
         batch = batch.transpose(TO_CHANNELS_LAST)

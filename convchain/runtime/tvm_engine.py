@@ -18,6 +18,7 @@ from convchain import processor
 from convchain.errors import CannotRunHere, ConvchainError, file_errors
 from convchain.ir.dims import is_static
 from convchain.metadata import MODULE_MARKER, Metadata
+from convchain.runtime.photos import Resize, Taps
 from convchain.runtime.tvm_threads import Threads
 
 _FRESH_MEMORY, _POOLED_MEMORY = 1, 2  # TVM's allocators
@@ -48,6 +49,7 @@ class TvmEngine:
             raise CannotRunHere(path, error.reason) from None
         except (RuntimeError, ValueError, AttributeError) as error:
             raise ConvchainError(f"TVM cannot load {path}: {error}") from error
+        self.resize = _compiled_resize(self._library.module)
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         result = self._call(self._main, arrays)
@@ -90,6 +92,19 @@ def read_metadata(path: Path) -> Metadata:
         _check_is_whole(path, content[:64], len(content))
         text = content[start + len(marker) : content.find(b"\0", start + 1)]
     return Metadata.from_json(text.decode(errors="replace"), str(path))
+
+
+def _compiled_resize(module: tvm_ffi.Module) -> Resize | None:
+    """Modules from TVM's stock pipeline have none."""
+    if not module.implements_function("resize_photo", query_imports=True):
+        return None
+    function = module.get_function("resize_photo", query_imports=True)
+
+    def resize(lines: np.ndarray, step: int, rows: Taps, columns: Taps, planes: np.ndarray) -> None:
+        tensors = map(tvm_ffi.from_dlpack, (rows.sources, rows.shares, columns.sources, columns.shares, planes))
+        function(lines.ctypes.data, lines.strides[0], lines.shape[1], step, *tensors)
+
+    return resize
 
 
 def _check_is_whole(path: Path, header: bytes, size: int) -> None:

@@ -5,6 +5,8 @@ from PIL import Image
 from convchain import ConvchainError
 from convchain.metadata import Preprocessing
 from convchain.runtime.photos import prepare, read_photo
+from convchain.runtime.tvm_engine import TvmEngine
+from tests.support import before_a_gap
 
 PIXELS = np.random.default_rng(0).integers(256, size=(23, 37, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0]
@@ -111,6 +113,16 @@ def test_a_photo_of_absurd_size_is_refused_unread(tmp_path):
         read_photo(tmp_path / "huge.ppm")
 
 
+@pytest.fixture(scope="module", params=["numpy", "compiled"])
+def resize(request):
+    if request.param == "numpy":
+        yield None
+    else:
+        engine = TvmEngine(request.getfixturevalue("shapes_so"), threads=1)
+        assert engine.resize
+        yield engine.resize
+
+
 def resized(pixels, height, width, position):
     """Linear resizing as a product with two matrices. `position(cells, old, new)` is where each cell samples."""
     down, across = (
@@ -130,36 +142,60 @@ def centres_aligned(cells, old, new):
 
 @pytest.mark.parametrize(("height", "width"), [(23, 37), (9, 17), (65, 33), (513, 129)])
 @pytest.mark.parametrize(("sampling", "position"), [("darknet", corners_aligned), ("half_pixel", centres_aligned)])
-def test_stretching(height, width, sampling, position):
-    planes, _ = prepare(PIXELS, (3, height, width), Preprocessing(sampling=sampling))
+def test_stretching(height, width, sampling, position, resize):
+    planes, _ = prepare(before_a_gap(PIXELS), (3, height, width), Preprocessing(sampling=sampling), resize)
     np.testing.assert_allclose(planes, resized(PIXELS, height, width, position), atol=2e-3)
 
 
-@pytest.mark.parametrize("pixels", [PIXELS, PIXELS[..., ::-1].copy()[..., ::-1], np.asfortranarray(PIXELS)])
-def test_channel_order_mean_and_scale(pixels):
-    planes, _ = prepare(pixels, (3, 23, 37), Preprocessing(channel_order="bgr", mean=(1, 2, 3), scale=(0.5, 1, 2)))
+FRAME = before_a_gap(np.dstack([GREY, PIXELS]))
+VIEWS = {
+    "bgr": PIXELS[..., ::-1],
+    "rgba": FRAME,
+    "argb": FRAME[..., 1:],
+    "abgr": FRAME[..., :0:-1],
+    "bgra": FRAME[..., 2::-1],
+    "crop": PIXELS[3:20, 5:30],
+    "upside down": PIXELS[::-1],
+    "mirrored": PIXELS[:, ::-1],
+    "thinned": PIXELS[::2, ::3],
+    "turned": PIXELS.transpose(1, 0, 2),
+    "planar": np.asfortranarray(PIXELS),
+    "grey": GREY.copy(),
+    "one channel": FRAME[..., 3],
+    "one colour": np.broadcast_to(PIXELS[0, 0], (5, 7, 3)),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_an_array_may_lie_in_memory_in_any_way(view, resize):
+    pixels = read_photo(view)
+    planes, _ = prepare(pixels, (3, 16, 19), Preprocessing(), resize)
+    np.testing.assert_allclose(planes, resized(pixels, 16, 19, centres_aligned), atol=2e-3)
+    grey, _ = prepare(pixels, (1, 16, 19), Preprocessing(), resize)
+    np.testing.assert_allclose(grey[0], planes.transpose(1, 2, 0) @ [0.299, 0.587, 0.114], atol=0.51)
+
+
+@pytest.mark.parametrize("pixels", [PIXELS, PIXELS[..., ::-1].copy()[..., ::-1]])
+def test_channel_order_mean_and_scale(pixels, resize):
+    how = Preprocessing(channel_order="bgr", mean=(1, 2, 3), scale=(0.5, 1, 2))
+    planes, _ = prepare(pixels, (3, 23, 37), how, resize)
     np.testing.assert_array_equal(planes.transpose(1, 2, 0), (PIXELS[..., ::-1] - np.array([1, 2, 3])) * [0.5, 1, 2])
 
 
-def test_a_letterbox_has_grey_bars_and_maps_back():
-    planes, placement = prepare(PIXELS[:16, :32], (3, 32, 32), Preprocessing(fit="letterbox"))
+def test_a_letterbox_has_grey_bars_and_maps_back(resize):
+    planes, placement = prepare(PIXELS[:16, :32], (3, 32, 32), Preprocessing(fit="letterbox"), resize)
     np.testing.assert_array_equal(planes[:, 8:24].transpose(1, 2, 0), PIXELS[:16, :32])
     assert (planes[:, :8] == 127.5).all() and (planes[:, 24:] == 127.5).all()
     np.testing.assert_array_equal(placement.onto_photo(np.array([0, 0.25, 1, 0.75])), [0, 0, 1, 1])
 
 
-def test_a_crop_takes_the_middle():
-    planes, _ = prepare(PIXELS[:16, :32], (3, 16, 16), Preprocessing(fit="crop"))
+def test_a_crop_takes_the_middle(resize):
+    planes, _ = prepare(PIXELS[:16, :32], (3, 16, 16), Preprocessing(fit="crop"), resize)
     np.testing.assert_array_equal(planes.transpose(1, 2, 0), PIXELS[:16, 8:24])
-
-
-def test_a_model_of_one_channel_gets_the_brightness():
-    planes, _ = prepare(PIXELS, (1, 23, 37), Preprocessing())
-    np.testing.assert_allclose(planes[0], PIXELS @ [0.299, 0.587, 0.114], atol=0.51)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 500), (500, 1)])
 @pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
-def test_a_sliver_of_a_photo(shape, fit):
-    planes, _ = prepare(np.full((*shape, 3), 200, np.uint8), (3, 16, 16), Preprocessing(fit=fit))
+def test_a_sliver_of_a_photo(shape, fit, resize):
+    planes, _ = prepare(np.full((*shape, 3), 200, np.uint8), (3, 16, 16), Preprocessing(fit=fit), resize)
     assert planes.max() == pytest.approx(200)

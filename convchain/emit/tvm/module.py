@@ -8,7 +8,7 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.tirx import compilation_pipeline
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm import photos, tir
 from convchain.emit.tvm.program import ENTRY, Storage
 from convchain.emit.tvm.views import View
 from convchain.ir.dims import substitute
@@ -76,6 +76,8 @@ class Callers:
         with target:  # which is also where TVM's CUDA compiler looks for the architecture
             whole = lower(self.builder.get())
             whole.update(module)  # only now, so that the kernels stay private
+            if [len(x.shape) for x in self.inputs] == [4]:
+                whole[photos.NAME] = photos.resize_photo(target.host)
             return relax.build(whole, target, relax_pipeline=None, tir_pipeline=_PIPELINE)
 
     def _shape(self, view: View) -> list[tir.Value]:

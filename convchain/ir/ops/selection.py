@@ -75,11 +75,8 @@ class Nms(Op):
             rivals = waiting[: np.searchsorted(labels[waiting], labels[block[-1]], "right")]
             with np.errstate(all="ignore"):
                 overlaps = self.overlap(edges[:, block, None], edges[:, rivals], np.maximum, np.minimum, np.power)
-            removes = np.triu((overlaps > np.float32(self.threshold)) & (labels[block, None] == labels[rivals]), 1)
-            alive = np.ones(len(waiting), bool)
-            for index in np.flatnonzero(removes.any(axis=1)):
-                if alive[index]:
-                    alive[: len(rivals)] &= ~removes[index]
+            removes = (overlaps > np.float32(self.threshold)) & (labels[block, None] == labels[rivals])
+            alive = _standing(removes, len(waiting))
             survives[block] = alive[: len(block)]
             waiting = waiting[len(block) :][alive[len(block) :]]
         return survives
@@ -97,3 +94,13 @@ class Nms(Op):
         dx, dy = ((a[i] + a[i + 2] - b[i] - b[i + 2]) * 0.5 for i in (0, 1))
         across, down = (maximum(a[i + 2], b[i + 2]) - minimum(a[i], b[i]) for i in (0, 1))
         return iou - power((dx * dx + dy * dy) / (across * across + down * down), self.distance_power)
+
+
+def _standing(removes: np.ndarray, count: int) -> np.ndarray:
+    """Which of `count` boxes are left, if each that still stands removes the later ones that its row marks."""
+    gone = 0  # a bit for each box, since integers are far quicker than small arrays
+    for index, row in enumerate(np.packbits(removes, axis=1, bitorder="little")):
+        if not gone & (1 << index):
+            later = -1 << (index + 1)
+            gone |= int.from_bytes(row.tobytes(), "little") & later
+    return np.unpackbits(np.frombuffer(gone.to_bytes(count, "little"), np.uint8), count=count, bitorder="little") == 0

@@ -1,7 +1,5 @@
 """Compiles graphs for any vector width, and runs them where a stray read or a stale value shows."""
 
-import ctypes
-import mmap
 import os
 from unittest import mock
 
@@ -14,6 +12,7 @@ from convchain.emit.tvm import cpu, targets
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.progress import silent
 from convchain.runtime.tvm_threads import Threads
+from tests.support import before_a_gap
 
 # LLVM splits vectors that are wider than the processor's, so each of these runs anywhere.
 MACHINES = {
@@ -49,15 +48,5 @@ class Compiled:
         return self._run(inputs.values(), threads)
 
     def _run(self, arrays, threads):
-        result = _THREADS[threads].call(self._main, *(tvm_ffi.from_dlpack(_before_a_gap(x)) for x in arrays))
+        result = _THREADS[threads].call(self._main, *(tvm_ffi.from_dlpack(before_a_gap(x)) for x in arrays))
         return [y.numpy() for y in ([result] if hasattr(result, "numpy") else result)]
-
-
-def _before_a_gap(array):
-    """A copy that ends where unreadable memory begins."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    room = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    copy = room[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
