@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from convchain.errors import ConvchainError
-from convchain.importers.files import read_text
+from convchain.importers import relay
 from convchain.importers.imported import Note
 from convchain.ir import Graph, Node, Origin, Shape, cost, ops
 from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import graph_layers, results_of
 from convchain.loading import load_structure
-from convchain.metadata import MODULE_MARKER, Metadata, shape_to_json
-from convchain.model import StrPath
-from convchain.options import Options, flag
+from convchain.metadata import Metadata, shape_to_json
+from convchain.options import Options, StrPath, flag
 from convchain.runtime.runner import read_metadata
 
 REPORT_VERSION = 1
@@ -72,7 +71,7 @@ def inspect(path: StrPath, weights: StrPath | None = None, **options: Any) -> In
     """
     path = Path(path)
     given = list(Options.parse(weights=weights, **options).given())
-    if reader := {".so": read_metadata, ".relay": _relay_metadata}.get(path.suffix.lower()):
+    if reader := {".so": read_metadata, ".relay": relay.read_metadata}.get(path.suffix.lower()):
         if given:
             raise ConvchainError(f"{flag(given[0])} does not apply: {path} is already compiled or lowered.")
         return Inspection(reader(path))
@@ -86,12 +85,6 @@ def inspect(path: StrPath, weights: StrPath | None = None, **options: Any) -> In
     layers, peak = _measure(model.graph, model.metadata.default_sizes)
     totals = Totals(sum(layer.parameters for layer in layers), sum(layer.macs for layer in layers), peak)
     return Inspection(model.metadata, layers, totals, model.notes)
-
-
-def _relay_metadata(path: Path) -> Metadata:
-    if metadata := Metadata.from_comment(read_text(path, "Relay file"), f"// {MODULE_MARKER}", str(path)):
-        return metadata
-    raise ConvchainError(f"{path} has no metadata. Only Relay text that convchain wrote can be inspected.")
 
 
 def _own_metadata(path: Path) -> Metadata | None:

@@ -17,8 +17,8 @@ from convchain.ir.images import channels_first
 from convchain.ir.rewrites import simplify
 from convchain.ir.signature import check_sizes
 from convchain.metadata import Metadata, Preprocessing
-from convchain.model import Model, StrPath
-from convchain.options import Options, checked_choice, flag
+from convchain.model import Model
+from convchain.options import Options, StrPath, checked_choice, flag
 from convchain.progress import Progress, silent
 
 SOURCE_FORMATS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx"}

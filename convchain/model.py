@@ -7,27 +7,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
-from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from convchain.errors import CannotRunHere, ConvchainError
+from convchain.importers import relay
 from convchain.importers.imported import Note
 from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
 from convchain.ir.rewrites import half_precision
 from convchain.ir.signature import Arrays
 from convchain.metadata import Described, Metadata
-from convchain.options import SUFFIXES, Options, checked_choice, flag
+from convchain.options import SUFFIXES, Options, StrPath, checked_choice, flag
 from convchain.progress import Progress, silent
 from convchain.runtime.runner import Runner, read_metadata
 from convchain.staging import is_among, staged
 from convchain.verify import TOLERANCES, Mismatch, Run, Sample, Verification, seeded_samples
 from convchain.verify import verify as verify_artifact
 
-StrPath = str | PathLike
+if TYPE_CHECKING:
+    from convchain.emit.tvm.targets import Option as Target
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Model(Described):
         self,
         path: StrPath,
         *,
-        target: str = "llvm",
+        target: Target = "llvm",
         precision: str = "fp32",
         verify: bool = True,
         progress: Progress = silent,
@@ -100,7 +101,7 @@ class Model(Described):
         to: str | None = None,
         *,
         opset: int | None = None,
-        target: str | None = None,
+        target: Target | None = None,
         precision: str = "fp32",
         verify: bool = True,
         progress: Progress = silent,
@@ -120,8 +121,7 @@ class Model(Described):
         with staged(path, self.files) as temporary:
             progress(f"Writing {path.name}", 0, 0)
             graph = half_precision(model.graph) if precision == "fp16" else model.graph
-            extras = {"onnx": (opset,), "tvm": (target or "llvm", progress)}.get(to, ())
-            import_module(f"convchain.emit.{to}").write(graph, metadata, temporary, *extras)
+            _write(to, graph, metadata, temporary, opset, target, progress)
             if to == "tvm":
                 metadata = read_metadata(temporary)  # which has the target spelled out
             verification = Verification(not_run="it was switched off")
@@ -137,7 +137,7 @@ class Model(Described):
 
     def _verify(self, artifact: Path, to: str, metadata: Metadata) -> Verification:
         try:
-            run = read_back(artifact, to, metadata)
+            run = read_back(artifact, to)
         except CannotRunHere as error:
             return Verification(not_run=error.reason)
         samples = seeded_samples(self.graph, metadata)
@@ -184,13 +184,30 @@ class Model(Described):
         return to, Path(path)
 
 
-def read_back(artifact: Path, to: str, metadata: Metadata) -> Run:
+def _write(
+    to: str, graph: Graph, metadata: Metadata, path: Path, opset: int | None, target: Target | None, progress: Progress
+) -> None:
+    """Only the emitter that is needed is imported, since TVM alone takes seconds."""
+    if to == "onnx":
+        from convchain.emit import onnx
+
+        onnx.write(graph, metadata, path, opset)
+    elif to == "tvm":
+        from convchain.emit import tvm
+
+        tvm.write(graph, metadata, path, target or "llvm", progress)
+    else:
+        import_module(f"convchain.emit.{to}").write(graph, metadata, path)
+
+
+def read_back(artifact: Path, to: str) -> Run:
     """A way to run what was written, which shares nothing with the graph that it was written from."""
     if to == "relay":
-        graph = import_module("convchain.importers.relay").read(artifact, list(metadata.inputs), list(metadata.outputs))
-        return partial(reference.run, graph)
+        return partial(reference.run, relay.read(artifact))
     if to == "caffe":
-        return partial(reference.run, import_module("convchain.importers.caffe").read(artifact, Options()).graph)
+        from convchain.importers import caffe
+
+        return partial(reference.run, caffe.read(artifact, Options()).graph)
     return Runner(artifact).run
 
 

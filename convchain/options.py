@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +30,8 @@ _SHAPING = (
 )
 
 Dynamic = Literal["dynamic"]
+Size = tuple[int, int] | int | str  # as users give it
+StrPath = str | PathLike
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,21 @@
 """`convchain bench`: how long an artifact takes, with NumPy arrays in and out."""
 
+import json
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from convchain.errors import ConvchainError
 from convchain.ir.dims import Expr, substitute
 from convchain.ir.images import channels_first
 from convchain.ir.samples import sample_arrays
 from convchain.ir.signature import check_sizes
-from convchain.model import StrPath
-from convchain.options import Options
+from convchain.options import Options, Size, StrPath
 from convchain.progress import Progress, silent
 from convchain.runtime import Runner
+
+REPORT_VERSION = 1
 
 _FEWEST_RUNS = 3
 _WARM_UP_SHARE = 0.1
@@ -37,13 +39,20 @@ class Timing:
     gflops: float | None  # per second, as if convolutions were done directly; None if the artifact does not say
     layers: Sequence[LayerTiming] = ()  # one for each kernel, if asked for
 
+    def speedup_over(self, other: "Timing") -> float:
+        return other.median_ms / self.median_ms
+
+    def to_json(self, against: "Timing | None" = None) -> str:
+        comparison = {"against": asdict(against), "speedup": self.speedup_over(against)} if against else {}
+        return json.dumps({"format_version": REPORT_VERSION, **asdict(self), **comparison}, indent=2)
+
 
 def bench(
     artifact: StrPath,
     *,
     threads: int | None = None,
     seconds: float = 2.0,
-    size: tuple[int, int] | int | str | None = None,
+    size: Size | None = None,
     batch: int | str | None = None,
     layers: bool = False,
     progress: Progress = silent,

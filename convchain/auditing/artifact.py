@@ -1,7 +1,7 @@
 """An artifact seen through the names and layouts of the model that it should match."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +9,9 @@ import numpy as np
 from convchain.caffe_schema import METADATA_COMMENT
 from convchain.comparison import overall_errors, squeezed
 from convchain.errors import ConvchainError
+from convchain.importers import relay
 from convchain.importers.files import read_text
-from convchain.ir import Node, Shape, TensorType, reference
+from convchain.ir import Graph, Node, Shape, TensorType, reference
 from convchain.ir.dims import is_static
 from convchain.ir.images import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from convchain.ir.signature import Arrays
@@ -19,35 +20,52 @@ from convchain.metadata import Metadata
 from convchain.model import Model
 from convchain.runtime import Runner
 
+Tensors = list[tuple[str, np.ndarray]]  # with their names, which may repeat
+
+
+@dataclass(frozen=True)
+class _Interpreted:
+    """Caffe and Relay files run in the reference, since those frameworks are not at hand."""
+
+    graph: Graph
+    metadata: Metadata
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return reference.run(self.graph, inputs)
+
+    def trace(self, inputs: Arrays) -> Tensors:
+        seen: Tensors = []
+
+        def keep(node: Node, value: np.ndarray) -> np.ndarray:
+            seen.append((node.origin.layer, value))
+            return value
+
+        reference.run(self.graph, inputs, keep)
+        return seen
+
+
+def _opened(path: Path) -> Runner | _Interpreted:
+    match path.suffix.lower():
+        case ".relay":
+            return _Interpreted(relay.read(path), relay.read_metadata(path))
+        case ".prototxt":  # loading describes it as a source, and its comment what it was made from
+            model = load(path)
+            made = Metadata.from_comment(read_text(path, "prototxt"), METADATA_COMMENT, str(path)) or Metadata("caffe")
+            return _Interpreted(model.graph, replace(made, inputs=model.inputs, outputs=model.outputs))
+    return Runner(path)
+
 
 class Artifact:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._engine = load(path) if path.suffix.lower() == ".prototxt" else Runner(path)
+        self.path, self._engine = path, _opened(path)
         self.metadata = self._engine.metadata
-        if isinstance(self._engine, Model):  # loading describes the prototxt as a source, not what it was made from
-            made = Metadata.from_comment(read_text(path, "prototxt"), METADATA_COMMENT, str(path)) or Metadata("caffe")
-            self.metadata = replace(made, inputs=self._engine.inputs, outputs=self._engine.outputs)
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._engine.run(self._fed(inputs))
 
-    def tensors(self, inputs: Arrays) -> Arrays | None:
-        """All that it computes on the way, by name. None for a compiled module, which hides them."""
-        if isinstance(self._engine, Model):
-            seen: Arrays = {}
-
-            def keep(node: Node, value: np.ndarray) -> np.ndarray:
-                seen[f"{node.origin.layer} ({len(seen)})" if node.origin.layer in seen else node.origin.layer] = value
-                return value
-
-            reference.run(self._engine.graph, self._fed(inputs), keep)
-            return seen
-        if self.path.suffix.lower() == ".onnx":
-            from convchain.runtime.onnx_engine import all_tensors
-
-            return all_tensors(self.path, self._fed(inputs))
-        return None
+    def trace(self, inputs: Arrays) -> Tensors | None:
+        """All that it computes on the way, if it shows that."""
+        return self._engine.trace(self._fed(inputs))
 
     def input_shapes(self, model: Model) -> dict[str, Shape]:
         """Its fixed input shapes, under the model's names and in the model's layout."""

@@ -11,11 +11,10 @@ from convchain.arrays import ARRAY_SUFFIXES, read_inputs
 from convchain.auditing.artifact import Artifact, paired
 from convchain.auditing.divergence import first_divergence
 from convchain.errors import ConvchainError, MissingWeights
-from convchain.ir import Graph
 from convchain.ir.signature import Arrays, checked_inputs
 from convchain.loading import load, source_format
-from convchain.model import Model, StrPath
-from convchain.options import HEADS, Options
+from convchain.model import Model
+from convchain.options import HEADS, Options, StrPath
 from convchain.progress import Progress, silent
 from convchain.runtime.photos import Photo, read_photo
 from convchain.runtime.runner import photo_inputs
@@ -43,7 +42,7 @@ def audit(
     progress: Progress = silent,
     **options: Any,
 ) -> Audit:
-    """Check that the .onnx, .so or .prototxt `against` computes what the model does. Raises ConvchainError if not.
+    """Check that the artifact `against` computes what the model does. Raises ConvchainError if not.
 
     `inputs` are arrays by name, a photo, or files of arrays; by default they are seeded. The options are those
     of `convchain.load`. What they leave open is taken from the artifact.
@@ -125,22 +124,25 @@ def _verified(model: Model, artifact: Artifact, samples: list[Sample], progress:
     except Mismatch as mismatch:
         progress("Comparing layers", 0, 0)
         lines = [f"{artifact.path} differs from {model.files[0]}: {mismatch.finding}."]
-        lines.append(_where(model.graph, artifact, mismatch, TOLERANCES[precision] / _LAYER_STRICTNESS[precision]))
+        lines.append(_where(model, artifact, mismatch, TOLERANCES[precision] / _LAYER_STRICTNESS[precision]))
         lines += [f"Note that {note}." for note in _notes(model, artifact)]
         raise ConvchainError("\n".join(lines)) from mismatch
 
 
-def _where(graph: Graph, artifact: Artifact, mismatch: Mismatch, tolerance: float) -> str:
-    tensors = artifact.tensors(mismatch.inputs)
+def _where(model: Model, artifact: Artifact, mismatch: Mismatch, tolerance: float) -> str:
+    tensors = artifact.trace(mismatch.inputs)
     if tensors is None:
-        return "A compiled module does not show its layers, so the first that diverges is not known."
-    found = first_divergence(graph, mismatch.inputs, tensors, mismatch.outputs, tolerance)
+        return "A module for this target does not show its layers, so the first that diverges is not known."
+    made = artifact.metadata
+    by_name = bool(made.target) and made.source_format == model.metadata.source_format
+    found = first_divergence(model.graph, mismatch.inputs, tensors, mismatch.outputs, tolerance, by_name)
     if found is None:
-        return "Every layer has a match in the artifact, so it is the last steps that differ."
+        return "No layer whose result the artifact keeps diverges, so it is the steps after them that differ."
+    doubt = f" It keeps no result of {', '.join(found.hidden)} before that, so the fault may lie there."
     return (
         f"The first layer that diverges: {found.origin}. "
         f"The artifact's closest tensor, {found.closest!r}, is off by {found.error:.1e} of its scale."
-    )
+    ) + doubt * bool(found.hidden)
 
 
 def _notes(model: Model, artifact: Artifact) -> list[str]:

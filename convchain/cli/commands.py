@@ -1,7 +1,5 @@
 """One function for each command."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -107,7 +105,7 @@ def inspect(
 @taking(*SHAPES, *DARKNET, *PHOTOS)
 def verify(
     model: Annotated[Path, argument("A .cfg, .prototxt or .onnx file.")],
-    against: Annotated[Path, option("An .onnx, .so or .prototxt file, from any converter.")],
+    against: Annotated[Path, option("A .so or .relay file, or an .onnx or .prototxt from any converter.")],
     weights: Weights = None,
     inputs: Annotated[
         list[Path] | None, option("A photo, an .npz, or each .npy. By default seeded.", "--input")
@@ -141,8 +139,7 @@ def bench(
     if other and list(other.shapes.values()) != list(timing.shapes.values()):
         display.show_note(f"{artifact} and {against} take inputs of different shapes.")
     if as_json:
-        comparison = {"against": asdict(other), "speedup": other.median_ms / timing.median_ms} if other else {}
-        print(json.dumps({"format_version": 1, **asdict(timing), **comparison}, indent=2))
+        print(timing.to_json(other))
     else:
         reports.show_timings(timing, other)
 

@@ -112,7 +112,7 @@ def show_timings(timing: Timing, other: Timing | None) -> None:
     ]
     show_table(["artifact", "median ms", "best ms", "samples/s", "GFLOP/s", "runs"], rows)
     if other:
-        show(f"{timing.artifact} runs at {other.median_ms / timing.median_ms:.2f} times the speed of {other.artifact}.")
+        show(f"{timing.artifact} runs at {timing.speedup_over(other):.2f} times the speed of {other.artifact}.")
 
 
 def show_zoo(report: Report) -> None:

@@ -5,43 +5,64 @@ It knows those operators and attributes alone, and is no importer for other peop
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convchain.ir import Graph, Node, Op, TensorType, Window, constant, ops
+from convchain.arrays import read_arrays
+from convchain.errors import ConvchainError
+from convchain.importers.files import read_text
+from convchain.ir import Graph, Node, Op, Origin, ShapeError, TensorType, Window, at, constant, ops
 from convchain.ir.build import along, concat, narrow, per_channel, reshape, transpose
 from convchain.ir.dims import ceil_div, static
+from convchain.ir.signature import Arrays
+from convchain.metadata import MODULE_MARKER, Metadata
 
 _PARAMETER = re.compile(r"^  (%\w+): Tensor\[\((.*)\), (\w+)\]", re.MULTILINE)
-_BINDING = re.compile(r"^  (%\d+) = ([\w.]+)\((.*)\);", re.MULTILINE)
+_BINDING = re.compile(r"^  (%\d+) = ([\w.]+)\((.*)\);(?:  // (\w+))?", re.MULTILINE)
 _ATTRIBUTE = re.compile(r",? ?\b(\w+)=")
 
 
-def read(path: Path, input_names: Sequence[str], output_names: Sequence[str]) -> Graph:
-    """`@main` takes its inputs and gives its outputs by position, so the caller names them."""
-    text, values, inputs = path.read_text(encoding="ascii"), {}, {}
-    names = iter(input_names)
-    with np.load(path.with_suffix(".params.npz")) as weights:
-        for variable, extents, dtype in _PARAMETER.findall(text):
-            shape = tuple(json.loads(f"[{extents}]"))
-            if (name := next(names, None)) is None:
-                values[variable] = constant(weights[variable[1:]].reshape(shape), dtype)
-            else:
-                values[variable] = inputs[name] = ops.Input(name, TensorType(shape, dtype))()
+def read_metadata(path: Path) -> Metadata:
+    if metadata := Metadata.from_comment(read_text(path, "Relay file"), f"// {MODULE_MARKER}", str(path)):
+        return metadata
+    raise ConvchainError(f"{path} has no metadata. convchain reads only the Relay text that it wrote.")
+
+
+def read(path: Path) -> Graph:
+    metadata, weights = read_metadata(path), read_arrays(path.with_suffix(".params.npz"))
+    try:
+        return _graph(path, weights, metadata)
+    except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError, ShapeError) as error:
+        raise ConvchainError(
+            f"{path} or its .params.npz is not as convchain writes them ({error}). Convert the model again."
+        ) from error
+
+
+def _graph(path: Path, weights: Arrays, metadata: Metadata) -> Graph:
+    """`@main` takes its inputs and gives its outputs by position, and the metadata names them."""
+    text, values, inputs = read_text(path, "Relay file"), {}, {}
+    names = iter(metadata.inputs)
+    for variable, extents, dtype in _PARAMETER.findall(text):
+        shape = tuple(json.loads(f"[{extents}]"))
+        if (name := next(names, None)) is None:
+            values[variable] = constant(weights[variable[1:]].reshape(shape), dtype)
+        else:
+            values[variable] = inputs[name] = ops.Input(name, TensorType(shape, dtype))()
 
     def operands(listed: str) -> list[Node]:
         words = re.findall(r"[^\s(),]+", listed)
         return [values[word] if word in values else constant(float(word.removesuffix("f"))) for word in words]
 
-    for variable, operator, arguments in _BINDING.findall(text):
+    for variable, operator, arguments, layer in _BINDING.findall(text):
         listed, *pairs = _ATTRIBUTE.split(arguments)
         attributes = dict(zip(pairs[::2], map(_attribute, pairs[1::2]), strict=True))
-        values[variable] = _OPERATORS[operator](*operands(listed), **attributes)
-    return Graph(inputs, dict(zip(output_names, operands(text.splitlines()[-2]), strict=True)))
+        with at(Origin(layer, path.name)):
+            values[variable] = _OPERATORS[operator](*operands(listed), **attributes)
+    return Graph(inputs, dict(zip(metadata.outputs, operands(text.rstrip().splitlines()[-2]), strict=True)))
 
 
 def _attribute(text: str) -> Any:

@@ -40,7 +40,7 @@ class OnnxEngine:
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _refusing("run", self._path):
-            return self._session.run(list(self.metadata.outputs), dict(zip(self.metadata.inputs, arrays, strict=True)))
+            return self._session.run(list(self.metadata.outputs), self._by_name(arrays))
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:
         """The label and seconds of each node that is left after onnxruntime's own fusion, by its profiler."""
@@ -50,7 +50,7 @@ class OnnxEngine:
             options.profile_file_prefix = str(Path(folder, "profile"))
             session = _session(self._path, options)
             for _ in range(_PROFILED_RUNS):
-                session.run(None, dict(zip(self.metadata.inputs, arrays, strict=True)))
+                session.run(None, self._by_name(arrays))
             events = json.loads(Path(session.end_profiling()).read_bytes())
         runs: dict[str, list[float]] = {}
         for event in events:
@@ -60,21 +60,23 @@ class OnnxEngine:
         # A node in a loop's body comes several times in a run.
         return [(label, statistics.median(times) * len(times) / _PROFILED_RUNS) for label, times in runs.items()]
 
+    def trace(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, np.ndarray]]:
+        """The name and value of every tensor that the file's main graph computes."""
+        import onnx
 
-def all_tensors(path: Path, inputs: Arrays) -> Arrays:
-    """Every tensor that the file's main graph computes, by name."""
-    import onnx
+        model = onnx.load(self._path, load_external_data=False)
+        names = [name for node in model.graph.node for name in node.output if name]
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        options, folder = onnxruntime.SessionOptions(), str(self._path.resolve().parent)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        with _refusing("run", self._path):
+            values = _session(model.SerializeToString(), options).run(names, self._by_name(arrays))
+        return [(name, value) for name, value in zip(names, values, strict=True) if isinstance(value, np.ndarray)]
 
-    model = onnx.load(path, load_external_data=False)
-    names = [name for node in model.graph.node for name in node.output if name]
-    del model.graph.output[:]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.resolve().parent))
-    with _refusing("run", path):
-        values = _session(model.SerializeToString(), options).run(names, inputs)
-    return {name: value for name, value in zip(names, values, strict=True) if isinstance(value, np.ndarray)}
+    def _by_name(self, arrays: Sequence[np.ndarray]) -> Arrays:
+        return dict(zip(self.metadata.inputs, arrays, strict=True))
 
 
 def _still_true(stored: Metadata, bare: Metadata) -> Metadata:

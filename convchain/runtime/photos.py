@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from convchain.errors import ConvchainError, file_errors
 from convchain.metadata import Preprocessing
+from convchain.options import StrPath
 
-Photo = str | PathLike | Image.Image | np.ndarray
+Photo = StrPath | Image.Image | np.ndarray
 
 # Named, because Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
@@ -71,9 +71,9 @@ def read_photo(photo: Photo) -> np.ndarray:
 
 
 @contextmanager
-def opened_photo(path: str | PathLike) -> Iterator[Image.Image]:
+def opened_photo(path: StrPath) -> Iterator[Image.Image]:
     """The file with only its header read. A fault in it, now or in the block, becomes a refusal."""
-    if not isinstance(path, str | PathLike):
+    if not isinstance(path, StrPath):
         raise ConvchainError(f"A photo is a path, a Pillow image or an array, not {type(path).__name__}.")
     with file_errors("read the photo", Path(path)):
         try:

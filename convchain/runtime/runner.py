@@ -1,6 +1,5 @@
 """Runs an artifact on arrays or photos."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,14 +14,12 @@ from convchain.ir.dims import substitute
 from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_last
 from convchain.ir.signature import Arrays, check_sizes, checked_inputs, nearest_allowed
 from convchain.metadata import Described, Metadata
-from convchain.options import Options
+from convchain.options import Options, Size, StrPath
 from convchain.runtime import results
 from convchain.runtime.photos import Photo, Placement, Resize, prepare, read_photo
 from convchain.runtime.results import Detection, Prediction
 
 _MAX_THREADS = 1024
-
-Size = tuple[int, int] | int | str
 
 
 class Engine(Protocol):
@@ -33,6 +30,8 @@ class Engine(Protocol):
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]: ...
 
+    def trace(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, np.ndarray]] | None: ...
+
 
 class Runner(Described):
     """An `.onnx` file in onnxruntime, or a `.so` in TVM. One Runner may be called from several threads.
@@ -40,7 +39,7 @@ class Runner(Described):
     A `.so` is code, and opening it runs that code. `threads` is by default one for each usable core.
     """
 
-    def __init__(self, path: str | os.PathLike, threads: int | None = None) -> None:
+    def __init__(self, path: StrPath, threads: int | None = None) -> None:
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
             raise ConvchainError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
         self.path = Path(path)
@@ -55,6 +54,13 @@ class Runner(Described):
     def time_layers(self, inputs: Mapping[str, ArrayLike]) -> list[tuple[str, float]]:
         """The label and seconds of each kernel, in the order in which they run."""
         return self._engine.time_layers(self._checked(inputs))
+
+    def trace(self, inputs: Mapping[str, ArrayLike]) -> list[tuple[str, np.ndarray]] | None:
+        """What is computed on the way: ONNX's tensors by their names, or a CPU module's by their layers.
+
+        None for other modules, which do not show them.
+        """
+        return self._engine.trace(self._checked(inputs))
 
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""

@@ -4,8 +4,8 @@ import json
 import mmap
 import tempfile
 import threading
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from convchain.ir.dims import is_static
 from convchain.metadata import MODULE_MARKER, Metadata
 from convchain.runtime.photos import Resize, Taps
 from convchain.runtime.tvm_threads import Threads
+from convchain.runtime.tvm_tracing import traced
 
 _FRESH_MEMORY, _POOLED_MEMORY = 1, 2  # TVM's allocators
 _PROFILE_RUNS = 9
@@ -67,7 +68,13 @@ class TvmEngine:
             seconds.append(np.diff(np.from_dlpack(clock), axis=0) @ [1, 1e-9])
         return list(zip(json.loads(labels), np.median(seconds, axis=0).tolist(), strict=True))
 
-    def _call(self, function: tvm_ffi.Function, arrays: Sequence[np.ndarray]) -> Any:
+    def trace(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, np.ndarray]] | None:
+        """Each kernel's layer and result. Only modules with our CPU kernels show them."""
+        if not self._machine.implements_function("trace"):
+            return None
+        return self._call(partial(traced, self._machine["trace"]), arrays)
+
+    def _call(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Any:
         try:
             return self._threads.call(function, *map(self._tensor, arrays))
         except (RuntimeError, ValueError, MemoryError) as error:

@@ -95,7 +95,7 @@ def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> 
     if route == "reference":
         return model.run
     conversion = model.save(stem.with_suffix(SUFFIXES[route][0]), **saving)
-    return read_back(conversion.path, route, conversion.metadata)
+    return read_back(conversion.path, route)
 
 
 def _refused(case: Case, route: str, error: ConvchainError) -> Verdict:

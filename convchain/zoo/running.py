@@ -1,15 +1,14 @@
 """Plans a run, and gathers its results."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from convchain import processor
 from convchain.errors import ConvchainError
-from convchain.model import StrPath
-from convchain.options import checked_choice, flag
+from convchain.options import StrPath, checked_choice, flag
 from convchain.progress import Progress, silent
 from convchain.staging import staged
 from convchain.zoo import checking
@@ -24,7 +23,7 @@ _NEEDS = {
     "reference": [],
     "onnx": ["convchain.emit.onnx", "convchain.runtime.onnx_engine"],
     "caffe": ["convchain.emit.caffe"],
-    "relay": ["convchain.emit.relay", "convchain.importers.relay"],
+    "relay": ["convchain.emit.relay"],
     "tvm": ["tvm.relax", "convchain.emit.tvm", "convchain.runtime.tvm_engine"],
 }
 _IMPORTERS = ["convchain.importers.darknet", "convchain.importers.caffe", "convchain.importers.onnx"]
@@ -75,7 +74,7 @@ def run(
         guarded = [file for case in cases for file in case.files]
         json_file, junit_file = (path and stack.enter_context(staged(Path(path), guarded)) for path in (json, junit))
         preload = [checking.__name__, *_IMPORTERS, *(module for route in routes for module in _NEEDS[route])]
-        report = _results(plan, jobs or len(os.sched_getaffinity(0)), timeout, preload, progress)
+        report = _results(plan, jobs or processor.usable_cores(), timeout, preload, progress)
         for file, spell in ((json_file, report.to_json), (junit_file, report.to_junit)):
             if file:
                 Path(file).write_text(spell() + "\n", encoding="utf-8")

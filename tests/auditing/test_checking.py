@@ -1,5 +1,7 @@
 """`convchain verify`, on our own artifacts and on those of another converter."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +10,9 @@ from PIL import Image
 
 import convchain
 from convchain import ConvchainError, audit
-from tests.support import SHAPES, altered_onnx, normal
+from convchain.ir import Origin, at, ops
+from convchain.ir.rewrites.driver import map_nodes, with_inputs
+from tests.support import SHAPES, altered_onnx, model_of, normal, placeholder
 
 CFG = SHAPES / "shapes.cfg"
 
@@ -91,6 +95,60 @@ def test_the_layer_with_altered_weights_is_named(shapes_onnx, tmp_path, command,
     ending = command("verify", CFG, "--against", as_from_another_converter(altered) if foreign else altered)
     assert (ending.code, ending.out) == (1, "")
     assert f"The first layer that diverges: shapes.cfg, line {line}, layer {layer}." in ending.err
+
+
+def with_altered_layer(model, layer):
+    def altered(node, inputs):
+        if node.origin.layer == layer and isinstance(node.op, ops.Conv):
+            return node.op.scaled(np.where(np.arange(node.op.filters) == 1, -1, 1).astype("f4"))(*inputs)
+        return with_inputs(node, inputs)
+
+    return replace(model, graph=map_nodes(model.graph, altered), raw=None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "named"),
+    [
+        ("conv_0", {}, r"layer conv_0\.[^\n]*scale\.$"),
+        ("conv_17", {"size": "dynamic"}, r"layer conv_17\..*no result of upsample_15, route_16 "),
+        ("conv_4", {}, r"layer shortcut_5\..*no result of conv_4 "),
+    ],
+)
+def test_the_layer_is_named_in_a_module(tmp_path, layer, options, named):
+    module = with_altered_layer(convchain.load(CFG, **options), layer).to_tvm(tmp_path / "m.so")
+    with pytest.raises(ConvchainError, match=named):
+        audit(CFG, against=module)
+
+
+def test_a_module_from_another_format_is_matched_by_value(shapes_onnx, tmp_path):
+    module = convchain.load(altered_onnx(shapes_onnx, tmp_path / "a.onnx", "conv_10")).to_tvm(tmp_path / "m.so")
+    with pytest.raises(ConvchainError, match=r"layer conv_10\."):
+        audit(CFG, against=module)
+
+
+@pytest.mark.parametrize("suffix", [".relay", ".prototxt"])
+def test_the_layer_is_named_in_an_interpreted_file(tmp_path, suffix):
+    model = convchain.load(CFG, head="raw")
+    assert audit(CFG, against=model.save(tmp_path / f"sound{suffix}").path).verification.errors
+    with pytest.raises(ConvchainError, match=r"layer conv_4\."):
+        audit(CFG, against=with_altered_layer(model, "conv_4").save(tmp_path / f"altered{suffix}").path)
+
+
+@pytest.mark.parametrize(("old", "new"), [("nn.conv2d", "nn.other"), ("groups=1", "parts=1"), ("%0 =", "%x =")])
+def test_edited_relay_text_is_refused(shapes, tmp_path, old, new):
+    path = shapes.to_relay(tmp_path / "m.relay")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ConvchainError, match="not as convchain writes"):
+        audit(CFG, against=path)
+
+
+def test_the_input_is_never_the_layer_that_diverges(tmp_path):
+    x = placeholder(1, 3, 8, 8)
+    with at(Origin("gate")):
+        right, wrong = ops.Sigmoid()(x), ops.Tanh()(x)
+    source, other = (model_of([x], [y]).to_onnx(tmp_path / f"{n}.onnx") for n, y in enumerate([right, wrong]))
+    with pytest.raises(ConvchainError, match=r"diverges: .*layer gate"):
+        audit(source, against=other)
 
 
 def test_of_two_altered_layers_the_first_is_named(shapes_onnx, tmp_path):

@@ -7,14 +7,14 @@ from convchain.ir import reference
 from tests.emit.samples import TEXT_SAMPLES, assert_same, sample
 
 
-def run_text(model, path, inputs):
-    return list(reference.run(relay.read(path, list(model.inputs), list(model.outputs)), inputs).values())
+def run_text(path, inputs):
+    return list(reference.run(relay.read(path), inputs).values())
 
 
 @pytest.mark.parametrize("name", TEXT_SAMPLES)
 def test_the_text_computes_what_the_model_does(name, tmp_path):
     model, inputs = sample(TEXT_SAMPLES[name])
-    assert_same(run_text(model, model.to_relay(tmp_path / "m.relay", verify=False), inputs), model.run(inputs))
+    assert_same(run_text(model.to_relay(tmp_path / "m.relay", verify=False), inputs), model.run(inputs))
 
 
 @pytest.mark.parametrize(
@@ -26,4 +26,4 @@ def test_a_fault_in_the_text_shows(name, right, wrong, tmp_path):
     path = model.to_relay(tmp_path / "m.relay", verify=False)
     path.write_text(path.read_text().replace(right, wrong))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        assert_same(run_text(model, path, inputs), model.run(inputs))
+        assert_same(run_text(path, inputs), model.run(inputs))

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import tvm
 
-from convchain.emit.tvm import cpu, library, relax, stock, targets
+from convchain.emit.tvm import cpu, cuda, library, relax, stock, targets
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
 from convchain.metadata import Metadata
@@ -30,5 +29,5 @@ def _build(
     if not targets.has_own_kernels(target):
         progress("Compiling with TVM's stock pipeline", 0, 0)
         return stock.build(relax.lower(graph), target)
-    backend = cpu if target.kind.name == "llvm" else import_module("convchain.emit.tvm.cuda")
+    backend = cpu if target.kind.name == "llvm" else cuda
     return backend.build(graph, typical_sizes, target, progress)

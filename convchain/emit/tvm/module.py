@@ -1,4 +1,4 @@
-"""Wraps a program in the Relax functions that TVM's virtual machine calls: `main`, and `profile` for timing."""
+"""What every target needs to wrap a program in the Relax functions that TVM's virtual machine calls."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from tvm import ir, relax, tirx
 from tvm.tirx import compilation_pipeline
 
 from convchain.emit.tvm import photos, tir
-from convchain.emit.tvm.program import ENTRY, Storage
+from convchain.emit.tvm.program import Storage
 from convchain.emit.tvm.views import View
 from convchain.ir.dims import substitute
 
@@ -23,19 +23,6 @@ compilation_pipeline.register_tir_pipeline(
         tirx.transform.LowerIntrin,
     ),
 )
-
-
-def build(module: ir.IRModule, storage: Storage, target: tvm.target.Target) -> tvm.runtime.Executable:
-    """For a CPU. `module` holds `network` and its kernels."""
-    callers = Callers(storage)
-    for name, clock_view in callers.clocks.items():
-        inputs = callers.parameters(callers.inputs)
-        with callers.builder.function(name, inputs, pure=False):
-            threads = callers.call("runtime.NumThreads", ty_args=[ir.PrimType("int64")])
-            outputs, clock = [callers.allocate(view) for view in callers.outputs], callers.allocate(clock_view)
-            callers.call(ENTRY, threads, *inputs, *outputs, callers.weights, clock)
-            callers.give(outputs if name == "main" else [clock, callers.labels])
-    return callers.compiled(module, target)
 
 
 class Callers:

@@ -21,7 +21,6 @@ from convchain.ir.graph import SizeRules
 from convchain.ir.rewrites import decompose
 
 ENTRY = "network"
-_CLOCK_REALTIME = 0  # the one clock that has the same number on every system
 
 _KERNEL_OPS = (*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.Pool, ops.TopK, ops.Nms)
 
@@ -103,11 +102,6 @@ class Frame:
     end: Index  # where the extra bytes of the workspace begin
     clock: tir.Pointer  # seconds and nanoseconds, before each kernel and after the last
     is_profiled: tir.Value
-
-    def mark(self, number: int) -> None:
-        """Note the time before the kernel of this number, if `profile` is the caller."""
-        for _ in tir.when(self.is_profiled):
-            T.evaluate(tirx.call_extern("int32", "clock_gettime", _CLOCK_REALTIME, (self.clock + 2 * number).address))
 
     def address(self, view: View) -> tir.Value:
         buffer = view.buffer

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import tvm
 
-from convchain.emit.tvm import module, targets
+from convchain.emit.tvm import targets
+from convchain.emit.tvm.cpu import module
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.program import CpuProgram
 from convchain.ir import Graph
@@ -17,7 +18,7 @@ def build(
 ) -> tvm.runtime.Executable:
     program = CpuProgram(graph, typical_sizes, machine_of(target), progress)
     progress("Compiling", 0, 0)
-    return module.build(program.module(), program.storage, target)
+    return module.build(program, target)
 
 
 def machine_of(target: tvm.target.Target) -> Machine:

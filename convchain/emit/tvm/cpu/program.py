@@ -8,7 +8,7 @@ from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
 from convchain.emit.tvm import tir
-from convchain.emit.tvm.cpu import costs
+from convchain.emit.tvm.cpu import costs, probes
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
@@ -42,7 +42,7 @@ class _Call:
 
 
 class CpuProgram:
-    """`network` takes the number of threads, the inputs, the outputs, the weights and the clock."""
+    """`network` takes the number of threads, whether to trace, the inputs, the outputs, the weights and the clock."""
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], machine: Machine, progress: Progress) -> None:
         self._rules, self._machine = graph.size_rules, machine
@@ -83,7 +83,7 @@ class CpuProgram:
         return _Call(function, views, cycles, kernel.phases or 1, flushes)
 
     def _write_entry(self) -> None:
-        threads = T.arg("threads", ir.Var("threads", "int64"))
+        threads, is_traced = (T.arg(name, ir.Var(name, "int64")) for name in ("threads", "is_traced"))
         scratch_bytes = aligned(self._scratch_size * 4)
         frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes + 2 * HUGE_PAGE)
         frame = replace(frame, workspace=on_huge_pages(frame.workspace, frame.end + threads * scratch_bytes))
@@ -98,19 +98,21 @@ class CpuProgram:
                 T.evaluate(ir.Call(call.function, arguments, ret_ty="int32"))
 
         def run(number: int, call: _Call) -> None:
-            frame.mark(number)
+            probes.note_time(frame, number)
             for phase in range(call.phases):
                 if is_threaded and call.cycles > _WORTH_SHARING:
                     with T.parallel(tir.index(0), threads) as thread:
                         emit(call, phase, thread, threads)
                 else:
                     emit(call, phase, 0, 1)
+            for _ in tir.when(is_traced > 0):
+                probes.show_result(frame, self.storage.plan.steps[number])
 
         for first in range(0, len(self._calls), _CALLS_PER_FUNCTION):
             with T.attr(0, "compute_scope", f"layers_from_{first}"):
                 for number, call in enumerate(self._calls[first : first + _CALLS_PER_FUNCTION], first):
                     run(number, call)
-        frame.mark(len(self._calls))
+        probes.note_time(frame, len(self._calls))
 
     def module(self) -> ir.IRModule:
         return ir.IRModule(
