@@ -27,8 +27,9 @@ class CannotRunHere(ConvchainError):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close."""
-    close = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors
 from convchain.importers.files import read_names
-from convchain.importers.imported import Imported, Note
+from convchain.importers.imported import Imported, Note, as_outputs
 from convchain.importers.random_weights import calibrated
 from convchain.ir import Graph, Node
 from convchain.ir.dims import substitute
@@ -113,7 +113,7 @@ def _cut(imported: Imported, names: Sequence[str]) -> dict[str, Node]:
                 f"--outputs names {name!r}, but the model has no such layer or tensor."
                 + (did_you_mean(name, imported.tensors) or f" It has {', '.join(list(imported.tensors)[:6])}, ...")
             )
-    return {name + "_out" * (name in imported.graph.inputs): imported.tensors[name] for name in names}
+    return as_outputs({name: imported.tensors[name] for name in names}, imported.graph.inputs)
 
 
 def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -74,6 +74,16 @@ class Metadata:
         inputs, outputs = ({name: x.type for name, x in nodes.items()} for nodes in (graph.inputs, graph.outputs))
         work = sum(map(multiply_adds, graph.nodes))
         return replace(self, inputs=inputs, outputs=outputs, size_rules=graph.size_rules, multiply_adds=work)
+
+    def with_recorded(self, recorded: Metadata, outputs: Iterable[str]) -> Metadata:
+        """For a source that convchain wrote: what it says of photos, and of its outputs if they are still the same."""
+        how = recorded.preprocessing or self.preprocessing
+        kept = replace(self, preprocessing=how, random_weights=recorded.random_weights)
+        if list(outputs) != list(recorded.outputs):
+            return kept
+        return replace(
+            kept, head=recorded.head, nms=recorded.nms, class_parents=recorded.class_parents, names=recorded.names
+        )
 
     def to_json(self) -> str:
         rules = self.size_rules

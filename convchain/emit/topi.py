@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from convchain.errors import ConvchainError
-from convchain.ir import Dim, Graph, Node, Op, Window, ops
+from convchain.ir import Dim, Graph, Node, Op, ops
 from convchain.ir.dims import is_static
+from convchain.ir.ops.linear import swap_filters_and_channels
 from convchain.ir.rewrites import decompose
 from convchain.ir.rewrites.simplify import channel_values
+from convchain.ir.window import flat_pads
 
 # Operators that take their inputs and nothing else.
 PLAIN: dict[type[Op], str] = {
@@ -79,7 +81,7 @@ def identifier(name: str) -> str:
 def window_operator(op: ops.Convolution | ops.Pool) -> tuple[str, dict[str, Any]]:
     """The name within `nn`, and the attributes, of a convolution or a pooling."""
     window = op.window
-    attributes = {"strides": window.strides, "padding": _padding(window), "dilation": window.dilations}
+    attributes = {"strides": window.strides, "padding": flat_pads(window.pads), "dilation": window.dilations}
     if isinstance(op, ops.Conv):
         return f"conv{window.rank}d", {**attributes, "groups": op.groups}
     if isinstance(op, ops.ConvTranspose):
@@ -96,11 +98,6 @@ def kernel(op: ops.Convolution) -> np.ndarray:
     return swap_filters_and_channels(op.weight, op.groups) if isinstance(op, ops.ConvTranspose) else op.weight
 
 
-def swap_filters_and_channels(weight: np.ndarray, groups: int) -> np.ndarray:
-    grouped = weight.reshape(groups, -1, *weight.shape[1:])
-    return grouped.swapaxes(1, 2).reshape(-1, grouped.shape[1], *weight.shape[2:])
-
-
 def slopes(prelu: Node) -> np.ndarray:
     """One for each channel. `prepared` has spelled out every PRelu with other slopes."""
     return np.array(channel_values(prelu.inputs[1], prelu.inputs[0]))
@@ -115,8 +112,3 @@ def forward_bounds(op: ops.Slice, extent: Dim) -> tuple[Dim, Dim, int]:
     """Begin, end and stride. A backward slice is of the reversed axis, since an end of -1 would wrap around."""
     first, last = (op.start, op.last) if op.step > 0 else (extent - 1 - op.start, extent - 1 - op.last)
     return first, last + 1, abs(op.step)
-
-
-def _padding(window: Window) -> tuple[int, ...]:
-    before, after = zip(*window.pads, strict=True)
-    return before + after

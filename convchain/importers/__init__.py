@@ -1,1 +1,1 @@
-"""Each importer is a package with `read(path, options) -> Imported`. A file's quirks end there."""
+"""Each source format has a package with `read(path, options) -> Imported`. A file's quirks end there."""

@@ -16,7 +16,7 @@ from convchain.arrays import read_arrays
 from convchain.errors import ConvchainError
 from convchain.importers.files import read_text
 from convchain.ir import Graph, Node, Op, Origin, ShapeError, TensorType, Window, at, constant, ops
-from convchain.ir.build import along, concat, narrow, per_channel, reshape, transpose
+from convchain.ir.build import along, concat, narrow, per_channel, reshape, reverse, transpose
 from convchain.ir.dims import ceil_div, static
 from convchain.ir.signature import Arrays
 from convchain.metadata import MODULE_MARKER, Metadata
@@ -162,7 +162,7 @@ _OPERATORS: dict[str, Callable[..., Node]] = {
     "nn.upsampling": lambda x, scale_h, scale_w: ops.Upsample((int(scale_h), int(scale_w)))(x),
     "repeat": _repeat,
     "reshape": lambda x, newshape: reshape(x, *newshape),
-    "reverse": lambda x, axis: narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1),
+    "reverse": reverse,
     "strided_slice": _strided_slice,
     "sum": partial(_reduce, ops.ReduceSum),
     "take": lambda x, indices, axis: ops.Gather(axis)(x, indices),

@@ -1,6 +1,6 @@
 """Shorthands for compositions that importers and rewrites often need."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from convchain.ir import ops
 from convchain.ir.dims import Dim, volume
 from convchain.ir.graph import Node, constant
+from convchain.ir.window import Window
 
 
 def reshape(x: Node, *shape: Dim) -> Node:
@@ -31,6 +32,10 @@ def narrow(x: Node, axis: int, start: Dim, length: Dim, step: int = 1) -> Node:
     return ops.Slice(axis % x.rank, start, length, step)(x)
 
 
+def reverse(x: Node, axis: int) -> Node:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
 def take(x: Node, axis: int, indices: ArrayLike) -> Node:
     return ops.Gather(axis % x.rank)(x, constant(indices, "int64"))
 
@@ -38,6 +43,26 @@ def take(x: Node, axis: int, indices: ArrayLike) -> Node:
 def pad_axis(x: Node, axis: int, before: int, after: int, value: float = 0.0) -> Node:
     pads = tuple((before, after) if other == axis % x.rank else (0, 0) for other in range(x.rank))
     return ops.Pad(pads, value)(x)
+
+
+def pad_spatial(x: Node, pads: Iterable[tuple[int, int]], value: float = 0.0) -> Node:
+    return ops.Pad(((0, 0), (0, 0), *pads), value)(x)
+
+
+def filled(value: float, shape: Sequence[Dim], dtype: str = "float32") -> Node:
+    return ops.Expand(tuple(shape))(constant(np.full((1,) * len(shape), value), dtype))
+
+
+def cell_grid(rows: Dim, columns: Dim) -> Node:
+    """[rows, columns, 2]: each cell's column and row."""
+    shape = (rows, columns, 1)
+    return concat([ops.Expand(shape)(along(ops.Range(0, shape[axis])(), axis, 3)) for axis in (1, 0)], 2)
+
+
+def patches(channels: int, window: Window) -> ops.Conv:
+    """The convolution that lays out each window's values as channels."""
+    one_tap_each = np.tile(np.eye(window.taps, dtype="f4"), (channels, 1)).reshape(-1, 1, *window.kernel)
+    return ops.Conv(one_tap_each, np.zeros(len(one_tap_each), "f4"), window, channels)
 
 
 def along(vector: Node, axis: int, rank: int) -> Node:

@@ -31,6 +31,12 @@ def corners(boxes: Node) -> Node:
     return concat([centre - half, centre + half], -1)
 
 
+def never_inside_out(boxes: Node) -> Node:
+    """Corners of [N, K, 4], where a box that ends before it starts is empty instead."""
+    low, high = narrow(boxes, 2, 0, 2), narrow(boxes, 2, 2, 2)
+    return concat([low, ops.Max()(low, high)], 2)
+
+
 def detections(boxes: Node, scores: Node, rule: NmsRule) -> Node:
     """[N, max_det, 6] rows of left, top, right, bottom, score, class; best first, then rows of zeros.
 
@@ -45,9 +51,7 @@ def detections(boxes: Node, scores: Node, rule: NmsRule) -> Node:
     label = ops.Where()(ops.Greater()(score, rule.conf), _to_float(pair - anchor * classes), -1)
     box = pick_rows(boxes, anchor * _to_int(ops.Greater()(score, rule.conf)))
 
-    low, high = narrow(box, 2, 0, 2), narrow(box, 2, 2, 2)
-    never_inside_out = concat([low, ops.Max()(low, high)], 2)
-    survives = ops.Nms(classes, rule.iou, rule.distance_power)(never_inside_out, label)
+    survives = ops.Nms(classes, rule.iou, rule.distance_power)(never_inside_out(box), label)
 
     final_score, slot = best(ops.Where()(survives, score, unused), rule.max_det, unused)
     found = ops.Greater()(final_score, rule.conf)

@@ -104,6 +104,10 @@ def volume(dims: Iterable[Dim]) -> Dim:
     return reduce(operator.mul, dims, 1)
 
 
+def static_volume(dims: Iterable[Dim]) -> int:
+    return math.prod(static(dims))
+
+
 def ceil_div(dim: Dim, divisor: int) -> Dim:
     return (dim + (divisor - 1)) // divisor
 

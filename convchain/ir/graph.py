@@ -12,9 +12,10 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 
 from convchain.errors import ConvchainError
-from convchain.ir.dims import Dim, Expr, Shape, shape_text, static, substitute, symbols_in, volume
+from convchain.ir.dims import Dim, Expr, Shape, shape_text, static_volume, substitute, symbols_in
 
 MAX_TENSOR_ELEMENTS = 1 << 34
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class ShapeError(ConvchainError):
@@ -158,7 +159,7 @@ class Node:
         fixed = [dim for dim in self.shape if isinstance(dim, int)]
         if min(fixed, default=1) < 1:
             raise ShapeError(f"the result {shape_text(self.shape)} would be empty. Is the input too small?")
-        if static([volume(fixed)])[0] > MAX_TENSOR_ELEMENTS:
+        if static_volume(fixed) > MAX_TENSOR_ELEMENTS:
             raise ShapeError(
                 f"a tensor of {shape_text(self.shape)} exceeds the limit of {MAX_TENSOR_ELEMENTS:,} elements."
             )

@@ -16,6 +16,12 @@ Pads = tuple[tuple[int, int], ...]  # (before, after) for each axis
 MAX_PADDED_CELLS = 1 << 20
 
 
+def flat_pads(pads: Pads) -> tuple[int, ...]:
+    """As ONNX and TVM list them: those before each axis, and then those after."""
+    before, after = zip(*pads, strict=True)
+    return before + after
+
+
 @dataclass(frozen=True)
 class Window:
     kernel: tuple[int, ...]

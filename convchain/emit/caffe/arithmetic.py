@@ -8,11 +8,11 @@ from convchain.emit.caffe.layer import Layer, Word, layer, spelled, unless
 from convchain.ir import Node, Op, Shape, ops
 from convchain.ir.build import reshape
 from convchain.ir.dims import static
+from convchain.ir.graph import LARGEST_FLOAT
 from convchain.ir.rewrites.decompose import spelled_out
 from convchain.ir.rewrites.driver import Uses
 from convchain.ir.rewrites.simplify import channel_values, constant_value
 
-_LARGEST = float(np.finfo("f4").max)
 _PLAIN = {
     ops.Abs: "AbsVal",
     ops.Exp: "Exp",
@@ -73,8 +73,8 @@ def _power(op: ops.Pow, base: Node, exponent: Node) -> Node | None:
 @spelled.register
 def _clip(op: ops.Clip, x: Node) -> Node:
     """`relu(x) - relu(x - 6)` would be shorter, but rounds differently for a large `x`."""
-    x = ops.Max()(x, op.low) if op.low > -_LARGEST else x
-    return ops.Min()(x, op.high) if op.high < _LARGEST else x
+    x = ops.Max()(x, op.low) if op.low > -LARGEST_FLOAT else x
+    return ops.Min()(x, op.high) if op.high < LARGEST_FLOAT else x
 
 
 @spelled.register

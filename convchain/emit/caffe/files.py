@@ -13,11 +13,11 @@ from convchain.emit.caffe.lowering import lowered
 from convchain.emit.caffe.net import Net, Wired
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
+from convchain.ir.graph import LARGEST_FLOAT
 from convchain.metadata import Metadata
 
 # The others are named after their type, in snake case.
 _BLOCKS = {"Deconvolution": "convolution", "ReLU": "relu", "ArgMax": "argmax"}
-_LARGEST = float(np.finfo("f4").max)
 
 
 def write(graph: Graph, metadata: Metadata, path: Path) -> None:
@@ -87,7 +87,7 @@ def _scalar(value: Any) -> str:
             return _quoted(value)
         case bool():
             return str(value).lower()
-        case float() if abs(value) < _LARGEST:  # the shortest spelling of the largest float reads as infinity
+        case float() if abs(value) < LARGEST_FLOAT:  # the shortest spelling of the largest float reads as infinity
             return str(np.float32(value)).removesuffix(".0")
     return str(value)
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from convchain.ir import Node, Op, Shape, TensorType
-from convchain.ir.dims import static, volume
 
 # A block of a prototxt. A list is a repeated field, and None a field that is left out.
 Fields = Mapping[str, Any]
@@ -45,7 +44,3 @@ def spelled(op: Op, *inputs: Node) -> Node | None:
 def unless(default: Any, value: Any) -> Any:
     """People leave out a field that has its default."""
     return None if value == default else value
-
-
-def size(shape: Sequence) -> int:
-    return static([volume(shape)])[0]

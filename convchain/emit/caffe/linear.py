@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from convchain.caffe_schema import MAX_BLOB_ELEMENTS
-from convchain.emit.caffe.layer import layer, size, spelled, unless
+from convchain.emit.caffe.layer import layer, spelled, unless
 from convchain.ir import Node, Shape, ShapeError, Window, ops
 from convchain.ir.build import narrow, transpose
-from convchain.ir.dims import static
+from convchain.ir.dims import static, static_volume
+from convchain.ir.ops.linear import swap_filters_and_channels
 from convchain.ir.rewrites.decompose import spelled_out
 from convchain.ir.rewrites.simplify import constant_value
 
@@ -25,8 +26,7 @@ def _convolution(op: ops.Conv, x: Node) -> Node:
 @spelled.register
 def _deconvolution(op: ops.ConvTranspose, x: Node) -> Node:
     window = replace(op.window, pads=tuple((min(pair),) * 2 for pair in op.window.pads))
-    by_group = op.weight.reshape(op.groups, op.filters // op.groups, -1, window.taps)
-    kernel = by_group.swapaxes(1, 2).reshape(-1, op.filters // op.groups, *window.kernel)
+    kernel = swap_filters_and_channels(op.weight, op.groups)
     y = _convolution_layer("Deconvolution", replace(op, window=window), x, kernel)
     return cropped(y, [pair[0] - min(pair) for pair in op.window.pads], op(x).shape)
 
@@ -89,7 +89,7 @@ def window_fields(window: Window) -> dict[str, Any]:
 def _convolution_layer(type: str, op: ops.Convolution, x: Node, kernel: np.ndarray) -> Node:
     shape = op(x).shape
     channels, places = (x.shape[1], shape[2:]) if type == "Convolution" else (op.filters, x.shape[2:])
-    if (columns := size([channels, op.window.taps, *places])) > MAX_BLOB_ELEMENTS:
+    if (columns := static_volume([channels, op.window.taps, *places])) > MAX_BLOB_ELEMENTS:
         raise ShapeError(
             f"Caffe would unfold this layer into {columns:,} values, and its limit is {MAX_BLOB_ELEMENTS:,}. "
             "Choose a smaller --size."

@@ -5,10 +5,11 @@ import numpy as np
 from convchain.caffe_schema import MAX_BLOB_ELEMENTS
 from convchain.emit.caffe import linear, movement, pooling  # noqa: F401  (they register their spellings)
 from convchain.emit.caffe.arithmetic import merge_shift_into_scale
-from convchain.emit.caffe.layer import Layer, size, spelled
+from convchain.emit.caffe.layer import Layer, spelled
 from convchain.emit.caffe.selection import in_floats
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node, ShapeError, at, ops
+from convchain.ir.dims import static_volume
 from convchain.ir.rewrites import rewrite
 from convchain.ir.rewrites.driver import Uses
 from convchain.ir.rewrites.simplify import drop_identity, fold_constants, merge_movements, put_constant_last
@@ -62,7 +63,7 @@ def _refusal(lacking: list[Node]) -> ConvchainError:
 
 
 def _check_limits(node: Node) -> None:
-    if size(node.shape) > MAX_BLOB_ELEMENTS or node.rank > _MAX_AXES:
+    if static_volume(node.shape) > MAX_BLOB_ELEMENTS or node.rank > _MAX_AXES:
         raise ShapeError(
             f"{node.type} exceeds Caffe's limit of {MAX_BLOB_ELEMENTS:,} values and {_MAX_AXES} axes for a blob. "
             "Choose a smaller --batch or --size."

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.caffe_schema import MAX_INDEX
-from convchain.emit.caffe.layer import layer, size, spelled, unless
+from convchain.emit.caffe.layer import layer, spelled, unless
 from convchain.emit.caffe.pooling import pooled_along
 from convchain.ir import Node, Window, constant, ops
 from convchain.ir.build import concat, narrow, reshape, take
-from convchain.ir.dims import static
+from convchain.ir.dims import static, static_volume
 from convchain.ir.rewrites.decompose import spelled_out
 from convchain.ir.rewrites.simplify import constant_value
 
@@ -47,14 +47,14 @@ def _slice(op: ops.Slice, x: Node) -> Node | None:
 
 @spelled.register
 def _upsample(op: ops.Upsample, x: Node) -> Node:
-    channels = size(x.shape[1:2])
+    channels = static_volume(x.shape[1:2])
     return _scattered(x, np.ones((channels, 1, *op.factors), "f4"), channels)
 
 
 @spelled.register
 def _space_to_depth(op: ops.SpaceToDepth, x: Node) -> Node:
     """With the channels laid one below the other, each filter picks one pixel of every block."""
-    plane = reshape(x, x.shape[0], 1, size(x.shape[1:3]), x.shape[3])
+    plane = reshape(x, x.shape[0], 1, static_volume(x.shape[1:3]), x.shape[3])
     return reshape(_picked(plane, op.block, op.block), *op(x).shape)
 
 
@@ -62,7 +62,7 @@ def _space_to_depth(op: ops.SpaceToDepth, x: Node) -> Node:
 def _depth_to_space(op: ops.DepthToSpace, x: Node) -> Node:
     shape, taps = op(x).shape, _one_tap_each(op.block, op.block)[None]
     if op.channel_major:
-        channels = size(shape[1:2])
+        channels = static_volume(shape[1:2])
         return _scattered(x, taps.repeat(channels, 0), channels)
     return reshape(_scattered(reshape(x, x.shape[0], op.block**2, shape[1] * x.shape[2], x.shape[3]), taps), *shape)
 
@@ -78,7 +78,7 @@ def _transpose(op: ops.Transpose, x: Node) -> Node:
         while end < len(waiting) and waiting[end] == wanted[end - start]:
             end += 1
         parts = waiting[:start], waiting[start:end], waiting[end:]
-        passed, moved, inner = (size([extents[axis] for axis in part]) for part in parts)
+        passed, moved, inner = (static_volume([extents[axis] for axis in part]) for part in parts)
         if start:
             x = _swapped(x, outer, passed, moved, inner)
         waiting, wanted, outer = parts[0] + parts[2], wanted[end - start :], outer * moved
@@ -89,11 +89,15 @@ def _transpose(op: ops.Transpose, x: Node) -> Node:
 def _gather(op: ops.Gather, x: Node, indices: Node) -> Node | None:
     if (places := constant_value(indices)) is None:
         return None
-    outer, extent, inner = size(x.shape[: op.axis]), size([x.shape[op.axis]]), size(x.shape[op.axis + 1 :])
+    outer, extent, inner = (
+        static_volume(x.shape[: op.axis]),
+        static_volume([x.shape[op.axis]]),
+        static_volume(x.shape[op.axis + 1 :]),
+    )
     (jumps,) = np.nonzero(np.diff(places) != 1)
     if len(jumps) < _MOST_RUNS:
         return concat([narrow(x, op.axis, int(run[0]), len(run)) for run in np.split(places, jumps + 1)], op.axis)
-    if extent <= _LONGEST_MIXED_AXIS < size(x.shape) // extent:
+    if extent <= _LONGEST_MIXED_AXIS < static_volume(x.shape) // extent:
         return _mixed(x, op.axis, np.eye(extent, dtype="f4")[places])
     if outer * extent > MAX_INDEX:
         return None
@@ -104,10 +108,10 @@ def _gather(op: ops.Gather, x: Node, indices: Node) -> Node | None:
 
 @spelled.register
 def _gather_elements(op: ops.GatherElements, x: Node, indices: Node) -> Node | None:
-    if (places := constant_value(indices)) is None or size(x.shape) > MAX_INDEX:
+    if (places := constant_value(indices)) is None or static_volume(x.shape) > MAX_INDEX:
         return None
-    cells = op.evaluate(np.arange(size(x.shape)).reshape(static(x.shape)), places)
-    return reshape(take(reshape(x, size(x.shape)), 0, cells.ravel()), *indices.shape)
+    cells = op.evaluate(np.arange(static_volume(x.shape)).reshape(static(x.shape)), places)
+    return reshape(take(reshape(x, static_volume(x.shape)), 0, cells.ravel()), *indices.shape)
 
 
 @spelled.register
@@ -132,7 +136,7 @@ def _mixed(x: Node, axis: int, matrix: np.ndarray) -> Node:
     """Multiplies one axis by a matrix of [new extent, old extent]."""
     if axis == x.rank - 1 > 0:
         return ops.MatMul()(x, matrix.T)
-    planes = reshape(x, size(x.shape[:axis]), x.shape[axis], 1, size(x.shape[axis + 1 :]))
+    planes = reshape(x, static_volume(x.shape[:axis]), x.shape[axis], 1, static_volume(x.shape[axis + 1 :]))
     y = ops.Conv(matrix[:, :, None, None], np.zeros(len(matrix), "f4"), Window.square(1))(planes)
     return reshape(y, *x.type.with_extent(axis, len(matrix)).shape)
 

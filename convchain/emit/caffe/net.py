@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from convchain.emit.caffe.arithmetic import uniform_value
-from convchain.emit.caffe.layer import Fields, Layer, size, unless
+from convchain.emit.caffe.layer import Fields, Layer, unless
 from convchain.emit.names import Names
 from convchain.ir import Graph, Node, ops
-from convchain.ir.dims import static
+from convchain.ir.dims import static, static_volume
 
 _WORK_IN_PLACE = ("ReLU", "PReLU", "ELU", "Sigmoid", "TanH", "Scale", "Bias", "Power")
 
@@ -95,7 +95,7 @@ class Net:
         tops: dict[int, str] = {}  # by where they start
         unused, end = [], 0
         for part in [*parts, None]:
-            start, next_end = _bounds(part) if part else (size([x.shape[axis]]), 0)
+            start, next_end = _bounds(part) if part else (static_volume([x.shape[axis]]), 0)
             if end < start:
                 tops[end] = self._blob_names.fresh(f"{name}_unused")
                 unused.append(tops[end])

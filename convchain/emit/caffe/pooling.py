@@ -6,14 +6,13 @@ from functools import reduce
 import numpy as np
 
 from convchain.caffe_schema import rounded_up
-from convchain.emit.caffe.layer import Word, layer, size, spelled
+from convchain.emit.caffe.layer import Word, layer, spelled
 from convchain.emit.caffe.linear import cropped, evenly_padded, window_fields
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import narrow, pad_axis, reshape
-from convchain.ir.dims import static
+from convchain.ir.dims import static, static_volume
+from convchain.ir.graph import LARGEST_FLOAT
 from convchain.ir.rewrites.decompose import spelled_out
-
-_LOWEST = float(np.finfo("f4").min)
 
 
 @spelled.register
@@ -41,13 +40,13 @@ def _pool(op: ops.Pool, x: Node) -> Node:
 
 @spelled.register
 def _reduction(op: ops.Reduce, x: Node) -> Node:
-    is_max, count = isinstance(op, ops.ReduceMax), size([x.shape[axis] for axis in op.axes])
+    is_max, count = isinstance(op, ops.ReduceMax), static_volume([x.shape[axis] for axis in op.axes])
     if isinstance(op, ops.ReduceSum):
         return ops.ReduceMean(op.axes)(x) * count
     if x.rank == 4 and sorted(op.axes) == [2, 3]:
         return layer("Pooling", x, result=op(x).shape, pool=_method(is_max), global_pooling=True)
     for axis in op.axes:
-        if (extent := size([x.shape[axis]])) > 1:
+        if (extent := static_volume([x.shape[axis]])) > 1:
             x = pooled_along((ops.MaxPool if is_max else ops.AvgPool)(Window.square(extent, rank=1)), x, axis)
     return x
 
@@ -58,7 +57,9 @@ def pooled_along(op: ops.Pool, x: Node, axis: int) -> Node:
     if (x.rank, axis) == (4, 3):
         return replace(op, window=Window((1, kernel), (1, stride), (1, 1), ((0, 0), pads)))(x)
     outer = x.shape[:axis]
-    planes = reshape(x, size(outer[:1]), size(outer[1:]), x.shape[axis], size(x.shape[axis + 1 :]))
+    planes = reshape(
+        x, static_volume(outer[:1]), static_volume(outer[1:]), x.shape[axis], static_volume(x.shape[axis + 1 :])
+    )
     y = replace(op, window=Window((kernel, 1), (stride, 1), (1, 1), (pads, (0, 0))))(planes)
     return reshape(y, *x.type.with_extent(axis, y.shape[2]).shape)
 
@@ -78,7 +79,7 @@ def _divisor_ratios(op: ops.AvgPool, even: Window, x: Node, axis: int) -> np.nda
 
 def _dilated_maximum(window: Window, x: Node) -> Node:
     for axis, count in enumerate(window.output_size(x.shape[2:])):
-        padded = pad_axis(x, axis + 2, *window.pads[axis], _LOWEST)
+        padded = pad_axis(x, axis + 2, *window.pads[axis], -LARGEST_FLOAT)
         starts = range(0, window.spans[axis], window.dilations[axis])
         x = reduce(ops.Max(), (narrow(padded, axis + 2, start, count, window.strides[axis]) for start in starts))
     return x

@@ -1,9 +1,10 @@
 """Caffe has only floats. Conditions and indices are rewritten together with what reads them."""
 
 from convchain.emit.caffe.arithmetic import uniform_value
-from convchain.emit.caffe.layer import layer, size, unless
+from convchain.emit.caffe.layer import layer, unless
 from convchain.ir import Graph, Node, ops
-from convchain.ir.build import narrow
+from convchain.ir.build import filled, reverse
+from convchain.ir.dims import static_volume
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 
 # These can turn finite values into infinity or NaN.
@@ -41,7 +42,7 @@ def _with_condition(node: Node) -> Node | None:
 
 def _in_shape_of(node: Node, y: Node) -> Node:
     """A constant that is left out may have stretched the result."""
-    return y if y.shape == node.shape else y + ops.Expand(node.shape)(ops.Reshape((1,) * node.rank)(0))
+    return y if y.shape == node.shape else y + filled(0, node.shape)
 
 
 def _mask(condition: Node) -> Node | None:
@@ -62,7 +63,7 @@ def _with_indices(node: Node) -> Node | None:
     """Of equal values TopK takes the first and ArgMax the last, so one sees the other's input reversed."""
     match node:
         case Node(ops.Cast(), [Node(ops.TopK() as top, [x])]):
-            return size([x.shape[top.axis]]) - 1 - _argmax(top, x)
+            return static_volume([x.shape[top.axis]]) - 1 - _argmax(top, x)
         case Node(ops.GatherElements(axis), [x, Node(ops.TopK() as top, [ranked])]) if (x, axis) == (ranked, top.axis):
             return _argmax(top, x, out_max_val=True)
         case Node(ops.Sub(), [last, Node(ops.Sub(), [again, x])]) if x.type == node.type:
@@ -74,12 +75,11 @@ def _with_indices(node: Node) -> Node | None:
 
 
 def _argmax(top: ops.TopK, x: Node, out_max_val: bool | None = None) -> Node:
-    extent = x.shape[top.axis]
     match x:
         case Node(ops.Slice(top.axis, step=-1), [source]) if source.shape == x.shape:
             backwards = source
         case _:
-            backwards = narrow(x, top.axis, extent - 1, extent, -1)
+            backwards = reverse(x, top.axis)
     return layer(
         "ArgMax", backwards, result=top(x).shape, axis=top.axis, top_k=unless(1, top.k), out_max_val=out_max_val
     )

@@ -10,6 +10,8 @@ import numpy as np
 from convchain.emit.onnx.writer import Writer, element_type
 from convchain.ir import Node, Op, Window, ops
 from convchain.ir.graph import ancestors
+from convchain.ir.ops.linear import swap_filters_and_channels
+from convchain.ir.window import flat_pads
 
 _BEFORE_THE_START = -(2**63) + 1
 
@@ -108,9 +110,8 @@ def _mish(op: ops.Mish, node: Node, w: Writer, x: str) -> str:
 
 
 def _window(window: Window) -> dict[str, Any]:
-    before, after = zip(*window.pads, strict=True)
     dilations = {"dilations": window.dilations} if max(window.dilations) > 1 else {}
-    return {"kernel_shape": window.kernel, "strides": window.strides, "pads": before + after, **dilations}
+    return {"kernel_shape": window.kernel, "strides": window.strides, "pads": flat_pads(window.pads), **dilations}
 
 
 def _parameters(w: Writer, node: Node, weight: np.ndarray, bias: np.ndarray) -> tuple[str, str]:
@@ -125,9 +126,7 @@ def _conv(op: ops.Conv, node: Node, w: Writer, x: str) -> str:
 
 @spell.register
 def _conv_transpose(op: ops.ConvTranspose, node: Node, w: Writer, x: str) -> str:
-    per_group = op.filters // op.groups
-    grouped = op.weight.reshape(op.groups, per_group, *op.weight.shape[1:])
-    weight = grouped.swapaxes(1, 2).reshape(-1, per_group, *op.window.kernel)
+    weight = swap_filters_and_channels(op.weight, op.groups)
     return w.add("ConvTranspose", x, *_parameters(w, node, weight, op.bias), group=op.groups, **_window(op.window))
 
 
@@ -192,8 +191,7 @@ def _slice(op: ops.Slice, node: Node, w: Writer, x: str) -> str:
 
 @spell.register
 def _pad(op: ops.Pad, node: Node, w: Writer, x: str) -> str:
-    before, after = zip(*op.pads, strict=True)
-    return w.add("Pad", x, w.integers(before + after), w.constant(op.value, node.dtype), mode="constant")
+    return w.add("Pad", x, w.integers(flat_pads(op.pads)), w.constant(op.value, node.dtype), mode="constant")
 
 
 @spell.register

@@ -1,12 +1,11 @@
 """What a kernel is given while it is written: its tensors, weights and symbolic sizes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from tvm import ir
 
 from convchain.emit.tvm import tir
-from convchain.emit.tvm.epilogue import Epilogue
 from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.tir import Index, Pointer, Tensor
 from convchain.emit.tvm.views import View
@@ -41,8 +40,3 @@ class Kernel:
 
     def constant(self, value: np.ndarray) -> Pointer:
         return self.tensor(View.of(value)).pointer
-
-    def epilogue(self, views: Sequence[View]) -> Epilogue:
-        """`views` are the step's `results`, with their axes arranged as the kernel will walk them."""
-        out, *operands = map(self.tensor, views)
-        return Epilogue(self.step.group, out, operands)

@@ -35,7 +35,7 @@ class Pointwise:
         order = _walking_order(views, sources, kernel, lanes)
         views = merged([view.transposed(order) for view in views])
         self._sources = [kernel.tensor(view) for view in views[: len(sources.views)]]
-        self.epilogue = kernel.epilogue(views[len(sources.views) :])
+        self.results = views[len(sources.views) :]  # the step's, arranged as they are to be walked
         self._depth = [kernel.dim(extent) for extent in sources.depth]
         self._depth_strides = [[kernel.dim(stride) for stride in strides] for strides in sources.depth_strides]
         self._start = kernel.dim(self._op.start) if isinstance(self._op, ops.Range) else 0
@@ -48,9 +48,6 @@ class Pointwise:
     @property
     def reduces(self) -> bool:
         return isinstance(self._op, ops.Reduce | ops.MatMul)
-
-    def compute(self, coordinates: Sequence[Index], width: int) -> None:
-        self.epilogue.finish(coordinates, width, self.main(coordinates, width))
 
     def main(self, coordinates: Sequence[Index], width: int) -> Value:
         """The main op's results, if there is one."""

@@ -14,6 +14,11 @@ def is_depthwise(conv: ops.Conv) -> bool:
     return conv.groups == conv.filters > 1 and conv.weight.shape[1] == 1
 
 
+def depthwise_table(conv: ops.Conv) -> np.ndarray:
+    """A row of all channels' weights for each tap, and then a row of the biases."""
+    return np.vstack([conv.weight.reshape(conv.filters, -1).T, conv.bias])
+
+
 def trim_pool_padding(node: Node, uses: Uses) -> Node | None:
     """Darknet pads pools at the end, where on even sizes no window reaches."""
     if isinstance(node.op, ops.MaxPool) and node.op.window.is_padded:

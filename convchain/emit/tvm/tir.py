@@ -6,6 +6,7 @@ Indices are Python integers where they are known now, and integer expressions wh
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -78,6 +79,11 @@ def unravel(flat: Index, extents: Sequence[Index]) -> list[Index]:
         )
         flat = outer
     return []
+
+
+def ravel(coordinates: Sequence[Index], extents: Sequence[int]) -> Index:
+    """The inverse of `unravel`."""
+    return dot(coordinates, [math.prod(extents[axis + 1 :]) for axis in range(len(extents))])
 
 
 def dot(coordinates: Sequence[Index], strides: Sequence[Index]) -> Index:

@@ -109,8 +109,11 @@ class View:
                 left = rest
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
+    def with_last(self, axis: int) -> View:
+        return self.transposed([*(other for other in range(len(self.shape)) if other != axis), axis])
+
     def channels_last(self) -> View:
-        return self.transposed([0, *range(2, len(self.shape)), 1])
+        return self.with_last(1)
 
 
 def merged(views: Sequence[View], count: int | None = None) -> list[View]:

@@ -3,11 +3,10 @@
 import math
 from functools import reduce
 
-from convchain.importers.caffe.inputs import filled
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import Layer, channels, require_shape
 from convchain.ir import Node, ShapeError, ops
-from convchain.ir.build import concat, flatten, narrow, per_channel, reshape, step
+from convchain.ir.build import concat, filled, flatten, per_channel, reshape, reverse, step
 from convchain.ir.dims import volume
 
 
@@ -157,7 +156,7 @@ def argmax(layer: Layer, x: Node) -> Node:
         raise ShapeError("a scalar has no largest value.")
     values, axis = (x, layer.axis(x)) if has_axis else (flatten(x), 1)
     count, last = param.integer("top_k", 1, least=1), values.shape[axis] - 1
-    backwards = narrow(values, axis, last, last + 1, -1)
+    backwards = reverse(values, axis)
     places = ops.TopK(axis, count)(backwards)
     indices, best = ops.Range(last, 1)() - ops.Cast("float32")(places), ops.GatherElements(axis)(backwards, places)
     if has_axis:

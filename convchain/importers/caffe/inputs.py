@@ -7,7 +7,8 @@ from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared, Net
 from convchain.importers.imported import Note
 from convchain.importers.shapes import chosen_shapes
-from convchain.ir import Node, TensorType, at, constant, ops
+from convchain.ir import Node, TensorType, at, ops
+from convchain.ir.build import filled
 from convchain.ir.dims import static
 from convchain.metadata import Preprocessing
 from convchain.options import Options
@@ -52,10 +53,6 @@ def source_nodes(root: Message, net: Net, options: Options) -> tuple[dict[str, N
             else:
                 nodes[name] = filled(source.fill or 0, static(source.shape or ()))
     return nodes, sizes
-
-
-def filled(value: float, shape: Sequence) -> Node:
-    return ops.Expand(tuple(shape))(ops.Reshape((1,) * len(shape))(constant(value)))
 
 
 def preprocessing(layers: Sequence[Declared], options: Options, notes: list[Note]) -> Preprocessing | None:

@@ -89,6 +89,4 @@ def _reason(layer: Declared) -> str:
         python = layer.message.child("python_param")
         code = f" ({python.string('module', '')}.{python.string('layer', '')})" if python.fields else ""
         return f"a {layer.type} layer{code} cannot be converted: {REFUSED[layer.type]}."
-    hint = did_you_mean(layer.type, map(str.lower, KINDS))
-    close = next((name for name in KINDS if hint.endswith(f" {name.lower()}?")), None)
-    return f"the layer type {layer.type} is not supported." + (f" Did you mean {close}?" if close else "")
+    return f"the layer type {layer.type} is not supported.{did_you_mean(layer.type, KINDS)}"

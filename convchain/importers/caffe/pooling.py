@@ -11,13 +11,12 @@ from convchain.importers.caffe.layer import Layer, image, require_shape
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
 from convchain.ir import Dim, Node, Shape, ShapeError, Window, constant, ops
-from convchain.ir.build import along, concat, extents, flatten, narrow, pad_axis, reshape
+from convchain.ir.build import along, concat, extents, flatten, narrow, pad_axis, pad_spatial, reshape
 from convchain.ir.dims import is_static, static
+from convchain.ir.graph import LARGEST_FLOAT
 
 # A mask takes a few ops for each cell of the window.
 MAX_MASKED_WINDOW = 1024
-
-_LOWEST = float(np.finfo("f4").min)
 
 
 @kind(
@@ -169,17 +168,13 @@ def _pooled(x: Node, window: Window, is_max: bool) -> Node:
     if any(after >= side for (_, after), side in zip(window.pads, window.kernel, strict=True)):
         if not is_max:
             raise ShapeError("its last window can lie wholly outside the input, where Caffe's average is undefined.")
-        return ops.MaxPool(replace(window, pads=((0, 0), (0, 0))))(_padded(x, window.pads, _LOWEST))
+        return ops.MaxPool(window.unpadded)(pad_spatial(x, window.pads, -LARGEST_FLOAT))
     if is_max:
         return ops.MaxPool(window)(x)
     # Declared padding counts in an average, and the overhang from rounding up does not.
     if declared == window.pads:
         return ops.AvgPool(window, counts_padding=True)(x)
-    return ops.AvgPool(replace(window, pads=overhang))(_padded(x, declared, 0))
-
-
-def _padded(x: Node, pads: Sequence[tuple[int, int]], value: float) -> Node:
-    return ops.Pad(((0, 0), (0, 0), *pads), value)(x)
+    return ops.AvgPool(replace(window, pads=overhang))(pad_spatial(x, declared, 0))
 
 
 def _cell_numbers(rows: Node, columns: Node, width: Dim) -> Node:
@@ -190,23 +185,24 @@ def _mask(x: Node, window: Window, count: Shape) -> Node:
     """Where in its plane each window's first maximum lies."""
     if window.taps > MAX_MASKED_WINDOW:
         raise ShapeError(f"a pooling with a mask is limited to windows of {MAX_MASKED_WINDOW} cells.")
-    padded, width = _padded(x, window.pads, _LOWEST), x.shape[3]
+    padded, width = pad_spatial(x, window.pads, -LARGEST_FLOAT), x.shape[3]
     rows, columns = (
         ops.Range(0, count[axis])() * window.strides[axis] - window.pads[axis][0] for axis in range(window.rank)
     )
-    best, offset = constant(_LOWEST), constant(0)
+    best, offset = constant(-LARGEST_FLOAT), constant(0)
     for down, across in np.ndindex(window.kernel):
         seen = narrow(narrow(padded, 2, down, count[0], window.strides[0]), 3, across, count[1], window.strides[1])
         offset = ops.Where()(ops.Greater()(seen, best), extents(down * width + across), offset)
         best = ops.Max()(seen, best)
-    return ops.Where()(ops.Greater()(best, _LOWEST), offset + _cell_numbers(rows, columns, width), -1)
+    return ops.Where()(ops.Greater()(best, -LARGEST_FLOAT), offset + _cell_numbers(rows, columns, width), -1)
 
 
 def _unpooled(values: Node, mask: Node, window: Window, size: Shape) -> Node:
     """Each cell looks among the few windows that cover it for the last whose mask names it."""
     cells = _cell_numbers(ops.Range(0, size[0])(), ops.Range(0, size[1])(), size[1])
     spread = [
-        _padded(ops.Upsample(window.strides)(x), [(side, side) for side in window.kernel], -1) for x in (values, mask)
+        pad_spatial(ops.Upsample(window.strides)(x), [(side, side) for side in window.kernel], -1)
+        for x in (values, mask)
     ]
     covering = [-(-side // stride) for side, stride in zip(window.kernel, window.strides, strict=True)]
     y = constant(0)

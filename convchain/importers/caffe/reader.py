@@ -16,7 +16,7 @@ from convchain.importers.caffe.pooling import patched_pools
 from convchain.importers.caffe.prototxt import parse
 from convchain.importers.caffe.weights import SUFFIX, Weights
 from convchain.importers.files import find_weights, read_text
-from convchain.importers.imported import Imported, Note
+from convchain.importers.imported import Imported, Note, as_outputs
 from convchain.ir import Graph, Node, ops
 from convchain.ir.detection import NmsRule
 from convchain.ir.graph import ancestors
@@ -52,7 +52,9 @@ def read(path: Path, options: Options) -> Imported:
     metadata = Metadata("caffe", default_sizes={name: sizes[name] for name in graph.symbols})
     metadata = replace(metadata, preprocessing=preprocessing(net.layers, options, notes))
     if recorded := Metadata.from_comment(text, METADATA_COMMENT, path.name):
-        graph, metadata = _with_recorded(graph, metadata, recorded)
+        if set(recorded.outputs) == set(graph.outputs):  # Caffe sorts them by name
+            graph = Graph(graph.inputs, {name: graph.outputs[name] for name in recorded.outputs})
+        metadata = metadata.with_recorded(recorded, graph.outputs)
     classes: int | None = None
     match [built.context.detectors.get(node) for node in graph.outputs.values()]:
         case [(int(classes), float(iou))]:
@@ -90,9 +92,8 @@ def _graph(built: Builder, sources: Mapping[str, Node], options: Options) -> Gra
     for name in [name for name in options.outputs if name in tensors] if options.outputs else built.unread:
         if isinstance(value := tensors[name], ConvchainError):
             raise value
-        if name in inputs and f"{name}_out" in tensors:
-            raise ConvchainError(f"The output {name} is named like an input, and {name}_out is taken. Rename one.")
-        outputs[name + "_out" * (name in inputs)] = value
+        outputs[name] = value
+    outputs = as_outputs(outputs, inputs)
     if options.outputs:
         needed = set(ancestors(outputs.values()))
         first = next(iter(inputs))  # it holds the symbols
@@ -100,15 +101,3 @@ def _graph(built: Builder, sources: Mapping[str, Node], options: Options) -> Gra
     elif not outputs:
         raise ConvchainError("The net has no output: some layer reads every blob. Choose outputs with --outputs.")
     return Graph(inputs, outputs)
-
-
-def _with_recorded(graph: Graph, metadata: Metadata, recorded: Metadata) -> tuple[Graph, Metadata]:
-    """What convchain noted when it wrote the prototxt, as far as the net is still the same."""
-    how = recorded.preprocessing or metadata.preprocessing
-    metadata = replace(metadata, preprocessing=how, random_weights=recorded.random_weights)
-    if set(recorded.outputs) != set(graph.outputs):
-        return graph, metadata
-    graph = Graph(graph.inputs, {name: graph.outputs[name] for name in recorded.outputs})
-    return graph, replace(
-        metadata, names=recorded.names, head=recorded.head, nms=recorded.nms, class_parents=recorded.class_parents
-    )

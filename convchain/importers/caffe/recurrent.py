@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from convchain.importers.caffe.inputs import filled
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import Layer, require_shape
 from convchain.importers.caffe.weighted import dense
 from convchain.ir import Node, ShapeError, constant, ops
-from convchain.ir.build import concat, narrow, reshape
+from convchain.ir.build import concat, filled, narrow, reshape
 from convchain.ir.dims import shape_text, static, volume
 
 MAX_STEPS = 2048

@@ -9,11 +9,12 @@ from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import Layer, image
 from convchain.importers.caffe.message import Message
 from convchain.ir import Dim, Node, ShapeError, constant, ops
-from convchain.ir.build import along, concat, extents, narrow, reshape, take, transpose
-from convchain.ir.detection import MAX_CANDIDATES, best, corners, pick_rows
-from convchain.ir.dims import shape_text, static, volume
+from convchain.ir.build import along, cell_grid, concat, extents, narrow, reshape, take, transpose
+from convchain.ir.detection import MAX_CANDIDATES, best, corners, never_inside_out, pick_rows
+from convchain.ir.dims import shape_text, static, static_volume, volume
+from convchain.ir.graph import LARGEST_FLOAT
 
-_UNUSED = float(np.finfo("f4").min)  # the score of a slot that holds no box
+_UNUSED = -LARGEST_FLOAT  # the score of a slot that holds no box
 _where, _greater = ops.Where(), ops.Greater()
 
 
@@ -32,8 +33,7 @@ def prior_box(layer: Layer, features: Node, photo: Node) -> Node:
     steps = [param.number(key, param.number("step", 0)) for key in ("step_w", "step_h")]
     step = constant(steps) if all(steps) else size / extents(columns, rows)
 
-    grid = (rows, columns, 1, 1)
-    cells = concat([ops.Expand(grid)(along(ops.Range(0, grid[axis])(), axis, 4)) for axis in (1, 0)], 3)
+    cells = reshape(cell_grid(rows, columns), rows, columns, 1, 2)
     centres, halves = (cells + param.number("offset", 0.5)) * step, _prior_sizes(layer) / 2
     boxes = concat([(centres - halves) / size, (centres + halves) / size], 3)
     if param.flag("clip"):
@@ -130,14 +130,13 @@ def _suppressed(layer: Layer, boxes: Node, scores: Node, iou: float) -> tuple[No
     tables = batch * boxes.shape[1]
     places = reshape(place * ops.Cast("int64")(is_used), tables, slots * classes // static(boxes.shape[1:2])[0])
     box = reshape(pick_rows(reshape(boxes, tables, count, 4), places), *score.shape, 4)
-    low, high = narrow(box, 2, 0, 2), narrow(box, 2, 2, 2)
-    survives = ops.Nms(1, iou)(concat([low, ops.Max()(low, high)], 2), _where(is_used, constant(0), -1))
+    survives = ops.Nms(1, iou)(never_inside_out(box), _where(is_used, constant(0), -1))
     return reshape(box, batch, classes, slots, 4), reshape(_where(survives, score, _UNUSED), batch, classes, slots)
 
 
 def _rows(boxes: Node, scores: Node, labels: np.ndarray, keep_top_k: int) -> Node:
     """[1, 1, N * R, 7]: for each image its best R boxes by label and score, and then rows of -1."""
-    batch, (slots,) = scores.shape[0], static([volume(scores.shape[1:])])
+    batch, slots = scores.shape[0], static_volume(scores.shape[1:])
     if slots > MAX_INDEX:
         raise ShapeError(f"{slots:,} boxes would enter NMS; the limit is {MAX_INDEX:,}. Give nms_param a top_k.")
     images, classes = along(ops.Range(0, batch)(), 0, 4), along(constant(labels), 1, 4)

@@ -5,8 +5,9 @@ import numpy as np
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import Layer, channels, image
 from convchain.ir import Node, ShapeError, Window, constant, ops
-from convchain.ir.build import reshape
+from convchain.ir.build import patches, reshape
 from convchain.ir.dims import shape_text, volume
+from convchain.ir.ops.linear import swap_filters_and_channels
 
 _FILLERS = "weight_filler bias_filler"
 _CONVOLUTION = (
@@ -35,7 +36,7 @@ def deconvolution(layer: Layer, x: Node, *others: Node) -> list[Node]:
     batched, groups = _batched(layer, x), layer.param.integer("group", 1, least=1)
     window, (inputs, filters) = _window(layer, batched), _per_group(layer, batched, groups)
     stored = layer.blob("kernel", (groups * inputs, filters, *window.kernel), "weight_filler")
-    kernel = stored.reshape(groups, inputs, filters, -1).swapaxes(1, 2).reshape(-1, inputs, *window.kernel)
+    kernel = swap_filters_and_channels(stored, groups)
     return _convolved(layer, [x, *others], ops.ConvTranspose(kernel, layer.bias(len(kernel)), window, groups))
 
 
@@ -45,8 +46,7 @@ def im2col(layer: Layer, x: Node) -> list[Node]:
     batched = _batched(layer, x)
     window, count = _window(layer, batched), channels(batched)
     layer.context.weights.reserve((count * window.taps, *window.kernel))
-    one_tap_each = np.tile(np.eye(window.taps, dtype="f4"), (count, 1)).reshape(-1, 1, *window.kernel)
-    return _convolved(layer, [x], ops.Conv(one_tap_each, np.zeros(len(one_tap_each), "f4"), window, count))
+    return _convolved(layer, [x], patches(count, window))
 
 
 @kind("InnerProduct", "inner_product_param", f"num_output bias_term axis transpose {_FILLERS}")

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from convchain.errors import ConvchainError
+from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.files import MAX_LAYERS, read_text
 from convchain.importers.imported import Note
 from convchain.ir import Origin
@@ -149,11 +149,10 @@ class Section:
                 f"the {culprit} after {key}={plain} makes it {unknown} in two Darknet forks, but not in the "
                 f"third. Remove it if the model was trained with {plain}, or {PICK_A_FORK}.",
             )
-        close = difflib.get_close_matches(plain[:80].lower(), list(choices), n=1)
-        remedy = f"Did you mean {close[0]}?" if close else f"The choices are {', '.join(choices)}."
+        remedy = did_you_mean(plain[:80], choices) or f" The choices are {', '.join(choices)}."
         if unknown and not self.dialect:
             remedy += f" Two Darknet forks silently use {unknown}; if one of them did, {PICK_A_FORK}."
-        raise self.error(key, f"{key}={_shown(raw)} is unknown. {remedy}")
+        raise self.error(key, f"{key}={_shown(raw)} is unknown.{remedy}")
 
     def _raw(self, key: str) -> str | None:
         return self._entries[key].value if key in self._entries else None

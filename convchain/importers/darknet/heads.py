@@ -9,7 +9,7 @@ from convchain.importers.darknet.kinds import MODERN, ORIGINAL, layer
 from convchain.importers.darknet.network import Head, Network
 from convchain.importers.darknet.tree import Tree, read_tree
 from convchain.ir import Dim, Node, constant, ops
-from convchain.ir.build import along, concat, extents, flatten, narrow, reshape, step, transpose
+from convchain.ir.build import cell_grid, concat, extents, flatten, narrow, reshape, step, transpose
 
 _TRAINING_KEYS = (
     "jitter resize random ignore_thresh truth_thresh iou_thresh iou_thresh_kind iou_loss iou_normalizer "
@@ -41,9 +41,7 @@ class Grid:
 
     def centres(self, offsets: Node, scale: float = 1) -> Node:
         """Offsets within each cell, stretched by `scale` about its middle, as fractions of the input."""
-        shape = (self.rows, self.columns, 1)
-        indices = [ops.Expand(shape)(along(ops.Range(0, shape[axis])(), axis, 3)) for axis in (1, 0)]
-        cells = reshape(concat(indices, 2), 1, self.rows * self.columns, 1, 2)
+        cells = reshape(cell_grid(self.rows, self.columns), 1, self.rows * self.columns, 1, 2)
         return offsets * (scale / self.size) + (cells - (scale - 1) / 2) / self.size
 
 

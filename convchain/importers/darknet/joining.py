@@ -9,7 +9,7 @@ from convchain.importers.darknet.cfg import Section
 from convchain.importers.darknet.kinds import MODERN, layer
 from convchain.importers.darknet.network import Network, OnlyPjreddie
 from convchain.ir import Node, Window, ops
-from convchain.ir.build import concat, flatten, narrow, per_channel
+from convchain.ir.build import concat, flatten, narrow, pad_spatial, per_channel
 from convchain.ir.dims import exact_quotient, is_static, shape_text, static
 
 _CHANGE_SIZE = "Most YOLOs need a width and height that are multiples of 32; change them in [net] or with --size"
@@ -143,5 +143,5 @@ def _pjreddie_shortcut(cfg: Section, net: Network, x: Node, source: Node) -> Nod
         change = ops.ConvTranspose(first_cell, np.zeros(channels, "f4"), Window.square(up, up), channels)(change)
     if is_static(x.shape[2:]):
         missing = static(ours - theirs for ours, theirs in zip(x.shape[2:], change.shape[2:], strict=True))
-        change = ops.Pad(((0, 0), (0, 0), *((0, count) for count in missing)))(change)
+        change = pad_spatial(change, [(0, count) for count in missing])
     return _add_to_leading(x, change)

@@ -13,6 +13,7 @@ from convchain.importers.darknet.tree import read_tree
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import flatten, narrow, pad_axis, reshape, transpose
 from convchain.ir.dims import exact_quotient
+from convchain.ir.graph import LARGEST_FLOAT
 
 
 def strides(cfg: Section) -> tuple[int, int]:
@@ -70,7 +71,7 @@ def maxpool(cfg: Section, net: Network, x: Node) -> Node:
     kept = cfg.count("out_channels", 1)
     if cfg.flag("antialiasing") or kept > channels:
         raise cfg.error("maxpool_depth", "with antialiasing, or too many out_channels, the result is meaningless.")
-    padded = pad_axis(x, 1, 0, -channels % kept, float(np.finfo("f4").min))
+    padded = pad_axis(x, 1, 0, -channels % kept, -LARGEST_FLOAT)
     rounds = reshape(padded, batch, -(-channels // kept), kept, height * width)
     return reshape(ops.ReduceMax((1,))(rounds), batch, kept, height, width)
 

@@ -12,8 +12,9 @@ from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.pooling import antialiased, fitted, strides
 from convchain.importers.darknet.weights import Tally, Weights
 from convchain.ir import Node, ShapeError, Window, constant, ops
-from convchain.ir.build import flatten, per_channel, reshape, step, transpose
+from convchain.ir.build import flatten, pad_spatial, patches, per_channel, reshape, step, transpose
 from convchain.ir.dims import is_static, static
+from convchain.ir.graph import LARGEST_FLOAT
 
 _LOADING_KEYS = "dontload dontloadscales"
 _MAX_PATCH_KERNEL = 1 << 26  # elements of the convolution that cuts a local layer's input into patches
@@ -109,9 +110,7 @@ def local(cfg: Section, net: Network, x: Node) -> Node:
     bias = weights.take("bias", filters, height, width)
     kernels = weights.take("kernel", height * width * filters, channels * window.taps)
 
-    one_tap_each = np.tile(np.eye(window.taps, dtype="f4").reshape(-1, 1, size, size), (channels, 1, 1, 1))
-    patches = ops.Conv(one_tap_each, _no_bias(len(one_tap_each)), window, channels)(x)
-    columns = transpose(reshape(patches, batch, len(one_tap_each), height * width), 2, 1, 0)
+    columns = transpose(reshape(patches(channels, window)(x), batch, channels * window.taps, height * width), 2, 1, 0)
     products = ops.MatMul()(kernels.reshape(height * width, filters, -1), columns)
     y = reshape(transpose(products, 2, 1, 0), batch, filters, height, width) + bias[None]
     return _mark_unloaded(cfg, net, activate(cfg, net, y, "logistic"))
@@ -169,8 +168,8 @@ def _xnor(cfg: Section, net: Network, conv: ops.Conv, x: Node) -> Node:
     if conv.window.is_padded:
         net.require_dialect(cfg, "xnor", "AlexeyAB pads an xnor layer with -1 and pjreddie with 0")
         if not net.is_pjreddie:
-            signs = ops.Pad(((0, 0), (0, 0), *conv.window.pads), -1)(signs)
-            conv = replace(conv, window=replace(conv.window, pads=((0, 0), (0, 0))))
+            signs = pad_spatial(signs, conv.window.pads, -1)
+            conv = replace(conv, window=conv.window.unpadded)
     return conv(signs)
 
 
@@ -187,7 +186,7 @@ def _norm(net: Network, bias: np.ndarray, loaded: bool) -> Callable[[Node], Node
     )
     gain = scale / (np.sqrt(variance) + 1e-6 if net.is_pjreddie else np.sqrt(variance + 1e-5))
     shift = bias - mean * gain
-    if np.abs([gain, shift]).max() > np.finfo(np.float32).max:
+    if np.abs([gain, shift]).max() > LARGEST_FLOAT:
         raise ShapeError("its batch norm overflows float32. The weights are damaged, or training diverged.")
     return lambda x: x * per_channel(gain, x) + per_channel(shift, x)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto, TensorProto
 
 from convchain.errors import ConvchainError, did_you_mean
-from convchain.importers.imported import Imported
+from convchain.importers.imported import Imported, as_outputs
 from convchain.importers.onnx import signature
 from convchain.importers.onnx.call import Context
 from convchain.importers.onnx.evaluation import Evaluation
@@ -64,7 +64,7 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
         signature.check_declared([*model.graph.output, *model.graph.value_info], final, repairs)
     infos = {text(x.name): x for x in model.graph.output}
     tensors = {name: signature.as_output(values[tensor], infos.get(name)) for name, tensor in results.items()}
-    graph = Graph(inputs, {name + "_out" * (name in inputs): node for name, node in tensors.items()})
+    graph = Graph(inputs, as_outputs(tensors, inputs))
     metadata = _metadata(model, graph)
     metadata = replace(metadata, default_sizes=signature.default_sizes(graph, {**metadata.default_sizes, **replaced}))
     well_formed = is_as_declared and not repairs.notes
@@ -131,12 +131,8 @@ def _allows(declared: Shape, chosen: Shape, sizes: Mapping[str, int]) -> bool:
 
 
 def _metadata(model: ModelProto, graph: Graph) -> Metadata:
-    """A file that convchain wrote keeps what it says of photos, and of its outputs if they are still the same."""
     stored = next((text(entry.value) for entry in model.metadata_props if entry.key == ONNX_KEY), None)
     if stored is None:
         return Metadata("onnx")
     old = Metadata.from_json(stored, "it")
-    new = Metadata("onnx", old.preprocessing, default_sizes=old.default_sizes, random_weights=old.random_weights)
-    if list(old.outputs) != list(graph.outputs):
-        return new
-    return replace(new, head=old.head, nms=old.nms, class_parents=old.class_parents, names=old.names)
+    return Metadata("onnx", default_sizes=old.default_sizes).with_recorded(old, graph.outputs)

@@ -11,7 +11,7 @@ import numpy as np
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.extents import NeedsFixedShape, Ratio, ratio
 from convchain.ir import Dim, Graph, Node, Op, TensorType, build, constant, ops, reference
-from convchain.ir.dims import Expr, is_static, shape_text, static, volume
+from convchain.ir.dims import Expr, is_static, shape_text, static_volume
 
 Value: TypeAlias = Node | np.ndarray
 
@@ -99,7 +99,7 @@ def computed(node: Node) -> np.ndarray:
 
 
 def check_growth(shape: Sequence[Dim], sources: Iterable[np.ndarray] = ()) -> None:
-    if static([volume(shape)])[0] > max([MAX_CONSTANT_GROWTH, *(x.size for x in sources)]):
+    if static_volume(shape) > max([MAX_CONSTANT_GROWTH, *(x.size for x in sources)]):
         raise ConvchainError(
             f"a computed constant of {shape_text(shape)} exceeds the limit of {MAX_CONSTANT_GROWTH:,} elements."
         )

@@ -105,6 +105,12 @@ class ConvTranspose(Convolution):
         return self._add_bias(y[:, :, *(slice(before, -after or None) for before, after in self.window.pads)])
 
 
+def swap_filters_and_channels(weight: np.ndarray, groups: int) -> np.ndarray:
+    """To or from [channels, filters / groups, *kernel], as other formats store a ConvTranspose's weight."""
+    grouped = weight.reshape(groups, -1, *weight.shape[1:])
+    return grouped.swapaxes(1, 2).reshape(-1, grouped.shape[1], *weight.shape[2:])
+
+
 @dataclass(frozen=True)
 class MatMul(Op):
     """Matrix product of the last two axes; the others broadcast."""

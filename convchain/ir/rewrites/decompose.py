@@ -6,9 +6,9 @@ from functools import singledispatch
 import numpy as np
 
 from convchain.ir import ops, sampling
-from convchain.ir.build import concat, narrow, reshape, transpose
+from convchain.ir.build import concat, filled, narrow, pad_spatial, reshape, transpose
 from convchain.ir.dims import volume
-from convchain.ir.graph import Graph, Node, Op, constant
+from convchain.ir.graph import Graph, Node, Op
 from convchain.ir.rewrites.driver import Uses, rewrite
 from convchain.ir.rewrites.simplify import RULES
 from convchain.ir.window import Window
@@ -62,8 +62,7 @@ def _lrn(op: ops.Lrn, x: Node) -> Node:
 @spelled_out.register
 def _max_pool(op: ops.MaxPool, x: Node) -> Node:
     """Only its padding can be taken out."""
-    padded = ops.Pad(((0, 0), (0, 0), *op.window.pads), -np.inf)(x)
-    return ops.MaxPool(op.window.unpadded)(padded)
+    return ops.MaxPool(op.window.unpadded)(pad_spatial(x, op.window.pads, -np.inf))
 
 
 @spelled_out.register
@@ -76,7 +75,7 @@ def _avg_pool(op: ops.AvgPool, x: Node) -> Node:
     sums = reshape(window_sums(reshape(x, volume(x.shape[:2]), 1, *size)), *op.infer(x.type).shape)
     if op.counts_padding or not op.window.is_padded:
         return sums / op.window.taps
-    return sums / window_sums(ops.Expand((1, 1, *size))(constant(np.ones((1,) * x.rank), x.dtype)))
+    return sums / window_sums(filled(1, (1, 1, *size), x.dtype))
 
 
 @spelled_out.register
@@ -97,9 +96,8 @@ def _upsample(op: ops.Upsample, x: Node) -> Node:
 
 @spelled_out.register
 def _pad(op: ops.Pad, x: Node) -> Node:
-    filler = constant(np.full((1,) * x.rank, op.value), x.dtype)
     for axis, pair in enumerate(op.pads):
-        before, after = ([ops.Expand(x.type.with_extent(axis, n).shape)(filler)] if n else [] for n in pair)
+        before, after = ([filled(op.value, x.type.with_extent(axis, n).shape, x.dtype)] if n else [] for n in pair)
         x = concat([*before, x, *after], axis)
     return x
 

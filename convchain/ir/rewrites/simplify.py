@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.ir import ops
-from convchain.ir.dims import exact_quotient, is_static, static, volume
+from convchain.ir.dims import exact_quotient, is_static, static_volume
 from convchain.ir.graph import Graph, Node, constant
 from convchain.ir.rewrites import recognise
 from convchain.ir.rewrites.driver import Uses, rewrite
@@ -43,7 +43,7 @@ def fold_constants(node: Node, uses: Uses) -> Node | None:
         return None
     values = [value for x in node.inputs if (value := constant_value(x)) is not None]
     budget = _MAX_FOLDED_GROWTH + sum(value.size for value in values)
-    if len(values) < len(node.inputs) or static([volume(node.shape)])[0] > budget:
+    if len(values) < len(node.inputs) or static_volume(node.shape) > budget:
         return None
     with np.errstate(all="ignore"):
         return constant(node.op.evaluate(*values), node.dtype)

@@ -85,6 +85,13 @@ def test_diverged_weights_are_named(tmp_path):
         loaded(built("y = Conv(x, w)", (1, 1, 3), w=[[[np.nan]]]), tmp_path)
 
 
+@pytest.mark.parametrize("options", [{}, {"outputs": "x,x_out"}])
+def test_an_output_named_like_an_input_takes_the_place_of_no_other(tmp_path, options):
+    assert list(loaded(built("y = Relu(x)", [2], outputs="x y"), tmp_path).outputs) == ["x_out", "y"]
+    with pytest.raises(ConvchainError, match="x_out is taken"):
+        loaded(built("x_out = Relu(x)", [2], outputs="x x_out"), tmp_path, **options)
+
+
 def test_thousands_of_unsorted_nodes_need_no_recursion(tmp_path):
     body = " ".join(f"t{index + 1} = Tanh(t{index})" for index in reversed(range(3000)))
     assert len(loaded(built(body, {"t0": [2]}, outputs="t3000"), tmp_path).graph.nodes) == 3001

@@ -168,7 +168,7 @@ class _Taps:
             if self._zeros:
                 real = [self._inside(place, pooled, cell) for place in places for pooled in np.ndindex(self._pool)]
                 rows = [row.where(inside, self._zeros) for row, inside in zip(rows, real, strict=True)]
-            done = self._number(tap) * channels
+            done = tir.ravel(tap, window.kernel) * channels
             own_weights, fetched = weights + done * sums.tile.panel, ahead and ahead.after(done)
             sums.add_products(rows, x.strides[-1], own_weights, channels, fetched)
 
@@ -176,14 +176,11 @@ class _Taps:
         table = Pointer.local(self._window.taps * self._channels, "int64")
         for *tap, channel in tir.grid([*self._window.kernel, self._channels]):
             offset = tir.dot([*self._cell(tap), channel], [*self._strides, self._x.strides[-1]])
-            (table + channel * self._window.taps + self._number(tap)).store(tir.index(offset))
+            (table + channel * self._window.taps + tir.ravel(tap, self._window.kernel)).store(tir.index(offset))
         return table
 
     def _cell(self, tap: Sequence[Index]) -> list[Index]:
         return [k * d - pads[0] for k, d, pads in zip(tap, self._window.dilations, self._window.pads, strict=True)]
-
-    def _number(self, tap: Sequence[Index]) -> Index:
-        return tir.dot(tap, [math.prod(self._window.kernel[axis + 1 :]) for axis in range(len(tap))])
 
     def _inside(self, place: Sequence[Index], pooled: Sequence[int], cell: Sequence[Index]) -> tir.Condition:
         position = [at * size + offset for at, size, offset in zip(place[1:], self._pool, pooled, strict=True)]

@@ -8,6 +8,7 @@ from tvm.tirx.script.builder import ir as T
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cpu.machine import LINE, Machine
+from convchain.emit.tvm.epilogue import Epilogue
 from convchain.emit.tvm.kernel import Kernel
 from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.tir import Index, Pointer
@@ -25,6 +26,11 @@ class CpuKernel(Kernel):
         self.scratch_size = 0
         self.cycles = 0.0  # an estimate for one thread; kernels set it
         self.method = ""  # for profiles
+
+    def epilogue(self, views: Sequence[View]) -> Epilogue:
+        """`views` are the step's `results`, with their axes arranged as the kernel will walk them."""
+        out, *operands = map(self.tensor, views)
+        return Epilogue(self.step.group, out, operands)
 
     def scratch(self, count: int) -> Pointer:
         """Floats for this thread alone."""

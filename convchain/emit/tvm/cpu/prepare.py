@@ -9,6 +9,7 @@ from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.plan import FEW_CHANNELS
 from convchain.emit.tvm.prepare import average_first, is_depthwise, merge_groups, separate_pool, trim_pool_padding
 from convchain.ir import Graph, Node, TensorType, ops
+from convchain.ir.build import pad_spatial
 from convchain.ir.rewrites import rewrite
 from convchain.ir.rewrites.decompose import spelled_out
 from convchain.ir.rewrites.driver import Uses
@@ -61,5 +62,5 @@ def _pad_first_layer(node: Node, uses: Uses) -> Node | None:
         return None
     if conv.weight.shape[1] * conv.groups > FEW_CHANNELS:
         return None
-    padded = spelled_out(ops.Pad(((0, 0), (0, 0), *conv.window.pads)), *node.inputs)
-    return replace(conv, window=conv.window.unpadded)(padded)
+    padded = pad_spatial(node.inputs[0], conv.window.pads)
+    return replace(conv, window=conv.window.unpadded)(spelled_out(padded.op, *padded.inputs))

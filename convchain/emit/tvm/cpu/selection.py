@@ -18,8 +18,7 @@ _GONE = -1.0  # as a label
 def select(kernel: CpuKernel, op: ops.TopK | ops.Nms) -> None:
     views = [*kernel.step.main_inputs, kernel.step.out]
     if isinstance(op, ops.TopK):
-        order = [*(axis for axis in range(len(views[0].shape)) if axis != op.axis), op.axis]
-        views = [view.transposed(order) for view in views]
+        views = [view.with_last(op.axis) for view in views]
     tensors = [kernel.tensor(view) for view in views]
     rank = len(views[-1].shape) - 1
     for _, *place in kernel.shared_grid([1, *tensors[-1].shape[:rank]]):

@@ -8,6 +8,7 @@ from tvm import tirx
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cpu.kernel import CpuKernel
+from convchain.emit.tvm.prepare import depthwise_table
 from convchain.emit.tvm.tir import Condition, Index, Pointer, Value
 from convchain.ir import ops
 from convchain.ir.window import Window
@@ -34,8 +35,7 @@ class _Layer:
         self.unrolled = op.window.kernel[-1] if op.window.kernel[-1] <= _MAX_UNROLLED_TAPS else 1
         if isinstance(op, ops.Conv):
             self.pitch = kernel.machine.pitch(op.filters)
-            table = np.vstack([op.weight.reshape(op.filters, -1).T, op.bias])
-            self.weights = kernel.constant(np.pad(table, [(0, 0), (0, self.pitch - op.filters)]))
+            self.weights = kernel.constant(np.pad(depthwise_table(op), [(0, 0), (0, self.pitch - op.filters)]))
 
         # Sums, one row of weights and one input share the registers.
         longest = max(min(kernel.machine.registers - self.unrolled - 2, 14), 4)
@@ -81,7 +81,7 @@ class _Layer:
                 tir.within(cell, self.x.shape[axis + 1]) for axis, cell in enumerate(cells) if any(window.pads[axis])
             )
             for _ in tir.when(tir.both(*checks)):
-                number = tir.dot([*taps, first_tap], [math.prod(window.kernel[a + 1 :]) for a in range(window.rank)])
+                number = tir.ravel([*taps, first_tap], window.kernel)
                 first_cell = _cell(window, -1, start, first_tap)
                 self._add_row(sums, [outer[0], *cells], first_cell, inside, number, channel, width)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import ir, tirx
@@ -68,10 +67,6 @@ class CudaKernel(Kernel):
             body = tirx.AttrStmt(axis, "thread_extent", extent, body)
         parameters = [*(parameter for parameter, _ in self.arguments), *self.sizes.values()]
         return tirx.PrimFunc(parameters, body).with_attr("tirx.launch_bounds_min_blocks_per_sm", self.resident_blocks)
-
-    def epilogue(self, views: Sequence[View]) -> Any:
-        """Only notes how shared code has arranged the results. A `VectorEpilogue` takes it from there."""
-        self.arranged_results = views
 
     def shared(self, count: int, dtype: str, reuse: bool = False) -> Pointer:
         """Shared memory, after all that was asked for before, or with `reuse` in its place."""

@@ -15,7 +15,7 @@ from convchain.ir.dims import ceil_div
 
 def write(kernel: CudaKernel) -> None:
     work = _Pointwise(kernel)
-    views = kernel.arranged_results
+    views = work.results
     if work.reduces:
         value = work.main(work.team.place, 1)
         for _ in work.team.as_leader():

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 from tvm import tirx
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.kernel import CudaKernel, Vectors, unrolled, zeros
+from convchain.emit.tvm.prepare import depthwise_table
 from convchain.emit.tvm.tir import Condition, Index, Pointer
 from convchain.ir import ops
 from convchain.ir.dims import ceil_div
@@ -24,8 +24,7 @@ def write(kernel: CudaKernel, op: ops.Conv | ops.Pool) -> None:
     x = Vectors(kernel, source, width)
     epilogue = VectorEpilogue(kernel, [view.channels_last() for view in kernel.step.results], width)
     if isinstance(op, ops.Conv):
-        table = np.vstack([op.weight.reshape(op.filters, -1).T, op.bias])
-        weights = Vectors.of_table(kernel, table, width)
+        weights = Vectors.of_table(kernel, depthwise_table(op), width)
 
     for batch, *place, number in kernel.each([*pixels, ceil_div(channels, width)]):
         channel = tir.let(number * width)

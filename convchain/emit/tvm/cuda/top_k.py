@@ -27,8 +27,7 @@ _LOADS_TOGETHER = 4
 
 def kernels(step: Step, op: ops.TopK, context: Context) -> list[Writer]:
     """Rounds in which each block keeps the best of its part of a row, and then a kernel that orders the winners."""
-    order = [*(axis for axis in range(len(step.out.shape)) if axis != op.axis), op.axis]
-    x, out = step.main_inputs[0].transposed(order), step.out.transposed(order)
+    x, out = step.main_inputs[0].with_last(op.axis), step.out.with_last(op.axis)
     if op.k <= _FEW:
         return [partial(_scan, x=x, out=out, k=op.k)]
     excess = max(substitute(x.shape[-1], context.typical_sizes) / max(op.k, _LONG), 1)

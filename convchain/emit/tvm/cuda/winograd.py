@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -35,7 +35,7 @@ class Winograd:
     def options(cls, layer: Layer) -> Iterator[Winograd]:
         """None for half precision, which would round the transformed values too coarsely."""
         window = layer.conv.window
-        is_plain = replace(window, pads=((0, 0),) * window.rank) == Window.square(_TAPS) and layer.conv.groups == 1
+        is_plain = window.unpadded == Window.square(_TAPS) and layer.conv.groups == 1
         for side in (2, 3, 4) if is_plain and layer.x.dtype == "float32" else ():
             option = cls(layer, algorithm(side, _TAPS))
             if layer.conv.weight.nbytes * option.points <= _MAX_WEIGHT_BYTES * window.taps:

@@ -12,6 +12,7 @@ from convchain.importers.onnx.values import as_node, check_growth, is_plain
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import reshape, transpose
 from convchain.ir.dims import is_static, shape_text, static, volume
+from convchain.ir.ops.linear import swap_filters_and_channels
 
 
 def with_channels(x: Node, channels: int) -> Node:
@@ -41,10 +42,10 @@ def conv(call: Call) -> Node:
 @operator("ConvTranspose")
 def conv_transpose(call: Call) -> Node:
     stored, groups = _kernel(call), call.integer("group", 1)
-    channels, per_group, *kernel = stored.shape
+    channels, _, *kernel = stored.shape
     if groups < 1 or channels % groups:
         raise ConvchainError(f"{groups} groups do not divide its {channels} input channels.")
-    weight = stored.reshape(groups, -1, per_group, *kernel).swapaxes(1, 2).reshape(groups * per_group, -1, *kernel)
+    weight = swap_filters_and_channels(stored, groups)
     x = with_channels(call.node(), channels)
     window, auto_pad = declared_window(call, x, tuple(kernel))
     crops = _crops(call, x, window, auto_pad)

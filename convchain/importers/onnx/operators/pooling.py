@@ -7,7 +7,8 @@ import numpy as np
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.call import Call, operator
 from convchain.importers.onnx.operators.windows import auto_padded, declared_window, rounding_up
-from convchain.ir import Node, Window, constant, ops
+from convchain.ir import Node, Window, ops
+from convchain.ir.build import filled, pad_spatial
 
 
 def _window(call: Call, x: Node, fill: float) -> tuple[Node, Window, Window]:
@@ -33,7 +34,7 @@ def average_pool(call: Call) -> Node:
     given, counts_padding = call.node(), bool(call.integer("count_include_pad", 0))
     x, padded, whole = _window(call, given, 0)
     if x is not given and not counts_padding:
-        ones = ops.Expand((1, 1, *given.shape[2:]))(constant(np.ones((1,) * given.rank)))
+        ones = filled(1, (1, 1, *given.shape[2:]))
         return ops.AvgPool(whole)(x) / ops.AvgPool(whole)(_window(call, ones, 0)[0])
     if counts_padding and whole != padded:  # the overhang never counts
         if max(whole.dilations) > 1:
@@ -42,7 +43,7 @@ def average_pool(call: Call) -> Node:
                 "the last window differently. Write its padding out in pads."
             )
         overhang = tuple((0, a[1] - b[1]) for a, b in zip(whole.pads, padded.pads, strict=True))
-        return ops.AvgPool(replace(whole, pads=overhang))(ops.Pad(((0, 0), (0, 0), *padded.pads))(x))
+        return ops.AvgPool(replace(whole, pads=overhang))(pad_spatial(x, padded.pads))
     return ops.AvgPool(whole, counts_padding)(x)
 
 

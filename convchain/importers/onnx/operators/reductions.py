@@ -10,7 +10,8 @@ from convchain.importers.onnx.call import OPERATORS, Call, checked_axes, operato
 from convchain.importers.onnx.operators.arithmetic import applied
 from convchain.importers.onnx.values import Value, as_node, is_plain, moved, reshaped
 from convchain.ir import Node, ops
-from convchain.ir.build import narrow
+from convchain.ir.build import reverse
+from convchain.ir.graph import LARGEST_FLOAT
 
 Axes = tuple[int, ...]
 _MAX_FACTORS = 64
@@ -25,7 +26,7 @@ def _max(x: Node, axes: Axes) -> Node:
 
 
 def _log_sum_exp(x: Node, axes: Axes) -> Node:
-    peak = ops.Clip(float(np.finfo("f4").min), float(np.finfo("f4").max))(_max(x, axes))
+    peak = ops.Clip(-LARGEST_FLOAT, LARGEST_FLOAT)(_max(x, axes))
     return ops.Log()(_sum(ops.Exp()(x - peak), axes)) + peak
 
 
@@ -84,9 +85,8 @@ def arg_extreme(call: Call) -> Value:
     axis = call.axis(x.rank, 0)
     if not call.integer("select_last_index", 0):
         return _kept(call, ops.TopK(axis, 1)(x), [axis])
-    extent = x.shape[axis]
-    from_the_end = ops.TopK(axis, 1)(narrow(x, axis, extent - 1, extent, -1))
-    return _kept(call, ops.Range(extent - 1, 1, "int64")() - from_the_end, [axis])
+    from_the_end = ops.TopK(axis, 1)(reverse(x, axis))
+    return _kept(call, ops.Range(x.shape[axis] - 1, 1, "int64")() - from_the_end, [axis])
 
 
 @operator("TopK")

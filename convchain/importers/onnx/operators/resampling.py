@@ -11,7 +11,7 @@ from convchain.importers.onnx.call import Call, checked_axes, operator
 from convchain.importers.onnx.extents import NeedsFixedShape, Ratio, is_negative, ratio
 from convchain.importers.onnx.operators.layout import with_chosen_batch
 from convchain.ir import Dim, Node, constant, ops, sampling
-from convchain.ir.build import along, concat, extents, reshape, transpose
+from convchain.ir.build import along, concat, extents, filled, reshape, transpose
 from convchain.ir.dims import is_static, volume
 from convchain.ir.ops.resampling import Coordinates
 
@@ -220,5 +220,5 @@ def affine_grid(call: Call) -> Node:
         doubled = ops.Range(0, extent)() * 2
         line = doubled / ops.Max()(extents(extent - 1), 1) if aligned else (doubled + 1) / extents(extent)
         columns.insert(0, reshape(ops.Expand(tuple(size))(along(line - 1, axis, len(size))), volume(size), 1))
-    points = concat([*columns, ops.Expand((volume(size), 1))(constant([[1]]))], 1)
+    points = concat([*columns, filled(1, (volume(size), 1))], 1)
     return reshape(ops.MatMul()(points, transpose(theta, 0, 2, 1)), batch, *size, len(size))
