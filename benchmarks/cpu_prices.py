@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import random
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ import numpy as np
 import tvm
 from scipy.optimize import nnls
 
-from convchain.emit.tvm import cpu, targets
+from convchain.emit.tvm import cpu, targets, write
 from convchain.emit.tvm.bilinear import algorithm
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.blocks import Blocking
@@ -27,6 +28,7 @@ from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.ir import Graph, TensorType, ops
 from convchain.ir.window import Window
+from convchain.metadata import Metadata
 from convchain.progress import silent
 from convchain.runtime.tvm_threads import Threads
 
@@ -95,8 +97,10 @@ def seconds(problems, methods, target):
     """For each layer, the time of each of its methods. Each variant of the network has one of them."""
     graph, threads, profiles = graph_of(problems), Threads(None), []
     for variant in zip(*methods, strict=True):
-        with mock.patch.object(costs, "choose", return_value=[costs.Choice(method, np.inf, 0) for method in variant]):
-            profiles.append(tvm.relax.VirtualMachine(cpu.build(graph, {}, target, silent), tvm.cpu())["profile"])
+        choices = [costs.Choice(method, np.inf, 0) for method in variant]
+        with mock.patch.object(costs, "choose", return_value=choices), tempfile.TemporaryDirectory() as folder:
+            write(graph, Metadata("benchmark"), path := Path(folder, "m.so"), target, silent)
+            profiles.append(tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["profile"])
     x = tvm.runtime.tensor(np.ones(graph.inputs["x"].shape, np.float32))
 
     def once(profile):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from convchain import ConvchainError, Runner, processor
+from convchain.ir import ops
 from convchain.ir.dims import symbol
 from convchain.runtime import tvm_engine
 from tests.support import SHAPES, assert_close, model_of, normal, placeholder
@@ -106,6 +107,30 @@ def test_runners_on_one_file_work_side_by_side_and_then_unload_it(module, tmp_pa
     assert str(path) in Path("/proc/self/maps").read_text()
     runners.clear()
     assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_opening_a_module_copies_no_weights(tmp_path):
+    x, weight = placeholder(1, 4096), normal(4096, 4096)
+    path = model_of([x], [ops.Dense(weight, weight[0])(x)]).to_tvm(tmp_path / "m.so")
+    code = """
+import convchain.runtime.tvm_engine, re, sys
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1]) * 1024
+before, runner = peak(), convchain.Runner(sys.argv[1])
+print(peak() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", code, path])) < weight.nbytes / 2
+
+
+def test_modules_keep_their_own_weights_when_their_symbols_are_global(tmp_path):
+    x = placeholder(1, 4)
+    paths = [model_of([x], [x * np.arange(4.0) * n]).to_tvm(tmp_path / f"{n}.so") for n in (1, 2)]
+    code = """
+import convchain, ctypes, sys, tvm
+libraries = [ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in sys.argv[1:]]
+print(*(convchain.Runner(path).run({"x": [[1.0] * 4]})["y0"].sum() for path in sys.argv[1:]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, *paths], text=True) == "6.0 12.0\n"
 
 
 def test_running_needs_no_compiler(module):

@@ -7,6 +7,7 @@ from pathlib import Path
 import tvm
 
 from convchain.emit.tvm import cpu, cuda, library, relax, stock, targets
+from convchain.emit.tvm.library import Compiled
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
 from convchain.metadata import Metadata
@@ -18,16 +19,14 @@ def write(graph: Graph, metadata: Metadata, path: Path, target_option: targets.O
     if metadata.precision == "fp16" and target.kind.name == "llvm":
         raise ConvchainError("CPU modules compute in fp32. --precision fp16 is for GPU targets and for ONNX.")
     linker = library.find_linker(target.host.attrs["mtriple"])
-    executable = _build(graph, {name: metadata.default_sizes[name] for name in graph.symbols}, target, progress)
+    compiled = _build(graph, {name: metadata.default_sizes[name] for name in graph.symbols}, target, progress)
     progress("Linking", 0, 0)
-    library.export(executable, replace(metadata, target=targets.describe(target)), path, linker)
+    library.export(compiled, replace(metadata, target=targets.describe(target)), path, linker)
 
 
-def _build(
-    graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress
-) -> tvm.runtime.Executable:
+def _build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:
     if not targets.has_own_kernels(target):
         progress("Compiling with TVM's stock pipeline", 0, 0)
-        return stock.build(relax.lower(graph), target)
+        return Compiled(stock.build(relax.lower(graph), target))
     backend = cpu if target.kind.name == "llvm" else cuda
     return backend.build(graph, typical_sizes, target, progress)

@@ -1,14 +1,20 @@
-"""Links a compiled module and its metadata into one shared library."""
+"""Links a compiled module, its weights and its metadata into one shared library."""
 
 import shutil
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import tvm
+from tvm import tirx
 from tvm.support import cc
 
 from convchain import processor
+from convchain.emit.tvm import tir
+from convchain.emit.tvm.memory import ALIGNMENT, Constants
 from convchain.errors import ConvchainError
 from convchain.metadata import MODULE_MARKER, Metadata
 
@@ -25,9 +31,31 @@ _DATA = """\
 .section .lrodata, "a" /* placed last on x86-64, where code reaches only 2 GB */
 #endif
 .globl NAME
-.balign 64
+.balign {alignment}
 NAME: .incbin "{symbol}"
 """
+# TIR can call a function, but cannot name data. `volatile` keeps a whole address, which reaches any distance.
+_WEIGHTS_FINDER = """\
+#pragma GCC visibility push(hidden)
+extern const char convchain_weights[];
+static const char *const volatile start = convchain_weights;
+#ifdef __cplusplus
+extern "C"
+#endif
+const char *convchain_find_weights(void) { return start; }
+"""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: tvm.runtime.Executable
+    # For kernels that read them where they lie in the file. TVM's own constants are copied three times on loading.
+    weights: Constants | None = None
+
+
+def weights_address() -> tir.Value:
+    """For code that is linked with its `Compiled.weights`."""
+    return tirx.call_extern("handle", "convchain_find_weights")
 
 
 def find_linker(triple: str) -> str:
@@ -43,20 +71,23 @@ def find_linker(triple: str) -> str:
     raise ConvchainError(f"A module for {machine} needs a linker, and {names[0]} was not found. {remedy}.")
 
 
-def export(executable: tvm.runtime.Executable, metadata: Metadata, path: Path, linker: str) -> None:
+def export(compiled: Compiled, metadata: Metadata, path: Path, linker: str) -> None:
     # Beside the output, since the system's folder for temporary files is often small.
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         folder = Path(name).resolve()
 
-        def as_assembly(symbol: str, content: bytes | memoryview) -> str:
-            (folder / symbol).write_bytes(content)
+        def as_assembly(symbol: str, write: Callable[[BinaryIO], object]) -> str:
+            with (folder / symbol).open("wb") as file:
+                write(file)
             source = folder / f"{symbol}.S"
-            source.write_text(_DATA.format(symbol=symbol))
+            source.write_text(_DATA.format(symbol=symbol, alignment=ALIGNMENT))
             return str(source)
 
         def pack_imports(module: tvm.runtime.Module, *_: object) -> str:
-            blob = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module)
-            return as_assembly(tvm.get_global_func("runtime.ModuleImportsBlobName")(), np.from_dlpack(blob).data)
+            blob = np.from_dlpack(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module))
+            return as_assembly(
+                tvm.get_global_func("runtime.ModuleImportsBlobName")(), lambda file: file.write(blob.data)
+            )
 
         def link(output: str, inputs: list[str]) -> None:
             try:
@@ -65,10 +96,14 @@ def export(executable: tvm.runtime.Executable, metadata: Metadata, path: Path, l
                 complaint = str(error).partition("\n")[2].partition("\nCommand line")[0].strip()
                 raise ConvchainError(f"{linker} could not link {path.name}: {complaint}") from error
 
+        description = f"\0{MODULE_MARKER}{metadata.to_json()}\0".encode()
+        addons = [as_assembly("convchain_metadata", lambda file: file.write(description))]
+        if compiled.weights:
+            (folder / "finder.c").write_text(_WEIGHTS_FINDER)
+            addons += [as_assembly("convchain_weights", compiled.weights.write), str(folder / "finder.c")]
         # LLVM ends the process if the disk fills while it writes, so we find out first.
         (folder / "room").write_bytes(bytes(_ROOM_FOR_CODE))
         (folder / "room").unlink()
-        described = as_assembly("convchain_metadata", f"\0{MODULE_MARKER}{metadata.to_json()}\0".encode())
-        executable.export_library(
-            str(path.resolve()), fcompile=link, fpack_imports=pack_imports, addons=[described], workspace_dir=folder
+        compiled.executable.export_library(
+            str(path.resolve()), fcompile=link, fpack_imports=pack_imports, addons=addons, workspace_dir=folder
         )

@@ -1,6 +1,8 @@
 """Shares memory among buffers that are never in use together."""
 
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from typing import BinaryIO
 
 import numpy as np
 
@@ -54,25 +56,25 @@ class Constants:
 
     def __init__(self) -> None:
         self.size = ALIGNMENT  # never empty
-        self._placed: dict[int, np.ndarray] = {}
+        self._parts = deque[np.ndarray]()
         self._offsets: dict[Buffer, int] = {}
 
     def offset(self, buffer: Buffer) -> int:
         """In bytes. The first call for a buffer adds it."""
         if buffer not in self._offsets and buffer.value is not None:
-            self._offsets[buffer], self._placed[self.size] = self.size, buffer.value
+            self._offsets[buffer] = self.size
+            self._parts.append(buffer.value)
             self.size += aligned(buffer.value.nbytes)
         return self._offsets[buffer]
 
-    def take(self) -> np.ndarray:
-        """The bytes. Each part is released as it is copied, so that the weights are not held twice."""
+    def write(self, file: BinaryIO) -> None:
+        """Each part is released once it is written, so that the weights are not held twice."""
         self._offsets.clear()
-        room = np.zeros(self.size + ALIGNMENT, np.uint8)
-        whole = room[-room.ctypes.data % ALIGNMENT :][: self.size]
-        while self._placed:
-            offset, value = self._placed.popitem()
-            whole[offset : offset + value.nbytes].view(value.dtype).reshape(value.shape)[...] = value
-        return whole
+        file.write(bytes(ALIGNMENT))
+        while self._parts:
+            value = np.ascontiguousarray(self._parts.popleft())
+            file.write(value.data)
+            file.write(bytes(-value.nbytes % ALIGNMENT))
 
 
 def aligned(size: tir.Index) -> tir.Index:

@@ -31,7 +31,6 @@ class Callers:
     def __init__(self, storage: Storage) -> None:
         self.builder = relax.BlockBuilder()
         self.inputs, self.outputs = list(storage.plan.inputs.values()), list(storage.plan.outputs.values())
-        self.weights = relax.const(tvm.runtime.from_dlpack(storage.constants.take()))
         self.labels = ir.StringImm(json.dumps(storage.labels))
         marks = {"main": 0, "profile": len(storage.labels) + 1}
         self.clocks = {name: View.dense((count, 2), "int64") for name, count in marks.items()}

@@ -66,14 +66,15 @@ class Storage:
         passed = {view.buffer for view in self._passed}
         self._uses.append([buffer for buffer in buffers if buffer.value is None and buffer not in passed])
 
-    def enter(self, rules: SizeRules, extra_bytes: Index = 0, workspace: tir.Value = None) -> "Frame":
-        """Declare the parameters of `network`: inputs, outputs, weights, clock. Check sizes, claim the workspace."""
+    def enter(
+        self, rules: SizeRules, weights: tir.Value, extra_bytes: Index = 0, workspace: tir.Value = None
+    ) -> "Frame":
+        """Declare the last parameters of `network`: inputs, outputs, clock. Check sizes, and claim the workspace."""
         sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
         bases = {}
         for number, view in enumerate(self._passed):
             shape = [tir.index(substitute(dim, sizes)) for dim in view.shape]
             bases[view.buffer] = T.arg(f"tensor_{number}", T.buffer(shape, view.dtype, align=1, layout=None)).data
-        weights = T.arg("weights", T.buffer([tir.index(self.constants.size)], "uint8", layout=None)).data
         marks = ir.Var("marks", "int64")
         clock = tir.Pointer.to(T.arg("clock", T.buffer([marks, tir.index(2)], "int64", layout=None)).data, "int64")
 
@@ -86,7 +87,7 @@ class Storage:
         offsets, size = Arena(self._uses, self.typical_sizes).offsets(sizes)
         if workspace is None:
             workspace = T.alloc_buffer([tir.index(size + extra_bytes + 1)], "uint8", layout=None).data
-        return Frame(sizes, bases, weights, self.constants, workspace, offsets, size, clock, marks > 0)
+        return Frame(sizes, bases, tir.let(weights), self.constants, workspace, offsets, size, clock, marks > 0)
 
 
 @dataclass(frozen=True)

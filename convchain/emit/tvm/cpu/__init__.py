@@ -9,13 +9,12 @@ from convchain.emit.tvm import targets
 from convchain.emit.tvm.cpu import module
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.program import CpuProgram
+from convchain.emit.tvm.library import Compiled
 from convchain.ir import Graph
 from convchain.progress import Progress
 
 
-def build(
-    graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress
-) -> tvm.runtime.Executable:
+def build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:
     program = CpuProgram(graph, typical_sizes, machine_of(target), progress)
     progress("Compiling", 0, 0)
     return module.build(program, target)

@@ -7,11 +7,12 @@ from tvm import ir
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cpu.program import CpuProgram
+from convchain.emit.tvm.library import Compiled
 from convchain.emit.tvm.module import Callers
 from convchain.emit.tvm.program import ENTRY
 
 
-def build(program: CpuProgram, target: tvm.target.Target) -> tvm.runtime.Executable:
+def build(program: CpuProgram, target: tvm.target.Target) -> Compiled:
     callers = Callers(program.storage)
     layers = ir.StringImm(json.dumps([step.group.root.origin.layer for step in program.storage.plan.steps]))
     for name, clock_view in {**callers.clocks, "trace": callers.clocks["main"]}.items():
@@ -19,6 +20,6 @@ def build(program: CpuProgram, target: tvm.target.Target) -> tvm.runtime.Executa
         with callers.builder.function(name, inputs, pure=False):
             threads = callers.call("runtime.NumThreads", ty_args=[ir.PrimType("int64")])
             outputs, clock = [callers.allocate(view) for view in callers.outputs], callers.allocate(clock_view)
-            callers.call(ENTRY, threads, is_traced, *inputs, *outputs, callers.weights, clock)
+            callers.call(ENTRY, threads, is_traced, *inputs, *outputs, clock)
             callers.give({"main": outputs, "profile": [clock, callers.labels], "trace": [layers]}[name])
-    return callers.compiled(program.module(), target)
+    return Compiled(callers.compiled(program.module(), target), program.storage.constants)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm import library, tir
 from convchain.emit.tvm.cpu import costs, probes
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
 from convchain.emit.tvm.cpu.kernel import CpuKernel
@@ -42,7 +42,7 @@ class _Call:
 
 
 class CpuProgram:
-    """`network` takes the number of threads, whether to trace, the inputs, the outputs, the weights and the clock."""
+    """`network` takes the number of threads, whether to trace, the inputs, the outputs and the clock."""
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], machine: Machine, progress: Progress) -> None:
         self._rules, self._machine = graph.size_rules, machine
@@ -85,7 +85,9 @@ class CpuProgram:
     def _write_entry(self) -> None:
         threads, is_traced = (T.arg(name, ir.Var(name, "int64")) for name in ("threads", "is_traced"))
         scratch_bytes = aligned(self._scratch_size * 4)
-        frame = self.storage.enter(self._rules, extra_bytes=threads * scratch_bytes + 2 * HUGE_PAGE)
+        frame = self.storage.enter(
+            self._rules, library.weights_address(), extra_bytes=threads * scratch_bytes + 2 * HUGE_PAGE
+        )
         frame = replace(frame, workspace=on_huge_pages(frame.workspace, frame.end + threads * scratch_bytes))
 
         is_threaded = sum(call.cycles for call in self._calls) > _WORTH_SHARING * _SMALLEST_THREADED

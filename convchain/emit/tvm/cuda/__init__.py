@@ -8,17 +8,16 @@ from convchain import cuda_toolkit
 from convchain.emit.tvm.cuda import module
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.program import CudaProgram
+from convchain.emit.tvm.library import Compiled
 from convchain.ir import Graph
 from convchain.progress import Progress
 
 
-def build(
-    graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress
-) -> tvm.runtime.Executable:
+def build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:
     """Kernels for the GPU present are compiled now. For any other the module holds their source, until it is loaded."""
     gpu = Gpu.of(target)
     program = CudaProgram(graph, typical_sizes, gpu, progress)
     progress("Compiling", 0, 0)
     compiles_now = gpu.arch == cuda_toolkit.present_arch() and cuda_toolkit.compiler()
     with cuda_toolkit.environment(**({} if compiles_now else {"TVM_COMPILE_FORCE_FALLBACK": "1"})):
-        return module.build(program, target)
+        return Compiled(module.build(program, target))

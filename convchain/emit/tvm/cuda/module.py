@@ -1,29 +1,32 @@
 """The Relax functions `main` and `profile`. With fixed shapes each records one CUDA graph, and then replays it."""
 
+import io
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import ir, relax
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda.program import CudaProgram
+from convchain.emit.tvm.memory import Constants
 from convchain.emit.tvm.module import Callers
 from convchain.emit.tvm.program import ENTRY
 from convchain.emit.tvm.views import View
 
 
 def build(program: CudaProgram, target: tvm.target.Target) -> tvm.runtime.Executable:
-    callers = Callers(program.storage)
+    callers, weights = Callers(program.storage), _as_constant(program.storage.constants)
     for key, (name, clock_view) in enumerate(callers.clocks.items()):
-        recording = _Recording(callers, program, name, key) if program.is_static else None
+        recording = _Recording(callers, program, weights, name, key) if program.is_static else None
         inputs = callers.parameters(callers.inputs)
         with callers.builder.function(name, inputs, pure=False):
             outputs = [callers.allocate(view) for view in callers.outputs]
             if recording:
                 clock = recording.replay(inputs, outputs)
             else:
-                callers.call(ENTRY, *inputs, *outputs, callers.weights, clock := callers.allocate(clock_view))
+                callers.call(ENTRY, weights, *inputs, *outputs, clock := callers.allocate(clock_view))
             if name == "profile":
                 host = map(tir.index, (tvm.cpu().dlpack_device_type(), 0))
                 outputs = [callers.call("vm.builtin.to_device", clock, *host), callers.labels]
@@ -31,10 +34,16 @@ def build(program: CudaProgram, target: tvm.target.Target) -> tvm.runtime.Execut
     return callers.compiled(program.module(target), target)
 
 
+def _as_constant(weights: Constants) -> relax.Expr:
+    """The virtual machine copies it to the GPU."""
+    weights.write(content := io.BytesIO())
+    return relax.const(tvm.runtime.tensor(np.frombuffer(content.getbuffer(), np.uint8)))
+
+
 class _Recording:
     """A CUDA graph and the tensors that it works on, which the virtual machine keeps under `key`."""
 
-    def __init__(self, callers: Callers, program: CudaProgram, name: str, key: int) -> None:
+    def __init__(self, callers: Callers, program: CudaProgram, weights: relax.Expr, name: str, key: int) -> None:
         self._callers, self._key = callers, tir.index(key)
         self._copies = [name for name, _ in program.copies]
         workspace = View.dense((program.workspace_bytes,), "uint8")
@@ -45,7 +54,7 @@ class _Recording:
         # On the first call TVM runs this twice, for real and then to record it. So it must allocate nothing.
         *passed, clock, room = tensors = callers.parameters(views)
         with callers.builder.function(f"{name}_launches", tensors, pure=False):
-            callers.call(ENTRY, room, *passed, callers.weights, clock)
+            callers.call(ENTRY, room, weights, *passed, clock)
             self._launch = callers.give(tensors)  # unused, but TVM fails on an empty result
 
     def replay(self, inputs: Sequence[relax.Var], outputs: Sequence[relax.Var]) -> relax.Var:

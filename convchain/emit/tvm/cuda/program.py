@@ -44,7 +44,7 @@ class Launch:
 
 
 class CudaProgram:
-    """`network` takes a workspace if the shapes are fixed, and then the inputs, outputs, weights and a clock."""
+    """`network` takes a workspace if the shapes are fixed, and then the weights, inputs, outputs and a clock."""
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], gpu: Gpu, progress: Progress) -> None:
         self._rules, self.is_static = graph.size_rules, not typical_sizes
@@ -104,7 +104,8 @@ class CudaProgram:
         workspace = None
         if self.is_static:
             workspace = T.arg("workspace", T.buffer([ir.Var("room", "int64")], "uint8", layout=None)).data
-        frame = self.storage.enter(self._rules, workspace=workspace)
+        weights = T.arg("weights", T.buffer([tir.index(self.storage.constants.size)], "uint8", layout=None)).data
+        frame = self.storage.enter(self._rules, weights, workspace=workspace)
         self.workspace_bytes = frame.end + 1
         for extent in sorted(self._extents, key=str):
             with T.Assert(substitute(extent, frame.sizes) <= MAX_ELEMENTS, _TOO_LARGE):

@@ -1,6 +1,8 @@
 """Compiles graphs for any vector width, and runs them where a stray read or a stale value shows."""
 
 import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -8,9 +10,8 @@ import pytest
 import tvm
 import tvm_ffi
 
-from convchain.emit.tvm import cpu, targets
+from convchain.emit.tvm import cpu
 from convchain.emit.tvm.cpu.machine import Machine
-from convchain.progress import silent
 from convchain.runtime.tvm_threads import Threads
 from tests.support import before_a_gap
 
@@ -39,9 +40,10 @@ class Compiled:
             mock.patch.object(cpu, "machine_of", return_value=machine),
             mock.patch.object(cpu.costs, "choose", choose),
             mock.patch.object(cpu.program, "_WORTH_SHARING", -1),
+            tempfile.TemporaryDirectory() as folder,
         ):
-            executable = cpu.build(model.graph, model.metadata.default_sizes, targets.parse("llvm"), silent)
-        self._main = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"]
+            path = model.to_tvm(Path(folder, "m.so"), verify=False)
+            self._main = tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"]
 
     def __call__(self, inputs, threads=2):
         self._run([np.full_like(x, np.nan) for x in inputs.values()], threads)
