@@ -23,7 +23,8 @@ def shapes_onnx(shapes, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shapes_so(shapes, tmp_path_factory):
-    return shapes.to_tvm(tmp_path_factory.mktemp("shapes") / "shapes.so")
+    """In a folder whose name would break an unquoted command for the linker."""
+    return shapes.to_tvm(tmp_path_factory.mktemp('a folder\'s "name"') / "shapes.so")
 
 
 @pytest.fixture(scope="session", params=["onnx", "so"])

@@ -100,11 +100,12 @@ def test_wrong_inputs_are_explained(shapes_artifact, inputs, cause):
 
 def test_any_layout_and_width_of_floats_is_taken(shapes, shapes_artifact):
     x = normal(1, 3, 160, 160)
-    frozen = x.copy()
-    frozen.flags.writeable = False
-    for given in (x.astype("f8"), np.asfortranarray(x), x.astype(">f4"), frozen):
+    frozen = np.frombuffer(x.tobytes(), "f4").reshape(x.shape)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), "f4", offset=1).reshape(x.shape)
+    for given in (x.astype("f8"), np.asfortranarray(x), x.astype(">f4"), frozen, unaligned):
         got = Runner(shapes_artifact).run({"input": given})
-        assert_close(got["boxes"], shapes.run({"input": x})["boxes"], "tvm")
+        for name, want in shapes.run({"input": x}).items():
+            assert_close(got[name], want, "tvm")
 
 
 def test_a_size_that_the_network_cannot_take_names_one_that_it_can(dynamic_shapes_onnx):
@@ -122,8 +123,9 @@ def test_a_fixed_artifact_takes_no_other_size(shapes_onnx):
         Runner(shapes_onnx).detect(SAMPLE, size=320)
 
 
-def test_threads_share_one_runner(shapes_artifact):
-    runner = Runner(shapes_artifact, threads=1)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_threads_share_one_runner(shapes_artifact, threads):
+    runner = Runner(shapes_artifact, threads)
     inputs = [{"input": normal(1, 3, 160, 160, seed=seed)} for seed in range(8)] * 8
     want = [runner.run(x)["boxes"].copy() for x in inputs]
     with ThreadPoolExecutor(4) as pool:

@@ -20,24 +20,19 @@ from tests.support import SHAPES, assert_close, model_of, normal, placeholder
 INPUTS = {"input": normal(1, 3, 160, 160)}
 
 
-@pytest.fixture(scope="module")
-def module(shapes, tmp_path_factory):
-    return shapes.to_tvm(tmp_path_factory.mktemp('a folder\'s "name"') / "shapes.so")
-
-
 def scaling(factor, path):
     x = placeholder(symbol("batch"), 4)
     return model_of([x], [x * factor], {"batch": 1}).to_tvm(path)
 
 
-def test_any_number_of_threads_gives_the_same_result(module):
-    first, *others = (Runner(module, threads).run(INPUTS)["scores"] for threads in (1, 7, 2, 16, 3))
+def test_any_number_of_threads_gives_the_same_result(shapes_so):
+    first, *others = (Runner(shapes_so, threads).run(INPUTS)["scores"] for threads in (1, 7, 2, 16, 3))
     for scores in others:
         np.testing.assert_array_equal(scores, first)
 
 
-def test_results_outlive_later_calls_and_the_runner(shapes, module):
-    runner = Runner(module)
+def test_results_outlive_later_calls_and_the_runner(shapes, shapes_so):
+    runner = Runner(shapes_so)
     scores = runner.run(INPUTS)["scores"]
     runner.run({"input": -INPUTS["input"]})
     del runner
@@ -45,21 +40,8 @@ def test_results_outlive_later_calls_and_the_runner(shapes, module):
     scores[:] = 0  # they are the caller's
 
 
-def test_inputs_may_be_read_only_or_unaligned(shapes, module):
-    shifted = np.frombuffer(b"\0" + INPUTS["input"].tobytes(), np.float32, offset=1).reshape(1, 3, 160, 160)
-    assert_close(Runner(module).run({"input": shifted})["scores"], shapes.run(INPUTS)["scores"], "tvm")
-
-
-def test_threads_may_share_a_runner(module):
-    runner, inputs = Runner(module, threads=2), [{"input": normal(1, 3, 160, 160, seed=n)} for n in range(24)]
-    with ThreadPoolExecutor(6) as pool:
-        results = pool.map(runner.run, inputs)
-        for alone, together in zip([runner.run(x) for x in inputs], results, strict=True):
-            np.testing.assert_array_equal(together["boxes"], alone["boxes"])
-
-
-def test_a_dropped_runner_leaves_no_thread_behind(module):
-    runner, before = Runner(module, threads=2), set(threading.enumerate())
+def test_a_dropped_runner_leaves_no_thread_behind(shapes_so):
+    runner, before = Runner(shapes_so, threads=2), set(threading.enumerate())
     with ThreadPoolExecutor(1) as pool:
         pool.submit(runner.run, INPUTS).result()
     (helper,) = set(threading.enumerate()) - before
@@ -68,7 +50,7 @@ def test_a_dropped_runner_leaves_no_thread_behind(module):
     assert not helper.is_alive()
 
 
-def test_a_thread_may_outlive_the_main_one(module):
+def test_a_thread_may_outlive_the_main_one(shapes_so):
     code = """
 import convchain, sys, threading
 runner = convchain.Runner(sys.argv[1], threads=2)
@@ -78,12 +60,14 @@ def serve():
     print(len(runner.detect(sys.argv[2])) > 0)
 threading.Thread(target=serve).start()
 """
-    assert subprocess.check_output([sys.executable, "-c", code, module, SHAPES / "sample.png"], text=True) == "True\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code, shapes_so, SHAPES / "sample.png"], text=True) == "True\n"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_runner_works_after_a_fork(module):
-    runner, context = Runner(module, threads=2), multiprocessing.get_context("fork")
+def test_a_runner_works_after_a_fork(shapes_so):
+    runner, context = Runner(shapes_so, threads=2), multiprocessing.get_context("fork")
     before, answers = runner.run(INPUTS)["boxes"], context.Queue()
     child = context.Process(target=lambda: answers.put(runner.run(INPUTS)["boxes"]), daemon=True)
     child.start()
@@ -97,8 +81,8 @@ def test_a_replaced_file_is_loaded_anew(tmp_path):
     assert (old.run(ones)["y0"][4, 3], new.run(ones)["y0"][4, 3]) == (2, 3)
 
 
-def test_runners_on_one_file_work_side_by_side_and_then_unload_it(module, tmp_path):
-    path = shutil.copy(module, tmp_path / "shared.so")
+def test_runners_on_one_file_work_side_by_side_and_then_unload_it(shapes_so, tmp_path):
+    path = shutil.copy(shapes_so, tmp_path / "shared.so")
     runners = [Runner(path, threads=1) for _ in range(3)]
     want = runners.pop(0).run(INPUTS)["scores"]
     with ThreadPoolExecutor(2) as pool:
@@ -133,24 +117,24 @@ print(*(convchain.Runner(path).run({"x": [[1.0] * 4]})["y0"].sum() for path in s
     assert subprocess.check_output([sys.executable, "-c", code, *paths], text=True) == "6.0 12.0\n"
 
 
-def test_running_needs_no_compiler(module):
+def test_running_needs_no_compiler(shapes_so):
     code = "import convchain, sys; convchain.Runner(sys.argv[1]).detect(sys.argv[2]); print('tvm' in sys.modules)"
-    printed = subprocess.check_output([sys.executable, "-c", code, module, SHAPES / "sample.png"], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", code, shapes_so, SHAPES / "sample.png"], text=True)
     assert printed.strip() == "False"
 
 
-def test_a_module_that_this_cpu_cannot_execute_is_refused(module, monkeypatch):
-    needed = tvm_engine.read_metadata(module).target["extensions"]
+def test_a_module_that_this_cpu_cannot_execute_is_refused(shapes_so, monkeypatch):
+    needed = tvm_engine.read_metadata(shapes_so).target["extensions"]
     if not needed:
         pytest.skip("this machine's modules need no extension")
     monkeypatch.setattr(processor, "extensions", lambda: frozenset(needed[1:]))
     monkeypatch.setattr(tvm_engine, "_load", pytest.fail)
     with pytest.raises(ConvchainError, match=f"this CPU lacks {needed[0]}"):
-        Runner(module)
+        Runner(shapes_so)
 
 
-def test_a_cut_file_is_refused(module, tmp_path):
-    (tmp_path / "cut.so").write_bytes(module.read_bytes()[: module.stat().st_size * 9 // 10])
+def test_a_cut_file_is_refused(shapes_so, tmp_path):
+    (tmp_path / "cut.so").write_bytes(shapes_so.read_bytes()[: shapes_so.stat().st_size * 9 // 10])
     with pytest.raises(ConvchainError, match="cut short"):
         Runner(tmp_path / "cut.so")
 
@@ -163,14 +147,14 @@ def test_another_file_is_refused(content, tmp_path):
         Runner(path)
 
 
-def test_a_profile_names_the_layers(module):
-    layers = tvm_engine.TvmEngine(module, threads=1).time_layers(list(INPUTS.values()))
+def test_a_profile_names_the_layers(shapes_so):
+    layers = tvm_engine.TvmEngine(shapes_so, threads=1).time_layers(list(INPUTS.values()))
     assert any(label.startswith("conv_2 Conv [1, 32, 20, 20]") for label, _ in layers)
     assert all(seconds >= 0 for _, seconds in layers)
 
 
-def test_inputs_are_still_checked_after_a_good_call(module):
-    runner, x = Runner(module), INPUTS["input"]
+def test_inputs_are_still_checked_after_a_good_call(shapes_so):
+    runner, x = Runner(shapes_so), INPUTS["input"]
     scores = runner.run({"input": x})["scores"]
     for same in (x.astype("f8"), np.asfortranarray(x), x.tolist()):
         np.testing.assert_array_equal(runner.run({"input": same})["scores"], scores)
