@@ -2,6 +2,9 @@
 
 import ctypes
 import mmap
+import os
+import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,10 @@ from convchain.zoo.cases import Case
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models"
 SHAPES = MODELS / "shapes"
+SAMPLE = SHAPES / "sample.png"
+TWO_HEADS = MODELS / "darknet/yolo_two_heads/model.cfg"
+
+IS_LONG = bool(os.environ.get("CONVCHAIN_LONG"))
 
 # As a share of the expected output's largest value. Compiled kernels reorder their sums, so get more.
 TOLERANCE = {"reference": 1e-4, "onnx": 1e-4, "tvm": 5e-4}
@@ -47,9 +54,14 @@ def placeholder(*shape, name="x", dtype="float32"):
     return ops.Input(name, TensorType(shape, dtype))()
 
 
+def graph_of(inputs, outputs):
+    """Its outputs are y0, y1 and so on."""
+    return Graph({x.op.name: x for x in inputs}, {f"y{index}": y for index, y in enumerate(outputs)})
+
+
 def model_of(inputs, outputs, sizes=None):
-    """A Model of IR nodes, whose outputs are y0, y1 and so on. `sizes` gives each symbol a value."""
-    graph = Graph({x.op.name: x for x in inputs}, {f"y{index}": y for index, y in enumerate(outputs)})
+    """A Model of IR nodes. `sizes` gives each symbol a value."""
+    graph = graph_of(inputs, outputs)
     metadata = Metadata("test", default_sizes=sizes or {}).describing(graph)
     return convchain.Model(graph, metadata, [Path("graph")])
 
@@ -98,3 +110,14 @@ def write_classifier(folder, classes=7):
     cfg.with_suffix(".weights").write_bytes(header.tobytes() + bytes(4 * classes) + kernel.tobytes())
     cfg.with_suffix(".names").write_text("".join(f"class {index}\n" for index in range(classes)))
     return cfg
+
+
+@contextmanager
+def allocating_little():
+    """Fails if the block ever holds 50 MB."""
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()

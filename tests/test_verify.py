@@ -13,7 +13,7 @@ from convchain.ir import Node, Window, ops, reference
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.options import SUFFIXES
 from convchain.verify import Mismatch, seeded_samples, verify
-from tests.support import MODELS, SHAPES, contents, model_of, normal, placeholder
+from tests.support import SHAPES, TWO_HEADS, contents, model_of, normal, placeholder
 
 
 def wrong_slope(op):
@@ -83,7 +83,7 @@ def test_a_fault_shows_through_each_head(tmp_path, monkeypatch, head):
 
 def test_a_fault_in_nms_is_stopped(tmp_path, monkeypatch):
     plant(monkeypatch, "onnx", lambda op: replace(op, threshold=1.0) if isinstance(op, ops.Nms) else op)
-    model = convchain.load(MODELS / "darknet/yolo_two_heads/model.cfg", head="nms", iou=0.1)
+    model = convchain.load(TWO_HEADS, head="nms", iou=0.1)
     with pytest.raises(ConvchainError, match="Verification failed"):
         model.to_onnx(tmp_path / "out.onnx")
 
@@ -184,7 +184,7 @@ def test_a_fault_beside_ties_still_shows():
 
 
 def test_detections_of_equal_score_may_come_in_any_order():
-    model = convchain.load(MODELS / "darknet/yolo_two_heads/model.cfg", head="nms")
+    model = convchain.load(TWO_HEADS, head="nms")
     assert not judge_with_rounding(model).not_run
     (sample,) = seeded_samples(model.graph, model.metadata)
     rows = sample.expected["detections"]

@@ -12,7 +12,7 @@ import convchain
 from convchain import ConvchainError, audit
 from convchain.ir import Origin, at, ops
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
-from tests.support import SHAPES, altered_onnx, model_of, normal, placeholder
+from tests.support import SAMPLE, SHAPES, altered_onnx, model_of, normal, placeholder
 
 CFG = SHAPES / "shapes.cfg"
 
@@ -178,14 +178,14 @@ def test_outputs_that_cannot_be_paired_are_listed(tmp_path):
 
 
 def test_the_users_own_input_is_used(shapes_onnx, tmp_path):
-    x, photo = normal(1, 3, 160, 160), SHAPES / "sample.png"
+    x = normal(1, 3, 160, 160)
     np.save(tmp_path / "x.npy", x)
 
     def errors(inputs):
         return audit(CFG, against=shapes_onnx, inputs=inputs).verification.errors
 
     assert errors({"input": x}) == errors([tmp_path / "x.npy"]) != errors(None)
-    assert errors(photo) == errors(np.asarray(Image.open(photo))) != errors(None)
+    assert errors(SAMPLE) == errors(np.asarray(Image.open(SAMPLE))) != errors(None)
 
 
 def test_an_artifact_of_other_weights_says_so(shapes_artifact, tmp_path):

@@ -13,9 +13,8 @@ import convchain
 from convchain.ir import ops
 from convchain.metadata import MODULE_MARKER, Metadata
 from tests.emit.samples import TEXT_SAMPLES, assert_same, sample
-from tests.support import MODELS, cases, model_of, normal, placeholder
+from tests.support import TWO_HEADS, cases, model_of, normal, placeholder
 
-TWO_HEADS = MODELS / "darknet/yolo_two_heads/model.cfg"
 needs_relay = pytest.mark.skipif("RELAY_PYTHON" not in os.environ, reason="RELAY_PYTHON is not set")
 
 

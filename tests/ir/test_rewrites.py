@@ -12,7 +12,7 @@ from convchain.ir.rewrites import decompose, half_precision, recognise, rewrite,
 from convchain.ir.rewrites.decompose import spelled_out
 from convchain.ir.rewrites.simplify import RULES
 from tests.emit.samples import SAMPLES, assert_same, sample
-from tests.support import model_of, normal, placeholder
+from tests.support import graph_of, model_of, normal, placeholder
 
 X = placeholder(2, 4, 6, 8)
 CONV = ops.Conv(normal(4, 4, 3, 3), normal(4), Window.square(3, pad=1))
@@ -81,12 +81,12 @@ def test_every_rule_has_an_example():
 
 @pytest.mark.parametrize("name", DECLINING)
 def test_declines(name):
-    graph = model_of([X], [DECLINING[name]]).graph
+    graph = graph_of([X], [DECLINING[name]])
     assert simplify(graph) is graph
 
 
 def test_an_output_counts_as_a_reader():
-    graph = model_of([X], [SHARED, SHARED * GAIN]).graph
+    graph = graph_of([X], [SHARED, SHARED * GAIN])
     assert simplify(graph) is graph
 
 
@@ -109,7 +109,7 @@ def test_decompositions_keep_the_numbers(kind):
 )
 def test_the_driver_stops_a_faulty_rule(rule, words):
     with pytest.raises(RuntimeError, match=words):
-        rewrite(model_of([X], [CONV(X)]).graph, [rule])
+        rewrite(graph_of([X], [CONV(X)]), [rule])
 
 
 def test_half_precision_ends_with_the_last_weights():
@@ -123,4 +123,4 @@ def test_half_precision_ends_with_the_last_weights():
 
 def test_weights_that_overflow_half_precision_are_refused():
     with pytest.raises(ConvchainError, match="--precision fp32"):
-        half_precision(model_of([X], [CONV.scaled(np.full(4, 1e6, "f4"))(X)]).graph)
+        half_precision(graph_of([X], [CONV.scaled(np.full(4, 1e6, "f4"))(X)]))

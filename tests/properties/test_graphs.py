@@ -1,6 +1,5 @@
 """Random graphs give the same numbers by every route. CONVCHAIN_LONG=1 tries 2,000 of them."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -12,9 +11,8 @@ from convchain.emit.caffe.lowering import lowered
 from convchain.ir import Graph, ops
 from convchain.ir.rewrites import decompose
 from tests.properties import random_graphs
-from tests.support import assert_close, opened
+from tests.support import IS_LONG, assert_close, opened
 
-IS_LONG = os.environ.get("CONVCHAIN_LONG") == "1"
 OPSETS = [11, 12, 13, 16, 18, 19, 20, 21]
 DECOMPOSED = (
     *(ops.Resampling, ops.Mish, ops.PRelu, ops.Elu, ops.Softmax, ops.Lrn, ops.AvgPool, ops.BlockShuffle),

@@ -3,7 +3,6 @@
 Mutant number `n` is always the same file. CONVCHAIN_LONG=1 tries 50,000 of them.
 """
 
-import os
 import random
 import re
 import shutil
@@ -18,9 +17,9 @@ import convchain
 from convchain.ir.dims import substitute, volume
 from convchain.loading import load_structure
 from convchain.options import DIALECTS, HEADS
-from tests.support import MODELS, Case
+from tests.support import IS_LONG, MODELS, Case
 
-MUTANTS = 50_000 if os.environ.get("CONVCHAIN_LONG") else 1_500
+MUTANTS = 50_000 if IS_LONG else 1_500
 BATCH = 500
 WEIGHTS = {".cfg": ".weights", ".prototxt": ".caffemodel"}
 LARGEST_TENSOR_TO_RUN = 1 << 18

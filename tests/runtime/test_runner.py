@@ -8,9 +8,8 @@ from PIL import Image
 import convchain
 from convchain import ConvchainError, Runner
 from tests.importers.onnx.files import built, loaded
-from tests.support import MODELS, SHAPES, assert_close, normal, write_classifier
+from tests.support import SAMPLE, SHAPES, TWO_HEADS, assert_close, normal, write_classifier
 
-SAMPLE = SHAPES / "sample.png"
 # Where models/shapes/train.py drew them.
 DRAWN = {"circle": (40, 50, 190, 200), "square": (300, 60, 410, 170), "triangle": (190, 240, 350, 385)}
 IMAGE = np.zeros((1, 3, 160, 160), "f4")
@@ -45,8 +44,8 @@ def test_boxes_are_in_the_photos_pixels_however_it_was_converted(tmp_path, optio
 @pytest.mark.parametrize(("iou", "max_det"), [(0.45, 300), (0.9, 10), (0.0, 10)])
 @pytest.mark.parametrize("head", ["packed", "nms"])
 def test_heads_agree_on_a_crowded_picture(tmp_path, head, iou, max_det):
-    cfg, rule = MODELS / "darknet/yolo_two_heads/model.cfg", {"conf": 0.02, "iou": iou, "max_det": max_det}
-    want, got = (converted(tmp_path, cfg, head=name, size=128, **rule).detect(SAMPLE) for name in ("boxes", head))
+    options = {"size": 128, "conf": 0.02, "iou": iou, "max_det": max_det}
+    want, got = (converted(tmp_path, TWO_HEADS, head=name, **options).detect(SAMPLE) for name in ("boxes", head))
     assert len(want) >= min(max_det, 20)
     assert [item.class_id for item in got] == [item.class_id for item in want]
     np.testing.assert_allclose([item.box for item in got], [item.box for item in want], atol=0.01, rtol=1e-4)

@@ -15,7 +15,7 @@ from convchain import ConvchainError, Runner, processor
 from convchain.ir import ops
 from convchain.ir.dims import symbol
 from convchain.runtime import tvm_engine
-from tests.support import SHAPES, assert_close, model_of, normal, placeholder
+from tests.support import SAMPLE, assert_close, model_of, normal, placeholder
 
 INPUTS = {"input": normal(1, 3, 160, 160)}
 
@@ -60,9 +60,7 @@ def serve():
     print(len(runner.detect(sys.argv[2])) > 0)
 threading.Thread(target=serve).start()
 """
-    assert (
-        subprocess.check_output([sys.executable, "-c", code, shapes_so, SHAPES / "sample.png"], text=True) == "True\n"
-    )
+    assert subprocess.check_output([sys.executable, "-c", code, shapes_so, SAMPLE], text=True) == "True\n"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -119,7 +117,7 @@ print(*(convchain.Runner(path).run({"x": [[1.0] * 4]})["y0"].sum() for path in s
 
 def test_running_needs_no_compiler(shapes_so):
     code = "import convchain, sys; convchain.Runner(sys.argv[1]).detect(sys.argv[2]); print('tvm' in sys.modules)"
-    printed = subprocess.check_output([sys.executable, "-c", code, shapes_so, SHAPES / "sample.png"], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", code, shapes_so, SAMPLE], text=True)
     assert printed.strip() == "False"
 
 

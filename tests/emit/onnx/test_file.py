@@ -15,7 +15,7 @@ SHAPE_ARITHMETIC = {"Shape", "Size", "Range", "ConstantOfShape", "Constant", "Un
 
 
 def detector(**options):
-    return convchain.load(next(SHAPES.glob("*.cfg")), **options)
+    return convchain.load(SHAPES / "shapes.cfg", **options)
 
 
 def written(model, folder, **options):

@@ -10,7 +10,7 @@ from convchain.emit.tvm.views import Buffer
 from convchain.ir import Window, ops
 from convchain.ir.build import concat, narrow
 from convchain.ir.dims import substitute, symbol
-from tests.support import model_of, normal, placeholder
+from tests.support import graph_of, normal, placeholder
 
 
 def conv(x, filters):
@@ -19,7 +19,7 @@ def conv(x, filters):
 
 def kernels(x, y):
     """The main op of each step but the last, which writes the output in the order that users get."""
-    steps = plan(in_kernel_ops(model_of([x], [y]).graph), pitch=lambda channels: channels).steps
+    steps = plan(in_kernel_ops(graph_of([x], [y])), pitch=lambda channels: channels).steps
     return [type(step.op).__name__ if step.op else "Copy" for step in steps[:-1]]
 
 

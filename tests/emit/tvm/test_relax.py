@@ -13,9 +13,7 @@ from convchain.ir.build import concat, extents, narrow
 from convchain.ir.dims import symbol
 from convchain.ir.rewrites import half_precision
 from tests.emit.samples import SAMPLES, UNEVEN, assert_same, linear, nms, sample
-from tests.support import MODELS, model_of, normal, placeholder
-
-TWO_HEADS = MODELS / "darknet/yolo_two_heads/model.cfg"
+from tests.support import MODELS, TWO_HEADS, graph_of, model_of, normal, placeholder
 
 
 def compiled(module):
@@ -84,7 +82,7 @@ def test_symbolic_extents():
 def test_half_precision_adds_up_in_single():
     x = placeholder(1, 4096, 1, 1)
     conv = ops.Conv(np.ones((1, 4096, 1, 1), "f4"), np.ones(1, "f4"), Window.square(1))
-    run = compiled(lower(half_precision(model_of([x], [conv(x)]).graph)))
+    run = compiled(lower(half_precision(graph_of([x], [conv(x)]))))
     assert run({"x": np.ones(x.shape, "f4")})[0].item() == pytest.approx(4097, abs=2)
 
 

@@ -9,9 +9,8 @@ import convchain
 from convchain import processor
 from convchain.emit.tvm import cpu, targets
 from convchain.runtime.tvm_engine import read_metadata
-from tests.support import MODELS
+from tests.support import TWO_HEADS
 
-SMALL = MODELS / "darknet/yolo_two_heads/model.cfg"
 FOREIGN = {"x86_64": "aarch64", "aarch64": "x86_64"}[processor.architecture()]
 
 
@@ -75,19 +74,19 @@ def test_a_bad_target_is_explained(option, words):
 
 def test_half_precision_is_refused_on_a_cpu(tmp_path):
     with pytest.raises(convchain.ConvchainError, match="fp32"):
-        convchain.load(SMALL).to_tvm(tmp_path / "m.so", precision="fp16")
+        convchain.load(TWO_HEADS).to_tvm(tmp_path / "m.so", precision="fp16")
 
 
 def test_a_missing_cross_linker_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(convchain.ConvchainError, match=f"{FOREIGN}-linux-gnu-gcc was not found"):
-        convchain.load(SMALL).to_tvm(tmp_path / "m.so", target=FOREIGN)
+        convchain.load(TWO_HEADS).to_tvm(tmp_path / "m.so", target=FOREIGN)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(not shutil.which(f"{FOREIGN}-linux-gnu-gcc"), reason="no cross compiler is installed")
 def test_cross_compiling_gives_a_module_for_the_other_machine(tmp_path):
-    conversion = convchain.load(SMALL).save(tmp_path / "m.so", target=FOREIGN)
+    conversion = convchain.load(TWO_HEADS).save(tmp_path / "m.so", target=FOREIGN)
     assert FOREIGN in conversion.verification.not_run
     assert read_metadata(conversion.path).target["machine"] == FOREIGN
     assert conversion.path.read_bytes()[18] == {"aarch64": 183, "x86_64": 62}[FOREIGN]  # ELF's e_machine

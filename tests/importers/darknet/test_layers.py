@@ -1,12 +1,11 @@
 """Corners of the layers that the recorded cases leave out, and what is refused."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import convchain
 from tests.importers.darknet.cfgs import ONE, refusal, run, write
+from tests.support import allocating_little
 
 
 @pytest.mark.parametrize(
@@ -99,12 +98,8 @@ def test_what_has_no_one_result_is_refused(layers, cause, tmp_path):
 )
 def test_absurd_sizes_are_refused_before_anything_is_allocated(layers, shape, cause, tmp_path):
     cfg = write(tmp_path, layers, shape, weights=[])
-    tracemalloc.start()
-    try:
+    with allocating_little():
         assert cause in refusal(cfg)
-        assert tracemalloc.get_traced_memory()[1] < 50 << 20
-    finally:
-        tracemalloc.stop()
 
 
 def test_too_many_layers(tmp_path):

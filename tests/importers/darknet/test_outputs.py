@@ -7,10 +7,7 @@ import pytest
 
 import convchain
 from tests.importers.darknet.cfgs import refusal, run, write
-from tests.support import MODELS, ROUTES, SHAPES, assert_close, cases, normal, opened
-
-TWO_HEADS = MODELS / "darknet/yolo_two_heads/model.cfg"
-SAMPLE = SHAPES / "sample.png"
+from tests.support import MODELS, ROUTES, SAMPLE, TWO_HEADS, assert_close, cases, normal, opened
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -1,11 +1,9 @@
 """Darknet models against the results that real Darknet gave."""
 
-import os
-
 import numpy as np
 import pytest
 
-from tests.support import TOLERANCE, assert_close, cases, opened
+from tests.support import IS_LONG, TOLERANCE, assert_close, cases, opened
 
 # Compiling takes a second or two a model. These compose their layers in the least usual ways.
 COMPILED_BY_DEFAULT = (
@@ -35,7 +33,7 @@ def test_matches_darknet(case, tmp_path):
     check(case, "reference", tmp_path)
 
 
-@cases(*(f"darknet/{name}" for name in (["*"] if os.environ.get("CONVCHAIN_LONG") else COMPILED_BY_DEFAULT)))
+@cases(*(f"darknet/{name}" for name in (["*"] if IS_LONG else COMPILED_BY_DEFAULT)))
 def test_matches_darknet_in_tvm(case, tmp_path):
     check(case, "tvm", tmp_path)
 

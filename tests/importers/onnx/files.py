@@ -32,7 +32,7 @@ def in_onnxruntime(proto, inputs):
     return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, inputs)
 
 
-def assert_same(runner, proto, inputs):
+def assert_like_onnxruntime(runner, proto, inputs):
     for got, want in zip(runner.run(inputs).values(), in_onnxruntime(proto, inputs), strict=True):
         assert got.dtype == want.dtype
         assert_close(got, want)

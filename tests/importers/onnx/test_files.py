@@ -1,7 +1,6 @@
 """External data, limits and damage."""
 
 import random
-import tracemalloc
 
 import numpy as np
 import onnx
@@ -10,7 +9,7 @@ import pytest
 import convchain
 from convchain import ConvchainError
 from tests.importers.onnx.files import built, loaded
-from tests.support import MODELS, normal
+from tests.support import MODELS, allocating_little, normal
 
 WEIGHT = normal(4)
 
@@ -71,13 +70,8 @@ def test_external_data_must_be_where_it_is_said_to_be(entries, words, folder):
 def test_huge_tensors_are_refused_before_they_are_made(body, tmp_path):
     sizes = {"huge": [10**6] * 2, "column": [10**5, 1], "pads": [10**5] * 4, "zero": 0, "unit": 1, "far": 10**12}
     proto = built(body, (1, 1), one=[[1.0]], **sizes)
-    tracemalloc.start()
-    try:
-        with pytest.raises(ConvchainError, match="limit"):
-            loaded(proto, tmp_path)
-        assert tracemalloc.get_traced_memory()[1] < 50e6
-    finally:
-        tracemalloc.stop()
+    with allocating_little(), pytest.raises(ConvchainError, match="limit"):
+        loaded(proto, tmp_path)
 
 
 def test_diverged_weights_are_named(tmp_path):

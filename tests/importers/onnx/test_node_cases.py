@@ -14,7 +14,7 @@ import convchain
 from convchain.importers.onnx.call import OPERATORS
 from convchain.importers.onnx.operators.nms import FUSED
 from convchain.ir.cost import parameters
-from tests.importers.onnx.files import assert_same, loaded
+from tests.importers.onnx.files import assert_like_onnxruntime, loaded
 from tests.support import MODELS, normal, opened
 
 KNOWN_LIMITS = {
@@ -85,7 +85,7 @@ def test_old_classifiers(path, tmp_path):
     if (last := proto.graph.node[-1]).op_type == "Softmax":
         proto.graph.output[0].CopyFrom(onnx.ValueInfoProto(name=last.input[0]))
     inputs = {name: normal(*x.shape) for name, x in model.inputs.items()}
-    assert_same(opened(loaded(proto, tmp_path), "onnx", tmp_path, verify=False), proto, inputs)
+    assert_like_onnxruntime(opened(loaded(proto, tmp_path), "onnx", tmp_path, verify=False), proto, inputs)
 
 
 def test_the_manual_lists_exactly_our_operators():

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from convchain import ConvchainError
-from tests.importers.onnx.files import assert_same, built, loaded
+from tests.importers.onnx.files import assert_like_onnxruntime, built, loaded
 from tests.importers.onnx.random_nodes import MAKERS
 from tests.support import normal, opened
 
@@ -29,8 +29,10 @@ def test_agrees_with_onnxruntime(make, is_dynamic, tmp_path):
             continue
         if model.original:
             inputs = {"x": normal(*[2, 2, *size, 5][:rank])}
-            assert_same(model, proto, inputs)
-            assert_same(opened(model, "onnx", tmp_path, opset=rng.choice([11, 20]), verify=False), proto, inputs)
+            assert_like_onnxruntime(model, proto, inputs)
+            assert_like_onnxruntime(
+                opened(model, "onnx", tmp_path, opset=rng.choice([11, 20]), verify=False), proto, inputs
+            )
             compared += 1
     assert compared >= COUNT * 2 // 3
 

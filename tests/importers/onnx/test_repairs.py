@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from convchain import ConvchainError
-from tests.importers.onnx.files import assert_same, built, loaded
+from tests.importers.onnx.files import assert_like_onnxruntime, built, loaded
 from tests.support import normal, opened
 
 SHAPE = (1, 3, 4, 6)
@@ -72,7 +72,7 @@ def test_repair(opset, body, twin, words, tmp_path):
     model = loaded(built(body, SHAPE, opset, **CONSTANTS), tmp_path)
     assert words in " ".join(map(str, model.notes))
     sound = built(twin[1], SHAPE, twin[0], **CONSTANTS)
-    assert_same(opened(model, "onnx", tmp_path), sound, {"x": normal(*SHAPE)})
+    assert_like_onnxruntime(opened(model, "onnx", tmp_path), sound, {"x": normal(*SHAPE)})
     assert not loaded(sound, tmp_path).notes
 
 
@@ -81,7 +81,7 @@ def test_one_clear_prelu_settles_those_that_fit_both_ways(tmp_path):
         body = f"a = PRelu(x, {slopes}) b = MaxPool<kernel_shape = [2, 2]>(a) y = PRelu(b, {slopes})"
         return built(body, (1, 3, 3, 3), 9, **CONSTANTS)
 
-    assert_same(loaded(network("c"), tmp_path), network("c_3d"), {"x": normal(1, 3, 3, 3)})
+    assert_like_onnxruntime(loaded(network("c"), tmp_path), network("c_3d"), {"x": normal(1, 3, 3, 3)})
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_all_unsupported_nodes_are_listed_at_once(tmp_path):
 
 def test_outputs_cut_off_what_is_unsupported(tmp_path):
     model = loaded(built("a = Relu(x) y = Det(a)", SHAPE), tmp_path, outputs=["a"])
-    assert_same(model, built("y = Relu(x)", SHAPE), {"x": normal(*SHAPE)})
+    assert_like_onnxruntime(model, built("y = Relu(x)", SHAPE), {"x": normal(*SHAPE)})

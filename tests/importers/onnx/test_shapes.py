@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from convchain import ConvchainError
-from tests.importers.onnx.files import assert_same, built, loaded
+from tests.importers.onnx.files import assert_like_onnxruntime, built, loaded
 from tests.support import ROUTES, normal, opened
 
 CONSTANTS = {
@@ -39,7 +39,7 @@ def test_one_import_serves_every_size(name, route, tmp_path):
     proto = built(EXTENTS + BODIES[name], ("n", 2, "h", "w"), **CONSTANTS)
     runner = opened(loaded(proto, tmp_path), route, tmp_path, verify=False)
     for shape in [(1, 2, 8, 12), (3, 2, 9, 7), (2, 2, 6, 11)]:
-        assert_same(runner, proto, {"x": normal(*shape)})
+        assert_like_onnxruntime(runner, proto, {"x": normal(*shape)})
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -70,10 +70,10 @@ def test_assignment_to_a_slice(tmp_path):
     indices = np.stack(np.meshgrid([0], range(3), [1, 2], indexing="ij"), -1)
     body = "u = Slice(x, zero, two, two) e = Exp(u) y = ScatterND(x, indices, e)"
     proto = built(body, (1, 3, 5), indices=indices, **CONSTANTS)
-    assert_same(loaded(proto, tmp_path), proto, {"x": normal(1, 3, 5)})
+    assert_like_onnxruntime(loaded(proto, tmp_path), proto, {"x": normal(1, 3, 5)})
 
 
 def test_the_arange_of_old_pytorch(tmp_path):
     body = "o = ConstantOfShape<value = float[1] {1}>(five) i = NonZero(o) f = Cast<to = 1>(i) y = Add(x, f)"
     proto = built(body, (2, 5), 9, **CONSTANTS)
-    assert_same(loaded(proto, tmp_path), proto, {"x": normal(2, 5)})
+    assert_like_onnxruntime(loaded(proto, tmp_path), proto, {"x": normal(2, 5)})

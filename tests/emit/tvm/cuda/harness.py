@@ -11,7 +11,7 @@ from convchain.emit.tvm import targets
 from convchain.emit.tvm.cuda import module
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.program import CudaProgram
-from convchain.ir import Graph, reference
+from convchain.ir import reference
 from convchain.ir.dims import substitute
 from convchain.ir.rewrites import half_precision
 from convchain.progress import silent
@@ -24,10 +24,6 @@ TOLERANCE = {"fp32": 2e-5, "fp16": 3e-3}
 
 class DeviceFault(Exception):
     """The emulator or AddressSanitizer stopped the run."""
-
-
-def graph_of(inputs, outputs):
-    return Graph({x.op.name: x for x in inputs}, {f"y{number}": y for number, y in enumerate(outputs)})
 
 
 class Built:

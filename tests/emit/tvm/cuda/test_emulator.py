@@ -8,9 +8,9 @@ import pytest
 
 from convchain.emit.tvm.cuda import conv, tiles
 from convchain.ir.window import Window
-from tests.emit.tvm.cuda.harness import DeviceFault, graph_of
+from tests.emit.tvm.cuda.harness import DeviceFault
 from tests.emit.tvm.cuda.variants import built_with, convolution
-from tests.support import placeholder
+from tests.support import graph_of, placeholder
 
 
 @cache

@@ -10,8 +10,8 @@ from tvm.target import Target
 from convchain import cuda_toolkit
 from convchain.ir import ops
 from tests.emit.tvm.cuda import resources, variants
-from tests.emit.tvm.cuda.harness import Built, graph_of
-from tests.support import placeholder
+from tests.emit.tvm.cuda.harness import Built
+from tests.support import graph_of, placeholder
 
 EVERYTHING = "CONVCHAIN_ALL_CUDA_VARIANTS" in os.environ
 PRECISIONS = ["fp32", "fp16"]

@@ -13,9 +13,9 @@ from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.ir import ops
 from convchain.ir.dims import symbol
 from convchain.ir.window import Window
-from tests.emit.tvm.cuda.harness import Built, DeviceFault, graph_of
+from tests.emit.tvm.cuda.harness import Built, DeviceFault
 from tests.emit.tvm.cuda.variants import convolution
-from tests.support import SHAPES, placeholder
+from tests.support import SAMPLE, SHAPES, graph_of, placeholder
 
 ON_THE_GPU = """
 import json, sys, convchain
@@ -67,7 +67,7 @@ def test_a_dynamic_tensor_beyond_32_bit_indices_is_refused_when_it_comes(emulato
 
 @pytest.mark.skipif(cuda_toolkit.why_no_gpu() is None, reason="this machine has a GPU")
 def test_a_module_made_without_a_gpu_runs_on_a_later_one(emulator, tmp_path):
-    paths = [SHAPES / "shapes.cfg", SHAPES / "sample.png", tmp_path / "portable.so", tmp_path / "own.so"]
+    paths = [SHAPES / "shapes.cfg", SAMPLE, tmp_path / "portable.so", tmp_path / "own.so"]
     verification = convchain.load(paths[0]).save(paths[2], target="cuda").verification
     assert "needs an NVIDIA GPU of sm_75 or later" in verification.not_run
 

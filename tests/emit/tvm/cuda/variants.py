@@ -12,8 +12,8 @@ from convchain.emit.tvm.cuda.winograd import Winograd
 from convchain.ir import ops
 from convchain.ir.dims import symbol
 from convchain.ir.window import Window
-from tests.emit.tvm.cuda.harness import Built, graph_of
-from tests.support import normal, placeholder
+from tests.emit.tvm.cuda.harness import Built
+from tests.support import graph_of, normal, placeholder
 
 
 def convolution(x, filters, window, groups=1):
