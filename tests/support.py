@@ -85,20 +85,6 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def altered_onnx(source, target, layer):
-    """A copy of an ONNX file in which one filter of the convolution `layer` has the wrong sign."""
-    import onnx
-
-    model = onnx.load(source)
-    conv = next(node for node in model.graph.node if node.op_type == "Conv" and node.name.split("/")[0] == layer)
-    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == conv.input[1])
-    weight = onnx.numpy_helper.to_array(tensor).copy()
-    weight[1] *= -1
-    tensor.CopyFrom(onnx.numpy_helper.from_array(weight, tensor.name))
-    onnx.save(model, target)
-    return target
-
-
 def write_classifier(folder, classes=7):
     """A Darknet classifier whose logit for class `i` is `i` times the photo's mean red. Returns the cfg."""
     cfg = folder / "classifier.cfg"

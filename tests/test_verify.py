@@ -9,10 +9,10 @@ import pytest
 
 import convchain
 from convchain import ConvchainError
-from convchain.ir import Node, Window, ops, reference
-from convchain.ir.rewrites.driver import map_nodes, with_inputs
+from convchain.ir import Window, ops, reference
 from convchain.options import SUFFIXES
 from convchain.verify import Mismatch, seeded_samples, verify
+from tests.faults import with_fault
 from tests.support import SHAPES, TWO_HEADS, contents, model_of, normal, placeholder
 
 
@@ -28,11 +28,7 @@ def plant(monkeypatch, to, fault):
     """From now on, the emitter for `to` writes `fault(op)` in place of each op."""
     emitter = import_module(f"convchain.emit.{to}")
     write = emitter.write
-
-    def faulty(node, inputs):
-        return with_inputs(node, inputs) if (op := fault(node.op)) is node.op else Node(op, inputs, node.origin)
-
-    monkeypatch.setattr(emitter, "write", lambda graph, *rest: write(map_nodes(graph, faulty), *rest))
+    monkeypatch.setattr(emitter, "write", lambda graph, *rest: write(with_fault(graph, fault), *rest))
 
 
 def judge(model, spoil):

@@ -1,7 +1,5 @@
 """`convchain verify`, on our own artifacts and on those of another converter."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
@@ -11,8 +9,8 @@ from PIL import Image
 import convchain
 from convchain import ConvchainError, audit
 from convchain.ir import Origin, at, ops
-from convchain.ir.rewrites.driver import map_nodes, with_inputs
-from tests.support import SAMPLE, SHAPES, altered_onnx, model_of, normal, placeholder
+from tests.faults import altered, write_retrained
+from tests.support import SAMPLE, SHAPES, model_of, normal, placeholder
 
 CFG = SHAPES / "shapes.cfg"
 
@@ -90,20 +88,11 @@ def test_another_converters_half_precision_has_its_own_limit(tmp_path):
 
 @pytest.mark.parametrize(("layer", "line"), [("conv_0", 20), ("conv_4", 52), ("conv_10", 88), ("conv_18", 137)])
 @pytest.mark.parametrize("foreign", [False, True])
-def test_the_layer_with_altered_weights_is_named(shapes_onnx, tmp_path, command, layer, line, foreign):
-    altered = altered_onnx(shapes_onnx, tmp_path / "altered.onnx", layer)
-    ending = command("verify", CFG, "--against", as_from_another_converter(altered) if foreign else altered)
+def test_the_layer_with_altered_weights_is_named(shapes, tmp_path, command, layer, line, foreign):
+    path = altered(shapes, layer).to_onnx(tmp_path / "m.onnx")
+    ending = command("verify", CFG, "--against", as_from_another_converter(path) if foreign else path)
     assert (ending.code, ending.out) == (1, "")
     assert f"The first layer that diverges: shapes.cfg, line {line}, layer {layer}." in ending.err
-
-
-def with_altered_layer(model, layer):
-    def altered(node, inputs):
-        if node.origin.layer == layer and isinstance(node.op, ops.Conv):
-            return node.op.scaled(np.where(np.arange(node.op.filters) == 1, -1, 1).astype("f4"))(*inputs)
-        return with_inputs(node, inputs)
-
-    return replace(model, graph=map_nodes(model.graph, altered), raw=None)
 
 
 @pytest.mark.parametrize(
@@ -115,13 +104,13 @@ def with_altered_layer(model, layer):
     ],
 )
 def test_the_layer_is_named_in_a_module(tmp_path, layer, options, named):
-    module = with_altered_layer(convchain.load(CFG, **options), layer).to_tvm(tmp_path / "m.so")
+    module = altered(convchain.load(CFG, **options), layer).to_tvm(tmp_path / "m.so")
     with pytest.raises(ConvchainError, match=named):
         audit(CFG, against=module)
 
 
-def test_a_module_from_another_format_is_matched_by_value(shapes_onnx, tmp_path):
-    module = convchain.load(altered_onnx(shapes_onnx, tmp_path / "a.onnx", "conv_10")).to_tvm(tmp_path / "m.so")
+def test_a_module_from_another_format_is_matched_by_value(shapes, tmp_path):
+    module = convchain.load(altered(shapes, "conv_10").to_onnx(tmp_path / "m.onnx")).to_tvm(tmp_path / "m.so")
     with pytest.raises(ConvchainError, match=r"layer conv_10\."):
         audit(CFG, against=module)
 
@@ -131,7 +120,7 @@ def test_the_layer_is_named_in_an_interpreted_file(tmp_path, suffix):
     model = convchain.load(CFG, head="raw")
     assert audit(CFG, against=model.save(tmp_path / f"sound{suffix}").path).verification.errors
     with pytest.raises(ConvchainError, match=r"layer conv_4\."):
-        audit(CFG, against=with_altered_layer(model, "conv_4").save(tmp_path / f"altered{suffix}").path)
+        audit(CFG, against=altered(model, "conv_4").save(tmp_path / f"altered{suffix}").path)
 
 
 @pytest.mark.parametrize(("old", "new"), [("nn.conv2d", "nn.other"), ("groups=1", "parts=1"), ("%0 =", "%x =")])
@@ -151,15 +140,14 @@ def test_the_input_is_never_the_layer_that_diverges(tmp_path):
         audit(source, against=other)
 
 
-def test_of_two_altered_layers_the_first_is_named(shapes_onnx, tmp_path):
-    altered = altered_onnx(altered_onnx(shapes_onnx, tmp_path / "a.onnx", "conv_9"), tmp_path / "b.onnx", "conv_2")
+def test_of_two_altered_layers_the_first_is_named(shapes, tmp_path):
     with pytest.raises(ConvchainError, match=r"layer conv_2\."):
-        audit(CFG, against=altered)
+        audit(CFG, against=altered(shapes, "conv_9", "conv_2").to_onnx(tmp_path / "m.onnx"))
 
 
-def test_the_layer_is_named_in_an_onnx_source_too(shapes_onnx, tmp_path):
+def test_the_layer_is_named_in_an_onnx_source_too(shapes, shapes_onnx, tmp_path):
     with pytest.raises(ConvchainError, match=r"diverges: .*layer conv_7"):
-        audit(shapes_onnx, against=altered_onnx(shapes_onnx, tmp_path / "altered.onnx", "conv_7"))
+        audit(shapes_onnx, against=altered(shapes, "conv_7").to_onnx(tmp_path / "m.onnx"))
 
 
 @pytest.mark.parametrize(("head", "channels_last"), [("boxes", False), ("packed", False), ("raw", True)])
@@ -189,9 +177,7 @@ def test_the_users_own_input_is_used(shapes_onnx, tmp_path):
 
 
 def test_an_artifact_of_other_weights_says_so(shapes_artifact, tmp_path):
-    weights = np.fromfile(SHAPES / "shapes.weights", "<f4")
-    weights[-40:] += 1
-    weights.tofile(tmp_path / "newer.weights")
+    write_retrained(SHAPES / "shapes.weights", tmp_path / "newer.weights")
     with pytest.raises(ConvchainError, match=r"(?s)differs from.*its shapes\.weights had other contents"):
         audit(CFG, tmp_path / "newer.weights", against=shapes_artifact)
 

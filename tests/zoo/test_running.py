@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from convchain import ConvchainError, zoo
+from tests.faults import write_retrained
 from tests.support import MODELS, SHAPES, contents, write_classifier
 
 
@@ -56,9 +57,7 @@ def test_record_guards_a_users_own_models(workspace):
     assert set(statuses(".", record=True).values()) == {"recorded"}
     assert zoo.run(".").counts == {"right": 4}
 
-    weights = np.fromfile("shapes.weights", "<f4")
-    weights[-40:] += 0.1
-    weights.tofile("shapes.weights")
+    write_retrained("shapes.weights", "shapes.weights")
     assert statuses(".") == {workspace.name: "wrong", "other": "right"}
 
 
