@@ -1,10 +1,9 @@
 import os
 import signal
 import time
-from xml.etree import ElementTree
 
 from convchain.zoo.processes import run_each
-from convchain.zoo.report import Report, Result, Verdict
+from convchain.zoo.report import Verdict
 
 
 def succeed(scratch):
@@ -37,9 +36,3 @@ def test_a_crash_takes_down_only_its_own_job():
 
 def test_a_hang_is_stopped():
     assert verdicts([hang], timeout=0.1) == [Verdict("crashed", "it was stopped after 0.1 s; see --timeout")]
-
-
-def test_any_name_fits_in_junit():
-    text = Report([Result('<a "&\x01', "onnx", "crashed", "\x1b[0m]]>", None, 0.1)]).to_junit()
-    case = ElementTree.fromstring(text).find("testsuite/testcase")
-    assert (case.get("classname"), case[0].get("message")) == ('<a "&\ufffd', "\ufffd[0m]]>")

@@ -1,4 +1,4 @@
-"""Runs under a TVM that has Relay: `python relay_judge.py MODEL.relay INPUTS.npz OUTPUTS.npz`."""
+"""Runs under a TVM that has Relay: `python judge.py MODEL.relay INPUTS.npz OUTPUTS.npz`."""
 
 import platform
 import sys

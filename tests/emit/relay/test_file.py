@@ -21,7 +21,7 @@ needs_relay = pytest.mark.skipif("RELAY_PYTHON" not in os.environ, reason="RELAY
 def assert_right_in_relay(model, inputs, folder, tolerance=1e-5):
     files = [model.to_relay(folder / "model.relay"), folder / "in.npz", folder / "out.npz"]
     np.savez(files[1], *inputs.values())
-    subprocess.run([os.environ["RELAY_PYTHON"], Path(__file__).with_name("relay_judge.py"), *files], check=True)
+    subprocess.run([os.environ["RELAY_PYTHON"], Path(__file__).with_name("judge.py"), *files], check=True)
     assert_same(list(np.load(files[2]).values()), model.run(inputs), tolerance)
 
 
