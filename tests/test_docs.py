@@ -12,14 +12,19 @@ import pytest
 import typer
 from PIL import Image
 
+import convchain
 from convchain import caffe_schema
 from convchain.cli.commands import app
 from convchain.importers import files
 from convchain.importers.caffe.prototxt import MAX_NESTING
+from convchain.importers.darknet.cfg import MAX_COUNT
+from convchain.importers.onnx.call import OPERATORS
 from convchain.importers.onnx.file import MAX_MODEL_BYTES
+from convchain.importers.onnx.operators.nms import FUSED
 from convchain.ir.detection import MAX_CANDIDATES
 from convchain.ir.graph import MAX_TENSOR_ELEMENTS
 from convchain.options import MAX_DETECTIONS
+from tests.doc_tables import TABLES, with_current_tables
 from tests.support import MODELS, ROOT
 
 WITH_EXAMPLES = ["api", "architecture", "commands", "deploying", "verification", "zoo"]
@@ -63,12 +68,23 @@ def test_every_metadata_key_is_in_the_manual(shapes):
     assert [key for key in json.loads(shapes.metadata.to_json()) if f"`{key}`" not in text_of("artifacts")] == []
 
 
+@pytest.mark.parametrize("page", TABLES, ids=lambda page: page.stem)
+def test_the_tables_of_layers_are_current(page):
+    assert page.read_text(encoding="utf-8") == with_current_tables(page), "run: python -m tests.doc_tables"
+
+
+def test_the_manual_lists_exactly_our_onnx_operators():
+    rows = text_of("onnx").split("| Family | Operators |\n|---|---|\n")[1].split("\n\n")[0].splitlines()
+    assert {name for row in rows for name in row.split("|")[2].strip().split(", ")} == set(OPERATORS) - {FUSED}
+
+
 def test_the_stated_limits_are_the_real_ones():
     stated = re.findall(r"\| ([\d,]+) ?(\w*) \|$", text_of("limits"), re.MULTILINE)
     assert [int(number.replace(",", "")) << {"": 0, "MiB": 20, "GiB": 30}[unit] for number, unit in stated] == [
         files.MAX_TEXT_BYTES,
         files.MAX_LAYERS,
         MAX_NESTING,
+        MAX_COUNT,
         files.MAX_WEIGHT_BYTES,
         MAX_MODEL_BYTES,
         caffe_schema.MAX_CAFFEMODEL_BYTES + 1,
@@ -77,3 +93,8 @@ def test_the_stated_limits_are_the_real_ones():
         2 * Image.MAX_IMAGE_PIXELS,
     ]
     assert f"best {MAX_CANDIDATES:,} pairs" in text_of("limits")
+
+
+def test_every_public_name_has_a_docstring():
+    undocumented = [name for name in convchain.__all__ if (getattr(convchain, name).__doc__ or name).startswith(name)]
+    assert undocumented == []

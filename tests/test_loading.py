@@ -15,11 +15,6 @@ def test_the_api_prints_nothing_and_reports_progress(workspace, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_every_public_name_has_a_docstring():
-    undocumented = [name for name in convchain.__all__ if (getattr(convchain, name).__doc__ or name).startswith(name)]
-    assert undocumented == []
-
-
 def test_too_few_names_are_refused_and_too_many_reported(workspace):
     Path("shapes.names").write_text("a\nb\n")
     with pytest.raises(ConvchainError, match="2 names for 3 classes"):

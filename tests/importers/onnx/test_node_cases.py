@@ -12,10 +12,9 @@ from onnx.backend.test.loader import DATA_DIR, load_model_tests
 
 import convchain
 from convchain.importers.onnx.call import OPERATORS
-from convchain.importers.onnx.operators.nms import FUSED
 from convchain.ir.cost import parameters
 from tests.importers.onnx.files import assert_like_onnxruntime, loaded
-from tests.support import MODELS, normal, opened
+from tests.support import normal, opened
 
 KNOWN_LIMITS = {
     "data type": r"data type \w+ is not|arithmetic on \w+ is not|takes floating-point|not booleans|a tensor\.",
@@ -86,9 +85,3 @@ def test_old_classifiers(path, tmp_path):
         proto.graph.output[0].CopyFrom(onnx.ValueInfoProto(name=last.input[0]))
     inputs = {name: normal(*x.shape) for name, x in model.inputs.items()}
     assert_like_onnxruntime(opened(loaded(proto, tmp_path), "onnx", tmp_path, verify=False), proto, inputs)
-
-
-def test_the_manual_lists_exactly_our_operators():
-    manual = (MODELS.parent / "docs/onnx.md").read_text(encoding="utf-8")
-    rows = manual.split("| Family | Operators |\n|---|---|\n")[1].split("\n\n")[0].splitlines()
-    assert {name for row in rows for name in row.split("|")[2].strip().split(", ")} == set(OPERATORS) - {FUSED}

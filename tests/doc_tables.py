@@ -1,16 +1,12 @@
-"""The tables of docs/darknet.md come from the importer's own. Run this file to write them again."""
+"""The manual's tables that come from the importers' own. `python -m tests.doc_tables` writes them again."""
 
 import re
-from pathlib import Path
 
+from convchain.importers.caffe import kinds as caffe
+from convchain.importers.darknet import kinds as darknet
 from convchain.importers.darknet.activations import ACTIVATIONS
-from convchain.importers.darknet.cfg import MAX_COUNT
-from convchain.importers.darknet.kinds import KINDS
-from convchain.importers.files import MAX_LAYERS, MAX_TEXT_BYTES, MAX_WEIGHT_BYTES
-from convchain.ir.graph import MAX_TENSOR_ELEMENTS
 from convchain.options import DIALECTS
-
-PAGE = Path(__file__).parents[3] / "docs/darknet.md"
+from tests.support import ROOT
 
 
 def listed(words, form="`{}`"):
@@ -19,7 +15,7 @@ def listed(words, form="`{}`"):
 
 def sections():
     yield "Section", "Forks", "Keys", "Meaning"
-    for kind in sorted(set(KINDS.values()), key=lambda kind: kind.name.lower()):
+    for kind in sorted(set(darknet.KINDS.values()), key=lambda kind: kind.name.lower()):
         marks = dict.fromkeys(kind.modern_keys, "†") | dict.fromkeys(kind.pjreddie_keys, "‡")
         keys = ", ".join(f"`{key}`{marks.get(key, '')}" for key in kind.all_keys)
         forks = "all" if kind.forks == DIALECTS else listed(kind.forks)
@@ -35,17 +31,20 @@ def activations():
         yield listed(names), "all" if in_pjreddie else "`alexeyab`, `hank`", listed(only_in, "`[{}]`") or "all"
 
 
-def limits():
-    yield "Limit", "Value"
-    yield "A cfg, names or tree file", f"{MAX_TEXT_BYTES >> 20} MiB"
-    yield "The weights", f"{MAX_WEIGHT_BYTES >> 30} GiB"
-    yield "Layers", f"{MAX_LAYERS:,}"
-    yield "Channels, classes or anchors", f"{MAX_COUNT:,}"
-    yield "Elements of one tensor", f"{MAX_TENSOR_ELEMENTS:,}"
+def layers():
+    yield "Type", "From", "Notes"
+    for kind in sorted(caffe.KINDS.values(), key=lambda kind: (bool(kind.fork), kind.name.lower())):
+        yield f"`{kind.name}`", kind.fork or "BVLC", kind.build.__doc__
+    for name, reason in caffe.REFUSED.items():
+        yield f"`{name}`", "", f"Refused: {reason}."
 
 
-def with_current_tables(text):
-    for table in (sections, activations, limits):
+TABLES = {ROOT / "docs/darknet.md": [sections, activations], ROOT / "docs/caffe.md": [layers]}
+
+
+def with_current_tables(page):
+    text = page.read_text(encoding="utf-8")
+    for table in TABLES[page]:
         header, *rows = table()
         lines = "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
         text, count = re.subn(rf"(?s)(?<=<!-- {table.__name__} -->\n).*?(?=<!-- end -->)", lines, text, count=1)
@@ -53,10 +52,6 @@ def with_current_tables(text):
     return text
 
 
-def test_the_tables_are_current():
-    text = PAGE.read_text(encoding="utf-8")
-    assert text == with_current_tables(text), f"run: python {__file__}"
-
-
 if __name__ == "__main__":
-    PAGE.write_text(with_current_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in TABLES:
+        page.write_text(with_current_tables(page), encoding="utf-8")
