@@ -6,13 +6,12 @@ Each cfg needs its weights beside it. Run it on a quiet machine.
 """
 
 import argparse
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from processes import cost
 
 PHOTOS = 100
 # In order, since later ones read what earlier ones wrote.
@@ -37,16 +36,6 @@ COMMANDS = [
 ]
 
 
-def measured(command, folder):
-    """Seconds, and the megabytes of the command's own process."""
-    start = time.perf_counter()
-    words = [sys.executable, "-m", "convchain", *command.split()]
-    _, status, usage = os.wait4(subprocess.Popen(words, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit(f"convchain {command} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1000
-
-
 def column(cfg, photo, rounds):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -56,7 +45,8 @@ def column(cfg, photo, rounds):
             shutil.copy(cfg.with_suffix(suffix), folder / f"zoo/m{suffix}")
         for number in range(PHOTOS):
             shutil.copy(photo, folder / f"photos/{number}.jpg")
-        return [min(measured(command, folder) for _ in range(rounds)) for command in COMMANDS]
+        commands = ([sys.executable, "-m", "convchain", *command.split()] for command in COMMANDS)
+        return [min(cost(*words, folder=folder) for _ in range(rounds)) for words in commands]
 
 
 def main():
@@ -69,7 +59,7 @@ def main():
     print("| Command |", *(f"{cfg.stem} |" for cfg in args.cfgs))
     print("|---|" + "---:|" * len(columns))
     for command, *cells in zip(COMMANDS, *columns, strict=True):
-        print(f"| `{command}` |", *(f"{seconds:.1f} s, {megabytes:,.0f} MB |" for seconds, megabytes in cells))
+        print(f"| `{command}` |", *(f"{cell.seconds:.1f} s, {cell.peak_bytes / 1e6:,.0f} MB |" for cell in cells))
 
 
 if __name__ == "__main__":

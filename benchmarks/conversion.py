@@ -6,13 +6,12 @@ It also converts generated networks of 500 and 5,000 layers. Each figure is the 
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
+
+from processes import cost
 
 REPEATS = 3
 DEPTHS = (500, 5000)
@@ -25,22 +24,6 @@ start = time.process_time()
 convchain.load(sys.argv[1], random_weights=True).to_onnx(sys.argv[2], verify=False)
 print(time.process_time() - start)
 """
-
-
-@dataclass(frozen=True, order=True)
-class Cost:
-    seconds: float
-    cpu_seconds: float
-    peak_bytes: int
-
-
-def cost(*command):
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"This failed: {command}")
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 
 
 def against_copying(model, folder):
