@@ -6,7 +6,6 @@ import pytest
 from convchain import ConvchainError
 from tests.support import ROUTES, assert_close, cases, opened
 
-FASTER_RCNN = ("fork_proposal", "fork_proposal_python", "fork_psroi_pooling", "fork_roi_pooling")
 # Compiling is slow, so TVM gets the cases whose ops Darknet models lack.
 COMPILED = "argmax_ties conv_3d deconv_group embed fork_ssd_detection fork_upsample_segnet lrn_across lstm mvn"
 
@@ -16,7 +15,7 @@ def without_fillers(detections):
 
 
 def check(case, route, folder, **options):
-    if case.folder.name in FASTER_RCNN:
+    if case.may_refuse(route):  # the Faster R-CNN family
         with pytest.raises(ConvchainError, match=r"Proposal|ROIPooling"):
             case.load()
         return
