@@ -1,7 +1,10 @@
 """How far an output is from what it should be, on the scale that suits it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from convchain.ir.images import TO_CHANNELS_FIRST
 from convchain.ir.signature import Arrays
 
 # Runtimes approximate sigmoid and tanh to about 1e-7, so no output is judged on a finer scale than this.
@@ -14,7 +17,7 @@ def output_errors(name: str, got: np.ndarray, want: np.ndarray, head: str | None
     """An error for each value, or for each row of detections. Infinite for a NaN or another shape."""
     got, want = got.astype("f8"), want.astype("f8")
     if holds_ssd_rows(want, head) and holds_ssd_rows(got, head):
-        return _rows(_without_fillers(got), _without_fillers(want))
+        return _rows(_with_one_filler(got), _with_one_filler(want), filler=-1)
     if got.shape != want.shape:
         return np.array([np.inf])
     side = max((extent for x in inputs.values() for extent in x.shape[2:]), default=1)
@@ -45,6 +48,13 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(extent for extent in shape if extent != 1)
 
 
+def views_like(x: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """The ways in which `x` has `shape`: but for axes of length 1, and with its channels first or last."""
+    for view in (x, x.transpose(TO_CHANNELS_FIRST)) if x.ndim == 4 else (x,):
+        if squeezed(view.shape) == squeezed(shape):
+            yield view.reshape(shape)
+
+
 def _difference(got: np.ndarray, want: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         error = np.abs(got.clip(-_OVERFLOW, _OVERFLOW) - want.clip(-_OVERFLOW, _OVERFLOW)) / scale
@@ -56,17 +66,20 @@ def _each(got: np.ndarray, want: np.ndarray) -> np.ndarray:
     return _difference(got, want, 1 + np.abs(want).clip(0, _OVERFLOW))
 
 
-def _without_fillers(y: np.ndarray) -> np.ndarray:
+def _with_one_filler(y: np.ndarray) -> np.ndarray:
     """SSD's detections, and one filler row for all, since Caffe's own result has no fixed length."""
     rows = y[0, 0]
     return np.vstack([rows[~(rows[:, 1] < 0)], np.full(7, -1)])
 
 
-def _rows(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    """For detections, where near ties may come in any order: each row's error against its closest match."""
+def _rows(got: np.ndarray, want: np.ndarray, filler: float = 0) -> np.ndarray:
+    """For detections, where near ties may come in any order: each row's error against its closest match.
+
+    Unused rows get none, since their agreement shows nothing.
+    """
 
     def unmatched(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        others = np.unique(others, axis=0)
-        return np.array([_each(others, row).max(axis=1).min() for row in np.unique(rows, axis=0)])
+        used, others = np.unique(rows[(rows != filler).any(axis=1)], axis=0), np.unique(others, axis=0)
+        return np.array([_each(others, row).max(axis=1).min() for row in used])
 
     return np.concatenate([unmatched(want, got), unmatched(got, want)])

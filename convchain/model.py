@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike
 
 from convchain.errors import CannotRunHere, ConvchainError
-from convchain.importers import relay
 from convchain.importers.imported import Note
 from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
 from convchain.ir.rewrites import half_precision
 from convchain.ir.signature import Arrays
 from convchain.metadata import Described, Metadata
-from convchain.options import SUFFIXES, Options, StrPath, checked_choice, flag
+from convchain.options import SUFFIXES, StrPath, checked_choice, flag
 from convchain.progress import Progress, silent
+from convchain.reading_back import read_back
 from convchain.runtime.runner import Runner, read_metadata
 from convchain.staging import is_among, staged
-from convchain.verify import TOLERANCES, Mismatch, Run, Sample, Verification, seeded_samples
+from convchain.verify import TOLERANCES, Mismatch, Sample, Verification, seeded_samples
 from convchain.verify import verify as verify_artifact
 
 if TYPE_CHECKING:
@@ -127,7 +126,7 @@ class Model(Described):
             verification = Verification(not_run="it was switched off")
             if verify:
                 progress("Verifying", 0, 0)
-                verification = model._verify(temporary, to, metadata)
+                verification = model._verify(temporary, metadata)
             written = sorted(temporary.parent.iterdir(), key=lambda file: file != temporary)
         return Conversion([path.with_name(file.name) for file in written], metadata, verification)
 
@@ -135,20 +134,20 @@ class Model(Described):
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in types.items()) for types in (self.inputs, self.outputs))
         return f"<Model {self.files[0].name}: {inputs} -> {outputs}>"
 
-    def _verify(self, artifact: Path, to: str, metadata: Metadata) -> Verification:
+    def _verify(self, artifact: Path, metadata: Metadata) -> Verification:
         try:
-            run = read_back(artifact, to)
+            opened = read_back(artifact)
         except CannotRunHere as error:
-            return Verification(not_run=error.reason)
+            return Verification(not_run=error.reason, remedy="machine")
         samples = seeded_samples(self.graph, metadata)
         try:
-            verification = verify_artifact(self.graph, metadata, run, samples)
+            verification = verify_artifact(self.graph, metadata, opened.run, samples, opened.trace)
         except Mismatch as mismatch:
             remedy = "Use --precision fp32" if metadata.precision == "fp16" else "Please report this model"
             raise ConvchainError(
                 f"{mismatch} Nothing was written. {remedy}, or pass --no-verify to keep the file."
             ) from mismatch
-        del run  # so that one engine holds the weights at a time
+        del opened  # so that one engine holds the weights at a time
         if self.original:
             self._verify_import(self.original, samples)
         return verification
@@ -198,17 +197,6 @@ def _write(
         tvm.write(graph, metadata, path, target or "llvm", progress)
     else:
         import_module(f"convchain.emit.{to}").write(graph, metadata, path)
-
-
-def read_back(artifact: Path, to: str) -> Run:
-    """A way to run what was written, which shares nothing with the graph that it was written from."""
-    if to == "relay":
-        return partial(reference.run, relay.read(artifact))
-    if to == "caffe":
-        from convchain.importers import caffe
-
-        return partial(reference.run, caffe.read(artifact, Options()).graph)
-    return Runner(artifact).run
 
 
 def _check_is_plain(graph: Graph, precision: str, to: str) -> None:

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from convchain.comparison import holds_ssd_rows, output_errors
+from convchain.divergence import before_nms, first_divergence
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node, Shape, ops, reference
 from convchain.ir.images import is_channels_last
 from convchain.ir.samples import sample_inputs
-from convchain.ir.signature import Arrays, nearest_allowed
+from convchain.ir.signature import Arrays, Trace, nearest_allowed
 from convchain.metadata import Metadata
 
 # The largest error allowed, as a share of the output's scale.
@@ -21,6 +23,7 @@ _ROUNDING = 1e-5
 _CONTRASTS = (1, 4, 16, 64)
 
 Run = Callable[[Arrays], Arrays]
+Tracer = Callable[[Arrays], Trace | None]
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,39 @@ class Verification:
     tolerance: float = 0.0
     ties: int = 0  # values left out of `errors`, because rounding alone can flip them
     not_run: str | None = None  # why nothing could be checked
+    remedy: Literal["machine", "input"] | None = None  # another of which would allow the check
 
     def __str__(self) -> str:
         if self.not_run:
             return f"Not verified: {self.not_run}."
         errors = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
-        ties = f"; {self.ties:,} values hang on near ties and differ" if self.ties else ""
+        ties = f"; near ties make {self.ties:,} of the values differ" if self.ties else ""
         return f"Verified against the reference. Largest error: {errors} (limit {self.tolerance:.0e}){ties}."
 
 
 class Mismatch(ConvchainError):
-    """The artifact gives other numbers. `finding` describes the first of the `outputs` that differ on `inputs`."""
+    """The artifact gives other numbers. `finding` describes the first of the `nodes` that differ on `inputs`."""
 
-    def __init__(self, finding: str, outputs: Sequence[str], inputs: Arrays) -> None:
+    def __init__(self, finding: str, nodes: Sequence[Node], inputs: Arrays) -> None:
         super().__init__(f"Verification failed: {finding}.")
-        self.finding, self.outputs, self.inputs = finding, outputs, inputs
+        self.finding, self.nodes, self.inputs = finding, nodes, inputs
 
 
-def verify(graph: Graph, metadata: Metadata, run: Run, samples: Sequence[Sample] = ()) -> Verification:
-    """Raises Mismatch if `run` disagrees with `graph` on the samples, which by default are seeded."""
-    results = [_judge(graph, metadata, run, sample) for sample in samples or seeded_samples(graph, metadata)]
+def verify(
+    graph: Graph, metadata: Metadata, run: Run, samples: Sequence[Sample] = (), trace: Tracer | None = None
+) -> Verification:
+    """Raises Mismatch if `run` disagrees with `graph` on the samples, which by default are seeded.
+
+    `trace` is for an artifact that convchain wrote, whose layers must then match too where NMS hides them.
+    """
+    samples = samples or seeded_samples(graph, metadata)
+    results = [_judge(graph, metadata, run, sample) for sample in samples]
+    for sample in samples:
+        if trace and (hidden := before_nms(graph)) and (tensors := trace(sample.inputs)):
+            tolerance = TOLERANCES[metadata.precision]
+            if (found := first_divergence(graph, sample.inputs, tensors, hidden, tolerance)).origin:
+                fault = f"is off by {found.error:.1e} of its scale (limit {tolerance:.0e})"
+                raise Mismatch(f"layer {found.origin.layer}, before the NMS, {fault}", hidden, sample.inputs)
     done = [result for result in results if not result.not_run]
     if not done:
         return results[0]
@@ -73,7 +89,7 @@ def seeded_samples(graph: Graph, metadata: Metadata) -> list[Sample]:
 
 def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verification:
     tolerance = TOLERANCES[metadata.precision]
-    errors = _errors(run(sample.inputs), sample, metadata)
+    errors = _errors(graph, run(sample.inputs), sample, metadata)
     wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
     unstable = dict.fromkeys(wrong, 0)
     has_steps = any(node.op.discontinuous for node in graph.nodes)
@@ -81,7 +97,7 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
         strength = tolerance / 10 if has_steps else _ROUNDING
         for sign in (1, -1):
             shaken = reference.run(graph, sample.inputs, _shake(graph, sign * strength))
-            for name, error in _errors(shaken, sample, metadata).items():
+            for name, error in _errors(graph, shaken, sample, metadata).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
     # A step's zeros are results like any other. Those of a saturated softmax say nothing.
@@ -93,22 +109,25 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
         fault = f"is off by {worst:.1e} of its scale (limit {tolerance:.0e})"
         if np.isinf(worst):
             fault = "differs from the reference in where it is NaN"
-        raise Mismatch(f"output {failed[0]!r} {fault}", failed, sample.inputs)
+        raise Mismatch(f"output {failed[0]!r} {fault}", [graph.outputs[name] for name in failed], sample.inputs)
     if any(2 * wrong[name] > telling[name] or wrong[name] > unstable[name] for name in chaotic):
-        return Verification(not_run="on these inputs, rounding alone changes most of the network's output")
+        return Verification(
+            not_run="on these inputs, rounding alone changes most of the network's output", remedy="input"
+        )
     if not _is_telling(sample.expected, metadata):
-        return Verification(not_run="the network gives nothing to compare on these inputs")
+        return Verification(not_run="the network gives nothing to compare on these inputs", remedy="input")
     largest = {name: float(error.max(where=error <= tolerance, initial=0)) for name, error in errors.items()}
     return Verification(largest, tolerance, ties=sum(wrong.values()))
 
 
-def _errors(outputs: Arrays, sample: Sample, metadata: Metadata) -> Arrays:
+def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata) -> Arrays:
     errors = {}
     for name, want in sample.expected.items():
         got = outputs.get(name)
         if got is None or (got.shape, got.dtype) != (want.shape, want.dtype):
             found = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
-            raise Mismatch(f"output {name!r} is {found}, not {want.dtype}{list(want.shape)}", [name], sample.inputs)
+            finding = f"output {name!r} is {found}, not {want.dtype}{list(want.shape)}"
+            raise Mismatch(finding, [graph.outputs[name]], sample.inputs)
         errors[name] = output_errors(name, got, want, metadata.head, sample.inputs)
     return errors
 

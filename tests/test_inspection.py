@@ -92,8 +92,10 @@ def test_a_module_is_described_without_being_loaded(shapes_so):
         convchain.inspect(shapes_so, size=320)
 
 
-def test_an_artifact_with_nms_is_described(tmp_path):
-    path = convchain.load(SHAPES / "shapes.cfg", head="nms", max_det=9).to_onnx(tmp_path / "nms.onnx")
+@pytest.mark.parametrize("kind", ["default", "diounms"])  # the second is a Loop, which cannot be imported
+def test_an_artifact_with_nms_is_described(tmp_path, kind):
+    (cfg := tmp_path / "m.cfg").write_text((SHAPES / "shapes.cfg").read_text() + f"\nnms_kind={kind}\n")
+    path = convchain.load(cfg, SHAPES / "shapes.weights", head="nms", max_det=9).to_onnx(tmp_path / "nms.onnx")
     metadata = convchain.inspect(path).metadata
     assert (metadata.head, metadata.outputs["detections"].shape) == ("nms", (1, 9, 6))
 

@@ -77,6 +77,26 @@ def test_a_fault_shows_through_each_head(tmp_path, monkeypatch, head):
         convchain.load(SHAPES / "shapes.cfg", head=head).to_onnx(tmp_path / "out.onnx")
 
 
+@pytest.mark.parametrize("to", ["onnx", "tvm", "relay"])
+def test_a_fault_is_stopped_where_nms_would_hide_it(tmp_path, monkeypatch, to):
+    def in_the_first_head(op):
+        return op.scaled(np.full(16, 1.1, "f4")) if isinstance(op, ops.Conv) and op.weight.shape[:2] == (16, 64) else op
+
+    plant(monkeypatch, to, in_the_first_head)
+    with pytest.raises(ConvchainError, match="layer conv_12, before the NMS, is off by"):
+        convchain.load(SHAPES / "shapes.cfg", head="nms").save(tmp_path / f"out{SUFFIXES[to][0]}")
+
+
+def test_losing_the_only_detection_to_a_tie_proves_nothing():
+    model = convchain.load(SHAPES / "shapes.cfg", head="nms")
+    (sample,) = seeded_samples(model.graph, model.metadata)
+    best = float(sample.expected["detections"][0, 0, 4])
+    model = convchain.load(SHAPES / "shapes.cfg", head="nms", conf=best - 1e-7)
+    sample = replace(sample, expected=model.run(sample.inputs))
+    nothing = {"detections": np.zeros_like(sample.expected["detections"])}
+    assert "rounding alone" in verify(model.graph, model.metadata, lambda _: nothing, [sample]).not_run
+
+
 def test_a_fault_in_nms_is_stopped(tmp_path, monkeypatch):
     plant(monkeypatch, "onnx", lambda op: replace(op, threshold=1.0) if isinstance(op, ops.Nms) else op)
     model = convchain.load(TWO_HEADS, head="nms", iou=0.1)

@@ -1,69 +1,29 @@
 """An artifact seen through the names and layouts of the model that it should match."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from convchain.caffe_schema import METADATA_COMMENT
-from convchain.comparison import overall_errors, squeezed
+from convchain.comparison import overall_errors, views_like
 from convchain.errors import ConvchainError
-from convchain.importers import relay
-from convchain.importers.files import read_text
-from convchain.ir import Graph, Node, Shape, TensorType, reference
+from convchain.ir import Shape, TensorType
 from convchain.ir.dims import is_static
 from convchain.ir.images import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
-from convchain.ir.signature import Arrays
-from convchain.loading import load
-from convchain.metadata import Metadata
+from convchain.ir.signature import Arrays, Trace
 from convchain.model import Model
-from convchain.runtime import Runner
-
-Tensors = list[tuple[str, np.ndarray]]  # with their names, which may repeat
-
-
-@dataclass(frozen=True)
-class _Interpreted:
-    """Caffe and Relay files run in the reference, since those frameworks are not at hand."""
-
-    graph: Graph
-    metadata: Metadata
-
-    def run(self, inputs: Arrays) -> Arrays:
-        return reference.run(self.graph, inputs)
-
-    def trace(self, inputs: Arrays) -> Tensors:
-        seen: Tensors = []
-
-        def keep(node: Node, value: np.ndarray) -> np.ndarray:
-            seen.append((node.origin.layer, value))
-            return value
-
-        reference.run(self.graph, inputs, keep)
-        return seen
-
-
-def _opened(path: Path) -> Runner | _Interpreted:
-    match path.suffix.lower():
-        case ".relay":
-            return _Interpreted(relay.read(path), relay.read_metadata(path))
-        case ".prototxt":  # loading describes it as a source, and its comment what it was made from
-            model = load(path)
-            made = Metadata.from_comment(read_text(path, "prototxt"), METADATA_COMMENT, str(path)) or Metadata("caffe")
-            return _Interpreted(model.graph, replace(made, inputs=model.inputs, outputs=model.outputs))
-    return Runner(path)
+from convchain.reading_back import read_back
 
 
 class Artifact:
     def __init__(self, path: Path) -> None:
-        self.path, self._engine = path, _opened(path)
+        self.path, self._engine = path, read_back(path)
         self.metadata = self._engine.metadata
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._engine.run(self._fed(inputs))
 
-    def trace(self, inputs: Arrays) -> Tensors | None:
+    def trace(self, inputs: Arrays) -> Trace | None:
         """All that it computes on the way, if it shows that."""
         return self._engine.trace(self._fed(inputs))
 
@@ -93,13 +53,6 @@ class Artifact:
             else inputs[name]
             for name, (theirs, declared) in self._counterparts(inputs).items()
         }
-
-
-def views_like(x: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-    """The ways in which `x` has `shape`: but for axes of length 1, and with its channels first or last."""
-    for view in (x, x.transpose(TO_CHANNELS_FIRST)) if x.ndim == 4 else (x,):
-        if squeezed(view.shape) == squeezed(shape):
-            yield view.reshape(shape)
 
 
 def paired(outputs: Arrays, expected: Arrays) -> dict[str, tuple[str, np.ndarray]]:

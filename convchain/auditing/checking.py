@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from convchain.arrays import ARRAY_SUFFIXES, read_inputs
 from convchain.auditing.artifact import Artifact, paired
-from convchain.auditing.divergence import first_divergence
+from convchain.divergence import before_nms, first_divergence
 from convchain.errors import ConvchainError, MissingWeights
 from convchain.ir.signature import Arrays, checked_inputs
 from convchain.loading import load, source_format
@@ -120,7 +120,8 @@ def _verified(model: Model, artifact: Artifact, samples: list[Sample], progress:
 
     precision = artifact.metadata.precision
     try:
-        return verify(model.graph, replace(model.metadata, precision=precision), run, samples)
+        trace = artifact.trace if _has_same_layers(model, artifact) else None
+        return verify(model.graph, replace(model.metadata, precision=precision), run, samples, trace)
     except Mismatch as mismatch:
         progress("Comparing layers", 0, 0)
         lines = [f"{artifact.path} differs from {model.files[0]}: {mismatch.finding}."]
@@ -133,24 +134,33 @@ def _where(model: Model, artifact: Artifact, mismatch: Mismatch, tolerance: floa
     tensors = artifact.trace(mismatch.inputs)
     if tensors is None:
         return "A module for this target does not show its layers, so the first that diverges is not known."
-    made = artifact.metadata
-    by_name = bool(made.target) and made.source_format == model.metadata.source_format
-    found = first_divergence(model.graph, mismatch.inputs, tensors, mismatch.outputs, tolerance, by_name)
-    if found is None:
-        return "No layer whose result the artifact keeps diverges, so it is the steps after them that differ."
-    doubt = f" It keeps no result of {', '.join(found.hidden)} before that, so the fault may lie there."
+    found = first_divergence(model.graph, mismatch.inputs, tensors, mismatch.nodes, tolerance)
+    doubt = f" It keeps no result of {', '.join(found.hidden)}, so the fault may lie there." if found.hidden else ""
+    if not found.origin:
+        return f"No layer whose result the artifact keeps diverges.{doubt}"
     return (
         f"The first layer that diverges: {found.origin}. "
-        f"The artifact's closest tensor, {found.closest!r}, is off by {found.error:.1e} of its scale."
-    ) + doubt * bool(found.hidden)
+        f"The artifact's closest tensor, {found.closest!r}, is off by {found.error:.1e} of its scale.{doubt}"
+    )
+
+
+def _has_same_layers(model: Model, artifact: Artifact) -> bool:
+    """Whether convchain made it from a file of the model's format. Others decode boxes in steps of their own."""
+    return bool(artifact.metadata.sources) and artifact.metadata.source_format == model.metadata.source_format
 
 
 def _notes(model: Model, artifact: Artifact) -> list[str]:
     made, notes = artifact.metadata, []
     others = [name for name, digest in made.sources.items() if digest not in model.metadata.sources.values()]
-    if others and made.source_format == model.metadata.source_format:
+    if others and _has_same_layers(model, artifact):
         notes.append(
             f"the artifact was made from other files than these: its {' and '.join(others)} had other contents"
+        )
+    if before_nms(model.graph) and not (
+        _has_same_layers(model, artifact) and made.target.get("kind", "llvm") == "llvm"
+    ):
+        notes.append(
+            "its layers cannot be compared, and a fault in a head that finds nothing on this input would not show"
         )
     if made.random_weights:
         notes.append("the artifact has random weights")

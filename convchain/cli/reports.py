@@ -30,10 +30,11 @@ def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
     for label, text in _signature(conversion.metadata) + _target(conversion.metadata):
         tell(f"  {label:6} {text}")
     _show_verification(conversion.verification)
-    if conversion.verification.not_run and conversion.metadata.target:
+    if remedy := conversion.verification.remedy:
         words = ["convchain", "verify", *source, "--against", conversion.path]
         words += ["--random-weights"] * ("random_weights" in conversion.metadata.options)
-        tell(f"To check it on the machine that it is for: {shlex.join(map(str, words))}")
+        where = "the machine that it is for" if remedy == "machine" else "a photo or arrays of yours"
+        tell(f"To check it on {where}: {shlex.join(map(str, words))}{' --input FILE' * (remedy == 'input')}")
 
 
 def show_audit(audit: Audit) -> None:

@@ -23,5 +23,10 @@ def results_of(layer: Sequence[Node], graph: Graph) -> list[Node]:
     return [node for node in layer if node in graph.output_nodes or not own.issuperset(graph.readers[node])]
 
 
+def layer_results(graph: Graph) -> list[Node]:
+    """Those of all layers but the inputs, in the layers' order."""
+    return [node for layer in graph_layers(graph) for node in results_of(layer, graph) if node.inputs]
+
+
 def _place(layer: Sequence[Node]) -> float:
     return 0 if isinstance(layer[0].op, ops.Input) else layer[0].origin.line or float("inf")

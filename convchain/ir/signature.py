@@ -10,6 +10,7 @@ from convchain.ir.dims import Expr, shape_text, substitute
 from convchain.ir.graph import SizeRules, TensorType
 
 Arrays = dict[str, np.ndarray]
+Trace = list[tuple[str, np.ndarray]]  # what a run computes on its way, under names that may repeat
 
 _SEARCH_DISTANCE = 256
 

@@ -14,7 +14,7 @@ import onnxruntime
 from convchain.errors import ConvchainError
 from convchain.ir import TensorType
 from convchain.ir.dims import symbol
-from convchain.ir.signature import Arrays
+from convchain.ir.signature import Arrays, Trace
 from convchain.metadata import ONNX_KEY, Metadata
 from convchain.runtime.photos import Resize
 
@@ -60,7 +60,7 @@ class OnnxEngine:
         # A node in a loop's body comes several times in a run.
         return [(label, statistics.median(times) * len(times) / _PROFILED_RUNS) for label, times in runs.items()]
 
-    def trace(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, np.ndarray]]:
+    def trace(self, arrays: Sequence[np.ndarray]) -> Trace:
         """The name and value of every tensor that the file's main graph computes."""
         import onnx
 

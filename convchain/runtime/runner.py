@@ -12,7 +12,7 @@ from convchain.ir import Shape
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
 from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_last
-from convchain.ir.signature import Arrays, check_sizes, checked_inputs, nearest_allowed
+from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
 from convchain.metadata import Described, Metadata
 from convchain.options import Options, Size, StrPath
 from convchain.runtime import results
@@ -30,7 +30,7 @@ class Engine(Protocol):
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]: ...
 
-    def trace(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, np.ndarray]] | None: ...
+    def trace(self, arrays: Sequence[np.ndarray]) -> Trace | None: ...
 
 
 class Runner(Described):
@@ -55,7 +55,7 @@ class Runner(Described):
         """The label and seconds of each kernel, in the order in which they run."""
         return self._engine.time_layers(self._checked(inputs))
 
-    def trace(self, inputs: Mapping[str, ArrayLike]) -> list[tuple[str, np.ndarray]] | None:
+    def trace(self, inputs: Mapping[str, ArrayLike]) -> Trace | None:
         """What is computed on the way: ONNX's tensors by their names, or a CPU module's by their layers.
 
         None for other modules, which do not show them.

@@ -17,6 +17,7 @@ import tvm_ffi
 from convchain import processor
 from convchain.errors import CannotRunHere, ConvchainError, file_errors
 from convchain.ir.dims import is_static
+from convchain.ir.signature import Trace
 from convchain.metadata import MODULE_MARKER, Metadata
 from convchain.runtime.photos import Resize, Taps
 from convchain.runtime.tvm_threads import Threads
@@ -68,8 +69,8 @@ class TvmEngine:
             seconds.append(np.diff(np.from_dlpack(clock), axis=0) @ [1, 1e-9])
         return list(zip(json.loads(labels), np.median(seconds, axis=0).tolist(), strict=True))
 
-    def trace(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, np.ndarray]] | None:
-        """Each kernel's layer and result. Only modules with our CPU kernels show them."""
+    def trace(self, arrays: Sequence[np.ndarray]) -> Trace | None:
+        """The layers' results that reach memory. Only modules with our CPU kernels show them."""
         if not self._machine.implements_function("trace"):
             return None
         return self._call(partial(traced, self._machine["trace"]), arrays)

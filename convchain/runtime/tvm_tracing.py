@@ -1,4 +1,4 @@
-"""Collects the results that a CPU module's `trace` shows, one after each kernel."""
+"""Collects the layers' results that a CPU module's `trace` shows."""
 
 import ctypes
 import json
@@ -8,10 +8,12 @@ import numpy as np
 import tvm_ffi
 from numpy.lib.stride_tricks import as_strided
 
+from convchain.ir.signature import Trace
+
 _results: ContextVar[list[np.ndarray]] = ContextVar("results")
 
 
-def traced(trace: tvm_ffi.Function, *inputs: tvm_ffi.Tensor) -> list[tuple[str, np.ndarray]]:
+def traced(trace: tvm_ffi.Function, *inputs: tvm_ffi.Tensor) -> Trace:
     """Each result, with the layer that it belongs to."""
     token = _results.set(results := list[np.ndarray]())
     try:

@@ -12,8 +12,9 @@ from convchain.comparison import holds_ssd_rows, output_errors, squeezed
 from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
 from convchain.loading import source_format
-from convchain.model import Model, read_back
+from convchain.model import Model
 from convchain.options import SUFFIXES
+from convchain.reading_back import read_back
 from convchain.staging import staged
 from convchain.verify import Mismatch, Run, seeded_samples
 from convchain.version import VERSION
@@ -21,15 +22,15 @@ from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, Case
 from convchain.zoo.report import Verdict
 
 DEFAULT_TOLERANCE = 1e-4
-# What each route may add to a case's tolerance. Compiled kernels reorder their sums.
-SLACK = {"reference": 1, "onnx": 1, "caffe": 1, "relay": 1, "tvm": 5}
+_SLACK = {"tvm": 5}  # times a case's tolerance, since compiled kernels reorder their sums
+_WITHOUT_THRESHOLDS = {"conf": None, "iou": None, "max_det": None}
 
 
 def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verdict:
     """`saving` holds keywords for `Model.save`. Raises ConvchainError if the case itself is faulty."""
     if "refuse" in case.info:
         return _check_refusal(case, scratch)
-    inputs, limit = case.inputs, case.info.get("tolerance", DEFAULT_TOLERANCE) * SLACK[route]
+    inputs, limit = case.inputs, case.info.get("tolerance", DEFAULT_TOLERANCE) * _SLACK.get(route, 1)
     fixed = {"input_shapes": {name: x.shape for name, x in inputs.items()}} if route in ("caffe", "relay") else {}
     largest = 0.0
     for index, (options, expected) in enumerate(_views(case, route)):
@@ -66,7 +67,10 @@ def record(case: Case, scratch: Path) -> Verdict:
         return Verdict("kept", "its baseline does not come from convchain")
     model, has_inputs = case.load(), (case.folder / INPUTS).exists()
     inputs = case.inputs if has_inputs else seeded_samples(model.graph, model.metadata)[0].inputs
-    outputs = model.run(inputs) | (model.raw.run(inputs) if model.raw else {})
+    outputs = model.run(inputs)
+    if model.metadata.source_format == "darknet" and model.metadata.head not in (None, "raw"):
+        for head in ["raw", "boxes"] if model.metadata.head == "nms" else ["raw"]:  # detections alone show little
+            outputs |= case.load(head=head, **_WITHOUT_THRESHOLDS).run(inputs)
     if unfit := [name for name, y in outputs.items() if np.isnan(y).any()]:
         return Verdict("wrong", f"{unfit[0]} holds NaN, which is no baseline. Put a realistic input in {INPUTS}")
     with staged(case.folder / EXPECTED, model.files) as temporary:
@@ -80,22 +84,24 @@ def record(case: Case, scratch: Path) -> Verdict:
 
 
 def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
-    """Options to load the model with, and the outputs to expect then. A Darknet baseline may cover two heads."""
+    """Options to load the model with, and the outputs to expect then. A Darknet baseline may cover several heads."""
     expected = case.expected
     raw = {name: y for name, y in expected.items() if name.startswith("raw_")}
     if source_format(case.model_file) != "darknet" or not raw:
         yield {}, expected
         return
-    yield {"head": "raw", "conf": None, "iou": None, "max_det": None}, raw
-    if len(raw) < len(expected) and route != "caffe":
-        yield {}, {name: y for name, y in expected.items() if name not in raw}
+    yield {"head": "raw", **_WITHOUT_THRESHOLDS}, raw
+    rest = {name: y for name, y in expected.items() if name not in raw and route != "caffe"}
+    if "detections" in rest and "boxes" in rest:
+        yield {"head": "boxes", **_WITHOUT_THRESHOLDS}, {name: rest.pop(name) for name in rest.keys() - {"detections"}}
+    if rest:
+        yield {}, rest
 
 
 def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Run:
     if route == "reference":
         return model.run
-    conversion = model.save(stem.with_suffix(SUFFIXES[route][0]), **saving)
-    return read_back(conversion.path, route)
+    return read_back(model.save(stem.with_suffix(SUFFIXES[route][0]), **saving).path).run
 
 
 def _refused(case: Case, route: str, error: ConvchainError) -> Verdict:

@@ -99,14 +99,43 @@ def test_the_layer_with_altered_weights_is_named(shapes, tmp_path, command, laye
     ("layer", "options", "named"),
     [
         ("conv_0", {}, r"layer conv_0\.[^\n]*scale\.$"),
-        ("conv_17", {"size": "dynamic"}, r"layer conv_17\..*no result of upsample_15, route_16 "),
-        ("conv_4", {}, r"layer shortcut_5\..*no result of conv_4 "),
+        ("conv_17", {"size": "dynamic"}, r"layer conv_17\.[^\n]*scale\.$"),
+        ("conv_4", {}, r"layer shortcut_5\..*no result of conv_4,"),
     ],
 )
 def test_the_layer_is_named_in_a_module(tmp_path, layer, options, named):
     module = altered(convchain.load(CFG, **options), layer).to_tvm(tmp_path / "m.so")
     with pytest.raises(ConvchainError, match=named):
         audit(CFG, against=module)
+
+
+def edited_cfg(folder, old, new):
+    (folder / "edited.cfg").write_text(CFG.read_text().replace(old, new, 1))
+    return folder / "edited.cfg"
+
+
+def test_a_head_with_other_anchors_is_named(shapes_artifact, tmp_path):
+    with pytest.raises(ConvchainError, match=r"diverges: .*layer yolo_13\."):
+        audit(edited_cfg(tmp_path, "44,44", "50,44"), SHAPES / "shapes.weights", against=shapes_artifact)
+
+
+def test_layers_are_matched_though_their_numbers_have_moved(tmp_path):
+    model = convchain.load(edited_cfg(tmp_path, "[upsample]", "[dropout]\n[upsample]"), SHAPES / "shapes.weights")
+    with pytest.raises(ConvchainError, match=r"diverges: .*layer conv_17\."):
+        audit(CFG, against=altered(model, "conv_18").to_tvm(tmp_path / "m.so"))
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".so", ".relay"])
+def test_a_fault_shows_in_a_head_that_finds_nothing(tmp_path, suffix):
+    cfg = edited_cfg(tmp_path, "44,44, 60,60", "144,144, 300,300")
+    artifact = convchain.load(cfg, SHAPES / "shapes.weights", head="nms").save(tmp_path / f"m{suffix}").path
+    with pytest.raises(ConvchainError, match=r"(?s)before the NMS.*diverges: .*layer yolo_13\."):
+        audit(CFG, against=artifact)
+
+
+def test_another_converters_nms_is_said_to_hide_its_layers(tmp_path):
+    path = as_from_another_converter(convchain.load(CFG, head="nms").to_onnx(tmp_path / "m.onnx"))
+    assert "its layers cannot be compared" in audit(CFG, against=path, head="nms").notes[0]
 
 
 def test_a_module_from_another_format_is_matched_by_value(shapes, tmp_path):

@@ -61,6 +61,14 @@ def test_record_guards_a_users_own_models(workspace):
     assert statuses(".") == {workspace.name: "wrong", "other": "right"}
 
 
+def test_record_guards_what_nms_hides(workspace):
+    Path("case.json").write_text('{"options": {"head": "nms", "conf": 0.3}}')
+    zoo.run(".", record=True)
+    assert zoo.run(".", "reference,caffe").counts == {"right": 2}
+    Path("shapes.cfg").write_text(Path("shapes.cfg").read_text().replace("44,44, 60,60", "144,144, 300,300", 1))
+    assert zoo.run(".", "reference").failures[0].detail.startswith("boxes is off by")
+
+
 def test_record_keeps_the_results_of_a_real_framework(folder):
     before = contents(folder)
     assert set(statuses(folder, record=True).values()) == {"kept"}

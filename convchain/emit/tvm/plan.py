@@ -13,6 +13,7 @@ from convchain.emit.tvm.views import VIEW_OPS, View
 from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import shape_text
 from convchain.ir.graph import Op
+from convchain.ir.layers import layer_results
 
 WINDOW_OPS = (ops.Conv, ops.Pool)
 # A window op reads up to this many channels wherever they lie, as the first layer reads a photo's planes.
@@ -52,6 +53,8 @@ class Plan:
     inputs: Mapping[str, View]
     outputs: Mapping[str, View]
     steps: Sequence[Step]
+    # By the number of steps that are done: the layers' results that have just become whole.
+    layer_results: Mapping[int, Sequence[tuple[str, View]]]
 
 
 def plan(graph: Graph, pitch: Pitch) -> Plan:
@@ -78,11 +81,16 @@ class _Planner:
             for x, view in self._places_of_inputs(node):
                 self._wish(x, view)
 
+        results = set(layer_results(self.graph))
+        whole: dict[int, list[tuple[str, View]]] = {}
         for node in self.nodes:
             self.views[node] = self._realise(node)
+            if node in results and not self._is_constant(node):
+                whole.setdefault(len(self.steps), []).append((node.origin.layer, self.views[node]))
         for name, node in self.graph.outputs.items():
             self._copy(node, outputs[name])
-        return Plan({name: self.natural[node] for name, node in self.graph.inputs.items()}, outputs, self.steps)
+        inputs = {name: self.natural[node] for name, node in self.graph.inputs.items()}
+        return Plan(inputs, outputs, self.steps, whole)
 
     def _natural_view(self, node: Node) -> View:
         if isinstance(node.op, ops.Constant):

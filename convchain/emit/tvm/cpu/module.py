@@ -14,7 +14,8 @@ from convchain.emit.tvm.program import ENTRY
 
 def build(program: CpuProgram, target: tvm.target.Target) -> Compiled:
     callers = Callers(program.storage)
-    layers = ir.StringImm(json.dumps([step.group.root.origin.layer for step in program.storage.plan.steps]))
+    shown = program.storage.plan.layer_results.values()
+    layers = ir.StringImm(json.dumps([layer for results in shown for layer, _ in results]))
     for name, clock_view in {**callers.clocks, "trace": callers.clocks["main"]}.items():
         inputs, is_traced = callers.parameters(callers.inputs), tir.index(int(name == "trace"))
         with callers.builder.function(name, inputs, pure=False):

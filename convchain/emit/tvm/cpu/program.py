@@ -99,22 +99,26 @@ class CpuProgram:
             with without_subnormals() if call.flushes_subnormals else nullcontext():
                 T.evaluate(ir.Call(call.function, arguments, ret_ty="int32"))
 
+        def probe(steps_done: int) -> None:
+            probes.note_time(frame, steps_done)
+            if results := self.storage.plan.layer_results.get(steps_done):
+                for _ in tir.when(is_traced > 0):
+                    probes.show_results(frame, results)
+
         def run(number: int, call: _Call) -> None:
-            probes.note_time(frame, number)
+            probe(number)
             for phase in range(call.phases):
                 if is_threaded and call.cycles > _WORTH_SHARING:
                     with T.parallel(tir.index(0), threads) as thread:
                         emit(call, phase, thread, threads)
                 else:
                     emit(call, phase, 0, 1)
-            for _ in tir.when(is_traced > 0):
-                probes.show_result(frame, self.storage.plan.steps[number])
 
         for first in range(0, len(self._calls), _CALLS_PER_FUNCTION):
             with T.attr(0, "compute_scope", f"layers_from_{first}"):
                 for number, call in enumerate(self._calls[first : first + _CALLS_PER_FUNCTION], first):
                     run(number, call)
-        probes.note_time(frame, len(self._calls))
+        probe(len(self._calls))
 
     def module(self) -> ir.IRModule:
         return ir.IRModule(

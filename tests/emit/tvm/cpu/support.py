@@ -1,6 +1,5 @@
 """Compiles graphs for any vector width, and runs them where a stray read or a stale value shows."""
 
-import os
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -13,7 +12,7 @@ import tvm_ffi
 from convchain.emit.tvm import cpu
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.runtime.tvm_threads import Threads
-from tests.support import before_a_gap
+from tests.support import IS_LONG, before_a_gap
 
 # LLVM splits vectors that are wider than the processor's, so each of these runs anywhere.
 MACHINES = {
@@ -27,7 +26,7 @@ _THREADS = {count: Threads(count) for count in (1, 2, 3, 5)}
 
 
 def seeds(quick):
-    return pytest.mark.parametrize("seed", range(quick * (25 if os.environ.get("CONVCHAIN_LONG") else 1)))
+    return pytest.mark.parametrize("seed", range(quick * (25 if IS_LONG else 1)))
 
 
 class Compiled:

@@ -1,0 +1,93 @@
+"""Finds the first layer at which an artifact departs from the reference.
+
+Other converters name, fuse and split layers as they like, so their tensors are matched by shape and value alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from convchain.comparison import overall_errors, views_like
+from convchain.ir import Graph, Node, Origin, ops, reference
+from convchain.ir.graph import ancestors
+from convchain.ir.layers import layer_results
+from convchain.ir.signature import Arrays, Trace
+
+_GLANCE = 512  # values by which candidates are ranked
+_FINALISTS = 3
+
+
+@dataclass(frozen=True)
+class Divergence:
+    origin: Origin | None  # None: the artifact keeps no result from the fault on
+    closest: str  # the artifact's tensor that comes closest to the layer's result
+    error: float
+    hidden: Sequence[str]  # layers just before it that have no counterpart, and so may hold the fault
+
+
+def first_divergence(
+    graph: Graph, inputs: Arrays, trace: Trace, suspects: Iterable[Node], tolerance: float
+) -> Divergence:
+    """The earliest layer without a match from which a path of such layers leads to one of the `suspects`.
+
+    A layer that was only fused away is thus cleared by the match of the one after it.
+    """
+    results, names = layer_results(graph), {name for name, _ in trace}
+    # Where all names are those of our layers, a tensor under another name is no counterpart, though it may look so.
+    is_named = names <= {node.origin.layer for node in graph.nodes}
+    by_size: dict[int, Trace] = defaultdict(list)
+    for name, tensor in trace:
+        by_size[tensor.size].append((name, tensor))
+    closest: dict[Node, tuple[float, str] | None] = dict.fromkeys(results)
+
+    def compare(node: Node, value: np.ndarray) -> np.ndarray:
+        if node in closest:
+            found = _closest(value, by_size[value.size])
+            if is_named and found and found[0] > tolerance:
+                found = _closest(value, [pair for pair in by_size[value.size] if pair[0] == node.origin.layer != ""])
+            closest[node] = found
+        return value
+
+    reference.run(graph, inputs, compare)
+    suspects = set(suspects)
+    for node in reversed(graph.nodes):
+        if (found := closest.get(node)) and found[0] <= tolerance:
+            suspects.discard(node)
+        elif node in suspects:
+            suspects.update(node.inputs)
+
+    def layers(nodes: Iterable[Node]) -> list[str]:
+        return list(dict.fromkeys(node.origin.layer for node in nodes if node in suspects and node in closest))
+
+    for node in results:
+        if node in suspects and (found := closest[node]):
+            hidden = [layer for layer in layers(ancestors([node])) if layer != node.origin.layer]
+            return Divergence(node.origin, found[1], found[0], hidden)
+    return Divergence(None, "", 0, layers(results))
+
+
+def before_nms(graph: Graph) -> list[Node]:
+    """What the thresholds, sorting and NMS at a detector's end are given. They let little of it through."""
+    backbone = set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
+    has_nms = any(isinstance(node.op, ops.Nms) for node in graph.nodes)
+    if not has_nms or any(
+        node.op.discontinuous for node in backbone
+    ):  # a step that rounding flips changes all after it
+        return []
+    choosing = set[Node]()
+    for node in graph.nodes:
+        if node.op.discontinuous or not choosing.isdisjoint(node.inputs):
+            choosing.add(node)
+    return [x for node in choosing for x in node.inputs if x not in choosing]
+
+
+def _closest(value: np.ndarray, candidates: Trace) -> tuple[float, str] | None:
+    def error(view: np.ndarray, want: np.ndarray) -> float:
+        return float(overall_errors(view.astype("f4"), want.astype("f4")).max())
+
+    places = np.random.default_rng(0).integers(value.size, size=_GLANCE)
+    views = [(view, name) for name, tensor in candidates for view in views_like(tensor, value.shape)]
+    views.sort(key=lambda pair: error(pair[0].flat[places], value.flat[places]))
+    return min(((error(view, value), name) for view, name in views[:_FINALISTS]), default=None)
