@@ -12,7 +12,7 @@ import numpy as np
 from convchain.comparison import overall_errors, views_like
 from convchain.ir import Graph, Node, Origin, ops, reference
 from convchain.ir.graph import ancestors
-from convchain.ir.layers import layer_results
+from convchain.ir.layers import backbone, layer_results
 from convchain.ir.signature import Arrays, Trace
 
 _GLANCE = 512  # values by which candidates are ranked
@@ -68,13 +68,17 @@ def first_divergence(
     return Divergence(None, "", 0, layers(results))
 
 
+def head_layers(graph: Graph) -> set[str]:
+    """The last layers with weights, and all that follow them."""
+    early = backbone(graph)
+    return {x.origin.layer for node in graph.nodes if node not in early for x in (node, *node.inputs)}
+
+
 def before_nms(graph: Graph) -> list[Node]:
     """What the thresholds, sorting and NMS at a detector's end are given. They let little of it through."""
-    backbone = set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
-    has_nms = any(isinstance(node.op, ops.Nms) for node in graph.nodes)
-    if not has_nms or any(
-        node.op.discontinuous for node in backbone
-    ):  # a step that rounding flips changes all after it
+    if not any(isinstance(node.op, ops.Nms) for node in graph.nodes):
+        return []
+    if any(node.op.discontinuous for node in backbone(graph)):  # a sign that rounding flips changes all later layers
         return []
     choosing = set[Node]()
     for node in graph.nodes:

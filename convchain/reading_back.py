@@ -1,11 +1,13 @@
 """Opens an artifact of any format, in a way that shares nothing with the graph that it was written from."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from convchain.caffe_schema import METADATA_COMMENT
+from convchain.emit.topi import identifier
 from convchain.importers import relay
 from convchain.importers.files import read_text
 from convchain.ir import Graph, Node, reference
@@ -25,11 +27,13 @@ class Interpreted:
     def run(self, inputs: Arrays) -> Arrays:
         return reference.run(self.graph, inputs)
 
-    def trace(self, inputs: Arrays) -> Trace:
+    def trace(self, inputs: Arrays, layers: Collection[str] = ()) -> Trace:
+        wanted = {*layers, *map(identifier, layers)}  # as Relay spells them
         seen: Trace = []
 
         def keep(node: Node, value: np.ndarray) -> np.ndarray:
-            seen.append((node.origin.layer, value))
+            if not wanted or node.origin.layer in wanted:
+                seen.append((node.origin.layer, value))
             return value
 
         reference.run(self.graph, inputs, keep)

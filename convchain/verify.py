@@ -1,13 +1,13 @@
 """Checks that an artifact computes what the NumPy reference computes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from convchain.comparison import holds_ssd_rows, output_errors
-from convchain.divergence import before_nms, first_divergence
+from convchain.divergence import before_nms, first_divergence, head_layers
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node, Shape, ops, reference
 from convchain.ir.images import is_channels_last
@@ -23,7 +23,7 @@ _ROUNDING = 1e-5
 _CONTRASTS = (1, 4, 16, 64)
 
 Run = Callable[[Arrays], Arrays]
-Tracer = Callable[[Arrays], Trace | None]
+Tracer = Callable[[Arrays, Collection[str]], Trace | None]
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,18 @@ def verify(
 
     `trace` is for an artifact that convchain wrote, whose layers must then match too where NMS hides them.
     """
-    samples = samples or seeded_samples(graph, metadata)
+    samples, tolerance = samples or seeded_samples(graph, metadata), TOLERANCES[metadata.precision]
     results = [_judge(graph, metadata, run, sample) for sample in samples]
-    for sample in samples:
-        if trace and (hidden := before_nms(graph)) and (tensors := trace(sample.inputs)):
-            tolerance = TOLERANCES[metadata.precision]
-            if (found := first_divergence(graph, sample.inputs, tensors, hidden, tolerance)).origin:
-                fault = f"is off by {found.error:.1e} of its scale (limit {tolerance:.0e})"
-                raise Mismatch(f"layer {found.origin.layer}, before the NMS, {fault}", hidden, sample.inputs)
+    if trace and (hidden := before_nms(graph)):
+        for sample in samples:
+            tensors = trace(sample.inputs, head_layers(graph))
+            if tensors and first_divergence(graph, sample.inputs, tensors, hidden, tolerance).origin:
+                raise Mismatch("the layers before the NMS differ", hidden, sample.inputs)
     done = [result for result in results if not result.not_run]
     if not done:
         return results[0]
     errors = {name: max(result.errors[name] for result in done) for name in graph.outputs}
-    return Verification(errors, done[0].tolerance, sum(result.ties for result in done))
+    return Verification(errors, tolerance, sum(result.ties for result in done))
 
 
 def seeded_samples(graph: Graph, metadata: Metadata) -> list[Sample]:

@@ -1,6 +1,6 @@
 """An artifact seen through the names and layouts of the model that it should match."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +23,9 @@ class Artifact:
     def run(self, inputs: Arrays) -> Arrays:
         return self._engine.run(self._fed(inputs))
 
-    def trace(self, inputs: Arrays) -> Trace | None:
-        """All that it computes on the way, if it shows that."""
-        return self._engine.trace(self._fed(inputs))
+    def trace(self, inputs: Arrays, layers: Collection[str] = ()) -> Trace | None:
+        """What it computes on the way, if it shows that."""
+        return self._engine.trace(self._fed(inputs), layers)
 
     def input_shapes(self, model: Model) -> dict[str, Shape]:
         """Its fixed input shapes, under the model's names and in the model's layout."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convchain.ir import ops
-from convchain.ir.graph import Graph, Node, Origin
+from convchain.ir.graph import Graph, Node, Origin, ancestors
 
 
 def graph_layers(graph: Graph) -> list[list[Node]]:
@@ -26,6 +26,11 @@ def results_of(layer: Sequence[Node], graph: Graph) -> list[Node]:
 def layer_results(graph: Graph) -> list[Node]:
     """Those of all layers but the inputs, in the layers' order."""
     return [node for layer in graph_layers(graph) for node in results_of(layer, graph) if node.inputs]
+
+
+def backbone(graph: Graph) -> set[Node]:
+    """The layers with weights, and all that they are computed from."""
+    return set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
 
 
 def _place(layer: Sequence[Node]) -> float:

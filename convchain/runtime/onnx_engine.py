@@ -3,7 +3,7 @@
 import json
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -60,12 +60,16 @@ class OnnxEngine:
         # A node in a loop's body comes several times in a run.
         return [(label, statistics.median(times) * len(times) / _PROFILED_RUNS) for label, times in runs.items()]
 
-    def trace(self, arrays: Sequence[np.ndarray]) -> Trace:
-        """The name and value of every tensor that the file's main graph computes."""
+    def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace:
+        """The name and value of the tensors that the file's main graph computes."""
         import onnx
 
         model = onnx.load(self._path, load_external_data=False)
         names = [name for node in model.graph.node for name in node.output if name]
+        if layers:  # convchain names a layer's tensors `layer` and `layer/Operator`
+            names = [name for name in names if name in layers or name.rpartition("/")[0] in layers]
+        if not names:
+            return []
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         options, folder = onnxruntime.SessionOptions(), str(self._path.resolve().parent)

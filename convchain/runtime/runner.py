@@ -1,6 +1,6 @@
 """Runs an artifact on arrays or photos."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,7 +30,7 @@ class Engine(Protocol):
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]: ...
 
-    def trace(self, arrays: Sequence[np.ndarray]) -> Trace | None: ...
+    def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace | None: ...
 
 
 class Runner(Described):
@@ -55,12 +55,12 @@ class Runner(Described):
         """The label and seconds of each kernel, in the order in which they run."""
         return self._engine.time_layers(self._checked(inputs))
 
-    def trace(self, inputs: Mapping[str, ArrayLike]) -> Trace | None:
+    def trace(self, inputs: Mapping[str, ArrayLike], layers: Collection[str] = ()) -> Trace | None:
         """What is computed on the way: ONNX's tensors by their names, or a CPU module's by their layers.
 
-        None for other modules, which do not show them.
+        `layers` keeps only those of some layers. Modules for other targets show none, and give None.
         """
-        return self._engine.trace(self._checked(inputs))
+        return self._engine.trace(self._checked(inputs), frozenset(layers))
 
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""

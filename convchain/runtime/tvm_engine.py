@@ -4,7 +4,7 @@ import json
 import mmap
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -69,11 +69,11 @@ class TvmEngine:
             seconds.append(np.diff(np.from_dlpack(clock), axis=0) @ [1, 1e-9])
         return list(zip(json.loads(labels), np.median(seconds, axis=0).tolist(), strict=True))
 
-    def trace(self, arrays: Sequence[np.ndarray]) -> Trace | None:
+    def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace | None:
         """The layers' results that reach memory. Only modules with our CPU kernels show them."""
         if not self._machine.implements_function("trace"):
             return None
-        return self._call(partial(traced, self._machine["trace"]), arrays)
+        return self._call(partial(traced, self._machine["trace"], layers), arrays)
 
     def _call(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Any:
         try:

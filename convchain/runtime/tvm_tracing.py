@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+from collections.abc import Collection
 from contextvars import ContextVar
 
 import numpy as np
@@ -10,22 +11,25 @@ from numpy.lib.stride_tricks import as_strided
 
 from convchain.ir.signature import Trace
 
-_results: ContextVar[list[np.ndarray]] = ContextVar("results")
+_wish: ContextVar[tuple[Collection[str], Trace]] = ContextVar("wish")
 
 
-def traced(trace: tvm_ffi.Function, *inputs: tvm_ffi.Tensor) -> Trace:
-    """Each result, with the layer that it belongs to."""
-    token = _results.set(results := list[np.ndarray]())
+def traced(trace: tvm_ffi.Function, layers: Collection[str], *inputs: tvm_ffi.Tensor) -> Trace:
+    results: Trace = []
+    token = _wish.set((layers, results))
     try:
-        return list(zip(json.loads(trace(*inputs)), results, strict=True))
+        trace(*inputs)
     finally:
-        _results.reset(token)
+        _wish.reset(token)
+    return results
 
 
 @tvm_ffi.register_global_func("convchain.show_result", override=True)
-def _keep(dtype: str, address: int, *layout: int) -> None:
+def _keep(quoted_layer: str, dtype: str, address: int, *layout: int) -> None:
     """`layout` is the shape, and then the strides in elements."""
-    rank, item_size = len(layout) // 2, np.dtype(dtype).itemsize
-    first = np.ctypeslib.as_array((ctypes.c_byte * item_size).from_address(address)).view(dtype)
-    view = as_strided(first, layout[:rank], [stride * item_size for stride in layout[rank:]])
-    _results.get().append(view.copy("K"))
+    (layers, results), layer = _wish.get(), json.loads(quoted_layer)
+    if not layers or layer in layers:
+        rank, item_size = len(layout) // 2, np.dtype(dtype).itemsize
+        first = np.ctypeslib.as_array((ctypes.c_byte * item_size).from_address(address)).view(dtype)
+        view = as_strided(first, layout[:rank], [stride * item_size for stride in layout[rank:]])
+        results.append((layer, view.copy("K")))

@@ -202,3 +202,13 @@ def test_values_that_an_input_cannot_hold_are_refused(tmp_path, x, cause):
     assert runner.run({"x": [-7, 1]})["y"].tolist() == [-7, 1]
     with pytest.raises(ConvchainError, match=cause):
         runner.run({"x": x})
+
+
+def test_a_trace_holds_the_layers_that_were_asked_for(shapes_artifact):
+    runner, inputs = Runner(shapes_artifact), {"input": normal(1, 3, 160, 160)}
+    want = convchain.load(SHAPES / "shapes.cfg", outputs="route_16").run(inputs)["route_16"]
+    ((name, got),) = runner.trace(inputs, ["route_16"])
+    assert name == "route_16"
+    assert_close(got, want, "tvm")
+    assert {"conv_0", "route_16", "conv_18"} < {name for name, _ in runner.trace(inputs)}
+    assert runner.trace(inputs, ["absent"]) == []

@@ -6,6 +6,7 @@ import numpy as np
 
 from convchain.ir import Graph, Node, ops
 from convchain.ir.graph import ancestors
+from convchain.ir.layers import backbone
 from convchain.ir.rewrites.driver import Uses
 from convchain.ir.window import Window
 
@@ -68,5 +69,4 @@ def merge_groups(node: Node, uses: Uses, lanes: int) -> Node | None:
 
 def ahead_of_steps(graph: Graph) -> set[Node]:
     """The nodes that feed a sign or a threshold on which further layers depend, as in an XNOR net."""
-    backbone = ancestors(node for node in graph.nodes if isinstance(node.op, ops.Conv))
-    return set(ancestors(node for node in backbone if node.op.discontinuous))
+    return set(ancestors(node for node in backbone(graph) if node.op.discontinuous))

@@ -6,7 +6,8 @@ import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.ir import ops
-from convchain.ir.graph import Graph, Node, ancestors
+from convchain.ir.graph import Graph, Node
+from convchain.ir.layers import backbone
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.ir.rewrites.simplify import simplify
 
@@ -29,8 +30,7 @@ def half_precision(graph: Graph) -> Graph:
 
     Whatever follows that layer, such as box decoding, stays in float32. Inputs and outputs keep their types.
     """
-    backbone = set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
-    from_input = set(graph.inputs.values())
+    early, from_input = backbone(graph), set(graph.inputs.values())
     for node in graph.nodes:
         if not isinstance(node.op, ops.Cast) and not from_input.isdisjoint(node.inputs):
             from_input.add(node)
@@ -42,7 +42,7 @@ def half_precision(graph: Graph) -> Graph:
         return casts.setdefault((x, dtype), ops.Cast(dtype)(x))
 
     def convert(node: Node, inputs: tuple[Node, ...]) -> Node:
-        half = node in backbone and node in from_input and not isinstance(node.op, _ALWAYS_SINGLE)
+        half = node in early and node in from_input and not isinstance(node.op, _ALWAYS_SINGLE)
         inputs = tuple(cast(x, "float16" if half else "float32") for x in inputs)
         if half and isinstance(node.op, ops.Linear):
             weight, bias = (_halved(array, node) for array in (node.op.weight, node.op.bias))

@@ -1,7 +1,5 @@
 """The Relax functions `main`, `profile` for timing, and `trace` for looking at each layer's result."""
 
-import json
-
 import tvm
 from tvm import ir
 
@@ -14,13 +12,11 @@ from convchain.emit.tvm.program import ENTRY
 
 def build(program: CpuProgram, target: tvm.target.Target) -> Compiled:
     callers = Callers(program.storage)
-    shown = program.storage.plan.layer_results.values()
-    layers = ir.StringImm(json.dumps([layer for results in shown for layer, _ in results]))
     for name, clock_view in {**callers.clocks, "trace": callers.clocks["main"]}.items():
         inputs, is_traced = callers.parameters(callers.inputs), tir.index(int(name == "trace"))
         with callers.builder.function(name, inputs, pure=False):
             threads = callers.call("runtime.NumThreads", ty_args=[ir.PrimType("int64")])
             outputs, clock = [callers.allocate(view) for view in callers.outputs], callers.allocate(clock_view)
             callers.call(ENTRY, threads, is_traced, *inputs, *outputs, clock)
-            callers.give({"main": outputs, "profile": [clock, callers.labels], "trace": [layers]}[name])
+            callers.give([clock, callers.labels] if name == "profile" else outputs)
     return Compiled(callers.compiled(program.module(), target), program.storage.constants)

@@ -1,5 +1,6 @@
 """What `network` does between kernels when it is called by `profile` or `trace`."""
 
+import json
 from collections.abc import Sequence
 
 from tvm import tirx
@@ -21,7 +22,7 @@ def note_time(frame: Frame, number: int) -> None:
 
 def show_results(frame: Frame, results: Sequence[tuple[str, View]]) -> None:
     """To runtime/tvm_tracing.py, before a later kernel reuses their memory."""
-    for _, view in results:
+    for layer, view in results:
         address = tirx.reinterpret("int64", frame.address(view))
         layout = (tir.index(substitute(dim, frame.sizes)) for dim in (*view.shape, *view.strides))
-        T.evaluate(tirx.call_packed("convchain.show_result", view.dtype, address, *layout))
+        T.evaluate(tirx.call_packed("convchain.show_result", json.dumps(layer), view.dtype, address, *layout))
