@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 CONF, IOU = 0.25, 0.45
+TURNS = 25
 
 
 def median_ms(call, seconds):
@@ -37,11 +38,11 @@ def time_convchain(job):
 
     runner, pixels = Runner(job["module"], job["threads"]), np.asarray(Image.open(job["photo"]).convert("RGB"))
     inputs, _ = photo_inputs(runner.metadata, pixels, Options())
-    return {
-        "detect": median_ms(lambda: runner.detect(pixels, conf=CONF, iou=IOU), job["seconds"]),
-        "network": median_ms(lambda: runner.run(inputs), job["seconds"]),
-        "found": len(runner.detect(pixels, conf=CONF, iou=IOU)),
-    }
+    # In short turns, since their difference is wanted and the machine's speed drifts.
+    calls = (lambda: runner.detect(pixels, conf=CONF, iou=IOU), lambda: runner.run(inputs))
+    turns = [[median_ms(call, job["seconds"] / TURNS) for call in calls] for _ in range(TURNS)]
+    detect, network = np.median(turns, axis=0).tolist()
+    return {"detect": detect, "network": network, "found": len(calls[0]())}
 
 
 def time_opencv(job):
@@ -68,7 +69,7 @@ def compare(cfg, args, folder):
         for engine, python in (("convchain", sys.executable), ("opencv", args.opencv)):
             printed = subprocess.check_output([python, __file__, "--engine", engine, json.dumps(job)])
             rounds[engine].append(json.loads(printed))
-    ours, theirs = ({key: min(result[key] for result in results) for key in results[0]} for results in rounds.values())
+    ours, theirs = (min(results, key=lambda result: result["detect"]) for results in rounds.values())
     print(
         f"| {cfg} | {theirs['detect']:.2f} | {ours['detect']:.2f} | {ours['network']:.2f} "
         f"| {ours['detect'] - ours['network']:.2f} | {theirs['detect'] / ours['detect']:.2f} "

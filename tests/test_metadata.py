@@ -15,6 +15,28 @@ def test_json_keeps_everything():
     assert Metadata.from_json(metadata.to_json(), "m.onnx") == metadata
 
 
+# As released. Every later version must read it, so never regenerate it.
+VERSION_1 = """{
+"format_version": 1, "source_format": "darknet",
+"preprocessing": {"fit": "letterbox", "sampling": "darknet", "channel_order": "bgr", "mean": [1.0], "scale": [0.5]},
+"head": "nms", "nms": {"conf": 0.3, "iou": 0.5, "max_det": 9, "distance_power": 0.6},
+"class_parents": [-1, 0], "default_sizes": {"height": 160}, "names": ["animal", "dog"],
+"sources": {"m.cfg": "f7fe"}, "random_weights": true, "options": {"head": "nms", "size": "dynamic"},
+"inputs": [{"name": "input", "shape": [1, 3, "height", 96], "dtype": "float32"}],
+"outputs": [{"name": "detections", "shape": [1, 9, 6], "dtype": "float32"}],
+"size_rules": {"equal": [["2*((height + 31)//32)", "((height + 15)//16)"]], "positive": ["height"]},
+"multiply_adds": "216*((height + 1)//2)", "precision": "fp16",
+"target": {"kind": "cuda", "arch": "sm_87", "machine": "aarch64", "cpu": "generic", "extensions": []},
+"producer": "convchain 0.1.0"
+}"""
+
+
+def test_version_1_opens_whole():
+    metadata = Metadata.from_json(VERSION_1, "m.so")
+    assert json.loads(metadata.to_json()) == json.loads(VERSION_1)
+    assert [metadata.size_rules.allow({"height": height}) for height in (160, 170)] == [True, False]
+
+
 def test_an_artifact_describes_itself(shapes, shapes_artifact):
     metadata = convchain.Runner(shapes_artifact).metadata
     assert replace(metadata, target={}) == shapes.metadata
