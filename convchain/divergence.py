@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from convchain.comparison import overall_errors, views_like
-from convchain.ir import Graph, Node, Origin, ops, reference
+from convchain.ir import Graph, Node, Origin, reference
 from convchain.ir.graph import ancestors
-from convchain.ir.layers import backbone, layer_results
+from convchain.ir.layers import layer_results
 from convchain.ir.signature import Arrays, Trace
 
 _GLANCE = 512  # values by which candidates are ranked
@@ -66,25 +66,6 @@ def first_divergence(
             hidden = [layer for layer in layers(ancestors([node])) if layer != node.origin.layer]
             return Divergence(node.origin, found[1], found[0], hidden)
     return Divergence(None, "", 0, layers(results))
-
-
-def head_layers(graph: Graph) -> set[str]:
-    """The last layers with weights, and all that follow them."""
-    early = backbone(graph)
-    return {x.origin.layer for node in graph.nodes if node not in early for x in (node, *node.inputs)}
-
-
-def before_nms(graph: Graph) -> list[Node]:
-    """What the thresholds, sorting and NMS at a detector's end are given. They let little of it through."""
-    if not any(isinstance(node.op, ops.Nms) for node in graph.nodes):
-        return []
-    if any(node.op.discontinuous for node in backbone(graph)):  # a sign that rounding flips changes all later layers
-        return []
-    choosing = set[Node]()
-    for node in graph.nodes:
-        if node.op.discontinuous or not choosing.isdisjoint(node.inputs):
-            choosing.add(node)
-    return [x for node in choosing for x in node.inputs if x not in choosing]
 
 
 def _closest(value: np.ndarray, candidates: Trace) -> tuple[float, str] | None:

@@ -7,10 +7,11 @@ from typing import Literal
 import numpy as np
 
 from convchain.comparison import holds_ssd_rows, output_errors
-from convchain.divergence import before_nms, first_divergence, head_layers
+from convchain.divergence import first_divergence
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node, Shape, ops, reference
 from convchain.ir.images import is_channels_last
+from convchain.ir.layers import before_nms, head_layers
 from convchain.ir.samples import sample_inputs
 from convchain.ir.signature import Arrays, Trace, nearest_allowed
 from convchain.metadata import Metadata
@@ -30,6 +31,7 @@ Tracer = Callable[[Arrays, Collection[str]], Trace | None]
 class Sample:
     inputs: Arrays
     expected: Arrays
+    mild_inputs: Arrays | None = None  # the same at a photo's contrast, for checks that need no detections
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,10 @@ def verify(
     samples, tolerance = samples or seeded_samples(graph, metadata), TOLERANCES[metadata.precision]
     results = [_judge(graph, metadata, run, sample) for sample in samples]
     if trace and (hidden := before_nms(graph)):
-        for sample in samples:
-            tensors = trace(sample.inputs, head_layers(graph))
-            if tensors and first_divergence(graph, sample.inputs, tensors, hidden, tolerance).origin:
-                raise Mismatch("the layers before the NMS differ", hidden, sample.inputs)
+        for inputs in (sample.mild_inputs or sample.inputs for sample in samples):
+            tensors = trace(inputs, head_layers(graph))
+            if tensors and (found := first_divergence(graph, inputs, tensors, hidden, tolerance)).origin:
+                raise Mismatch(f"a tensor before the NMS {_off_by(found.error, tolerance)}", hidden, inputs)
     done = [result for result in results if not result.not_run]
     if not done:
         return results[0]
@@ -104,10 +106,7 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
     chaotic = {name for name in errors if wrong[name] and 2 * unstable[name] > telling[name]}
     unexplained = {name for name in errors if wrong[name] > unstable[name]} - chaotic
     if failed := [name for name, error in errors.items() if name in unexplained or np.isinf(error).any()]:
-        worst = errors[failed[0]].max()
-        fault = f"is off by {worst:.1e} of its scale (limit {tolerance:.0e})"
-        if np.isinf(worst):
-            fault = "differs from the reference in where it is NaN"
+        fault = _off_by(errors[failed[0]].max(), tolerance)
         raise Mismatch(f"output {failed[0]!r} {fault}", [graph.outputs[name] for name in failed], sample.inputs)
     if any(2 * wrong[name] > telling[name] or wrong[name] > unstable[name] for name in chaotic):
         return Verification(
@@ -117,6 +116,12 @@ def _judge(graph: Graph, metadata: Metadata, run: Run, sample: Sample) -> Verifi
         return Verification(not_run="the network gives nothing to compare on these inputs", remedy="input")
     largest = {name: float(error.max(where=error <= tolerance, initial=0)) for name, error in errors.items()}
     return Verification(largest, tolerance, ties=sum(wrong.values()))
+
+
+def _off_by(error: float, tolerance: float) -> str:
+    if np.isinf(error):
+        return "differs from the reference in where it is NaN"
+    return f"is off by {error:.1e} of its scale (limit {tolerance:.0e})"
 
 
 def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata) -> Arrays:
@@ -133,12 +138,15 @@ def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata) -
 
 def _telling_sample(graph: Graph, metadata: Metadata, sizes: Mapping[str, int]) -> Sample:
     noise = sample_inputs(graph, sizes)
+
+    def at(contrast: float) -> Arrays:
+        return {name: _as_photo(x, graph.inputs[name].shape, contrast, metadata) for name, x in noise.items()}
+
     for contrast in _CONTRASTS:
-        inputs = {name: _as_photo(x, graph.inputs[name].shape, contrast, metadata) for name, x in noise.items()}
-        expected = reference.run(graph, inputs)
+        expected = reference.run(graph, inputs := at(contrast))
         if _is_telling(expected, metadata):
             break
-    return Sample(inputs, expected)
+    return Sample(inputs, expected, at(1) if contrast > 1 else None)
 
 
 def _as_photo(x: np.ndarray, declared: Shape, contrast: float, metadata: Metadata) -> np.ndarray:

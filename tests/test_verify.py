@@ -83,7 +83,7 @@ def test_a_fault_is_stopped_where_nms_would_hide_it(tmp_path, monkeypatch, to):
         return op.scaled(np.full(16, 1.1, "f4")) if isinstance(op, ops.Conv) and op.weight.shape[:2] == (16, 64) else op
 
     plant(monkeypatch, to, in_the_first_head)
-    with pytest.raises(ConvchainError, match="the layers before the NMS differ"):
+    with pytest.raises(ConvchainError, match="a tensor before the NMS is off by"):
         convchain.load(SHAPES / "shapes.cfg", head="nms").save(tmp_path / f"out{SUFFIXES[to][0]}")
 
 

@@ -1,6 +1,6 @@
 """Loads the source as the artifact was made, runs both, and explains a difference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from convchain.arrays import ARRAY_SUFFIXES, read_inputs
 from convchain.auditing.artifact import Artifact, paired
-from convchain.divergence import before_nms, first_divergence
+from convchain.divergence import first_divergence
 from convchain.errors import ConvchainError, MissingWeights
-from convchain.ir.signature import Arrays, checked_inputs
+from convchain.ir.layers import before_nms
+from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.loading import load, source_format
 from convchain.model import Model
 from convchain.options import HEADS, Options, StrPath
@@ -118,9 +119,13 @@ def _verified(model: Model, artifact: Artifact, samples: list[Sample], progress:
         want = expected[id(inputs)]
         return {name: y.astype(want[name].dtype) for name, (_, y) in paired(artifact.run(inputs), want).items()}
 
+    def trace(inputs: Arrays, layers: Collection[str]) -> Trace | None:
+        if not _has_same_layers(model, artifact):
+            return None
+        return artifact.trace(inputs, () if _changed_sources(model, artifact) else layers)  # layers may be renumbered
+
     precision = artifact.metadata.precision
     try:
-        trace = artifact.trace if _has_same_layers(model, artifact) else None
         return verify(model.graph, replace(model.metadata, precision=precision), run, samples, trace)
     except Mismatch as mismatch:
         progress("Comparing layers", 0, 0)
@@ -149,9 +154,13 @@ def _has_same_layers(model: Model, artifact: Artifact) -> bool:
     return bool(artifact.metadata.sources) and artifact.metadata.source_format == model.metadata.source_format
 
 
+def _changed_sources(model: Model, artifact: Artifact) -> list[str]:
+    return [name for name, digest in artifact.metadata.sources.items() if digest not in model.metadata.sources.values()]
+
+
 def _notes(model: Model, artifact: Artifact) -> list[str]:
     made, notes = artifact.metadata, []
-    others = [name for name, digest in made.sources.items() if digest not in model.metadata.sources.values()]
+    others = _changed_sources(model, artifact)
     if others and _has_same_layers(model, artifact):
         notes.append(
             f"the artifact was made from other files than these: its {' and '.join(others)} had other contents"

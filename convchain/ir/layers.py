@@ -1,6 +1,6 @@
 """Nodes gathered back into the source model's layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from convchain.ir import ops
 from convchain.ir.graph import Graph, Node, Origin, ancestors
@@ -24,13 +24,41 @@ def results_of(layer: Sequence[Node], graph: Graph) -> list[Node]:
 
 
 def layer_results(graph: Graph) -> list[Node]:
-    """Those of all layers but the inputs, in the layers' order."""
-    return [node for layer in graph_layers(graph) for node in results_of(layer, graph) if node.inputs]
+    """Those of all layers but the inputs, and what enters NMS, in the layers' order."""
+    layers = graph_layers(graph)
+    wanted = {node for layer in layers for node in results_of(layer, graph)}.union(before_nms(graph))
+    return [node for layer in layers for node in layer if node in wanted and node.inputs]
 
 
 def backbone(graph: Graph) -> set[Node]:
     """The layers with weights, and all that they are computed from."""
     return set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
+
+
+def head_layers(graph: Graph) -> set[str]:
+    """The last layers with weights, and all that follow them."""
+    early = backbone(graph)
+    return {x.origin.layer for node in graph.nodes if node not in early for x in (node, *node.inputs)}
+
+
+def before_nms(graph: Graph) -> list[Node]:
+    """The boxes and scores that a detector's thresholds, sorting and NMS are given. They let little through."""
+    if not any(isinstance(node.op, ops.Nms) for node in graph.nodes):
+        return []
+    if any(node.op.discontinuous for node in backbone(graph)):  # a sign that rounding flips changes all later layers
+        return []
+    choosing = descendants(graph, [node for node in graph.nodes if node.op.discontinuous])
+    from_data = descendants(graph, graph.inputs.values()) - choosing
+    return [node for node in graph.nodes if node in from_data and not choosing.isdisjoint(graph.readers[node])]
+
+
+def descendants(graph: Graph, roots: Iterable[Node]) -> set[Node]:
+    """`roots`, and all that is computed from them."""
+    found = set(roots)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
 
 
 def _place(layer: Sequence[Node]) -> float:

@@ -133,6 +133,39 @@ def test_a_fault_shows_in_a_head_that_finds_nothing(tmp_path, suffix):
         audit(CFG, against=artifact)
 
 
+@pytest.mark.parametrize("suffix", [".onnx", ".so"])
+def test_a_fault_behind_nms_shows_though_the_layers_are_renumbered(tmp_path, suffix):
+    artifact = convchain.load(CFG, head="nms").save(tmp_path / f"m{suffix}").path
+    cfg = edited_cfg(tmp_path, "[maxpool]", "[dropout]\n[maxpool]")
+    cfg.write_text(cfg.read_text().replace("layers=-1,7", "layers=-1,8"))
+    assert audit(cfg, SHAPES / "shapes.weights", against=artifact).verification.errors
+    cfg.write_text(cfg.read_text().replace("mask=2,3", "mask=3,2"))
+    with pytest.raises(ConvchainError, match=r"diverges: .*layer yolo_14\."):
+        audit(cfg, SHAPES / "shapes.weights", against=artifact)
+
+
+SSD = """
+input: "data" input_shape {{ dim: 1 dim: 4 dim: 1 dim: 2 }}
+input: "conf" input_shape {{ dim: 1 dim: 8 }}
+input: "loc" input_shape {{ dim: 1 dim: 16 }}
+layer {{ name: "priors" type: "PriorBox" bottom: "data" bottom: "data" top: "priors"
+         prior_box_param {{ min_size: 1 min_size: {size} }} }}
+layer {{ name: "out" type: "DetectionOutput" bottom: "loc" bottom: "conf" bottom: "priors" top: "out"
+         detection_output_param {{ num_classes: 2 keep_top_k: 1 }} }}
+"""
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".so", ".relay"])
+def test_a_wrong_prior_shows_though_its_box_is_not_chosen(tmp_path, suffix):
+    for size in (2, 3):
+        (tmp_path / f"{size}.prototxt").write_text(SSD.format(size=size))
+    artifact = convchain.load(tmp_path / "2.prototxt").save(tmp_path / f"m{suffix}").path
+    inputs = {"data": normal(1, 4, 1, 2), "conf": [[0, 0.9, 0, 0.1, 0, 0.2, 0, 0.1]], "loc": normal(1, 16) / 9}
+    assert audit(tmp_path / "2.prototxt", against=artifact, inputs=inputs).verification.errors
+    with pytest.raises(ConvchainError, match="before the NMS"):
+        audit(tmp_path / "3.prototxt", against=artifact, inputs=inputs)
+
+
 def test_another_converters_nms_is_said_to_hide_its_layers(tmp_path):
     path = as_from_another_converter(convchain.load(CFG, head="nms").to_onnx(tmp_path / "m.onnx"))
     assert "its layers cannot be compared" in audit(CFG, against=path, head="nms").notes[0]
