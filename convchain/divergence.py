@@ -46,7 +46,8 @@ def first_divergence(
         if node in closest:
             found = _closest(value, by_size[value.size])
             if is_named and found and found[0] > tolerance:
-                found = _closest(value, [pair for pair in by_size[value.size] if pair[0] == node.origin.layer != ""])
+                own = [(name, x) for name, x in by_size[value.size] if name and name == node.origin.layer]
+                found = _closest(value, own)
             closest[node] = found
         return value
 

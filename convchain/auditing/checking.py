@@ -165,12 +165,9 @@ def _notes(model: Model, artifact: Artifact) -> list[str]:
         notes.append(
             f"the artifact was made from other files than these: its {' and '.join(others)} had other contents"
         )
-    if before_nms(model.graph) and not (
-        _has_same_layers(model, artifact) and made.target.get("kind", "llvm") == "llvm"
-    ):
-        notes.append(
-            "its layers cannot be compared, and a fault in a head that finds nothing on this input would not show"
-        )
+    shows_layers = _has_same_layers(model, artifact) and made.target.get("kind", "llvm") == "llvm"
+    if before_nms(model.graph) and not shows_layers:
+        notes.append("its layers cannot be compared, so a fault in a head that finds nothing here would not show")
     if made.random_weights:
         notes.append("the artifact has random weights")
     return notes

@@ -155,7 +155,7 @@ def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
 
 
 def _lines(pixels: np.ndarray) -> tuple[np.ndarray, int]:
-    """And the step between pixels. A crop of a frame, or its colours without the alpha, needs no copy."""
+    """Its rows as bytes, and the step between pixels. A crop, or colours without their alpha, needs no copy."""
     (height, width, channels), (pitch, step, channel_step) = pixels.shape, pixels.strides
     if not channels <= step <= 4 or (channels > 1 and channel_step != 1):
         return pixels.copy().reshape(height, -1), channels

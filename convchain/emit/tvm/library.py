@@ -85,9 +85,8 @@ def export(compiled: Compiled, metadata: Metadata, path: Path, linker: str) -> N
 
         def pack_imports(module: tvm.runtime.Module, *_: object) -> str:
             blob = np.from_dlpack(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module))
-            return as_assembly(
-                tvm.get_global_func("runtime.ModuleImportsBlobName")(), lambda file: file.write(blob.data)
-            )
+            symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
+            return as_assembly(symbol, lambda file: file.write(blob.data))
 
         def link(output: str, inputs: list[str]) -> None:
             try:
