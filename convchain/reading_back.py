@@ -43,7 +43,7 @@ class Interpreted:
 def read_back(path: Path) -> Runner | Interpreted:
     match path.suffix.lower():
         case ".relay":
-            return Interpreted(relay.read(path), relay.read_metadata(path))
+            return Interpreted(*relay.read(path))
         case ".prototxt":
             from convchain.importers import caffe
 

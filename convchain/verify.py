@@ -68,8 +68,9 @@ def verify(
     samples, tolerance = samples or seeded_samples(graph, metadata), TOLERANCES[metadata.precision]
     results = [_judge(graph, metadata, run, sample) for sample in samples]
     if trace and (hidden := before_nms(graph)):
+        layers = head_layers(graph)
         for inputs in (sample.mild_inputs or sample.inputs for sample in samples):
-            tensors = trace(inputs, head_layers(graph))
+            tensors = trace(inputs, layers)
             if tensors and (found := first_divergence(graph, inputs, tensors, hidden, tolerance)).origin:
                 raise Mismatch(f"a tensor before the NMS {_off_by(found.error, tolerance)}", hidden, inputs)
     done = [result for result in results if not result.not_run]

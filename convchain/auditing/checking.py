@@ -73,7 +73,7 @@ def _readings(
     made, format = artifact.metadata, source_format(path)
     options = given.given()
     chose_shapes = bool(given.size or given.batch or given.input_shapes)
-    if made.sources and made.source_format == format:
+    if _has_same_layers(artifact, format):
         overridden = ["random_weights"] + ["size", "batch", "input_shapes"] * chose_shapes
         options = {name: value for name, value in made.options.items() if name not in overridden} | options
     if format == "darknet" and made.head in HEADS:
@@ -120,7 +120,7 @@ def _verified(model: Model, artifact: Artifact, samples: list[Sample], progress:
         return {name: y.astype(want[name].dtype) for name, (_, y) in paired(artifact.run(inputs), want).items()}
 
     def trace(inputs: Arrays, layers: Collection[str]) -> Trace | None:
-        if not _has_same_layers(model, artifact):
+        if not _has_same_layers(artifact, model.metadata.source_format):
             return None
         return artifact.trace(inputs, () if _changed_sources(model, artifact) else layers)  # layers may be renumbered
 
@@ -149,9 +149,9 @@ def _where(model: Model, artifact: Artifact, mismatch: Mismatch, tolerance: floa
     )
 
 
-def _has_same_layers(model: Model, artifact: Artifact) -> bool:
-    """Whether convchain made it from a file of the model's format. Others decode boxes in steps of their own."""
-    return bool(artifact.metadata.sources) and artifact.metadata.source_format == model.metadata.source_format
+def _has_same_layers(artifact: Artifact, format: str) -> bool:
+    """Whether convchain made it from a file of the model's `format`. Others decode boxes in steps of their own."""
+    return bool(artifact.metadata.sources) and artifact.metadata.source_format == format
 
 
 def _changed_sources(model: Model, artifact: Artifact) -> list[str]:
@@ -160,12 +160,12 @@ def _changed_sources(model: Model, artifact: Artifact) -> list[str]:
 
 def _notes(model: Model, artifact: Artifact) -> list[str]:
     made, notes = artifact.metadata, []
-    others = _changed_sources(model, artifact)
-    if others and _has_same_layers(model, artifact):
+    others, same_layers = _changed_sources(model, artifact), _has_same_layers(artifact, model.metadata.source_format)
+    if others and same_layers:
         notes.append(
             f"the artifact was made from other files than these: its {' and '.join(others)} had other contents"
         )
-    shows_layers = _has_same_layers(model, artifact) and made.target.get("kind", "llvm") == "llvm"
+    shows_layers = same_layers and made.target.get("kind", "llvm") == "llvm"
     if before_nms(model.graph) and not shows_layers:
         notes.append("its layers cannot be compared, so a fault in a head that finds nothing here would not show")
     if made.random_weights:

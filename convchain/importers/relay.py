@@ -27,24 +27,29 @@ _ATTRIBUTE = re.compile(r",? ?\b(\w+)=")
 
 
 def read_metadata(path: Path) -> Metadata:
-    if metadata := Metadata.from_comment(read_text(path, "Relay file"), f"// {MODULE_MARKER}", str(path)):
-        return metadata
-    raise ConvchainError(f"{path} has no metadata. convchain reads only the Relay text that it wrote.")
+    return _metadata(path, read_text(path, "Relay file"))
 
 
-def read(path: Path) -> Graph:
-    metadata, weights = read_metadata(path), read_arrays(path.with_suffix(".params.npz"))
+def read(path: Path) -> tuple[Graph, Metadata]:
+    text = read_text(path, "Relay file")
+    metadata, weights = _metadata(path, text), read_arrays(path.with_suffix(".params.npz"))
     try:
-        return _graph(path, weights, metadata)
+        return _graph(path, text, weights, metadata), metadata
     except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError, ShapeError) as error:
         raise ConvchainError(
             f"{path} or its .params.npz is not as convchain writes them ({error}). Convert the model again."
         ) from error
 
 
-def _graph(path: Path, weights: Arrays, metadata: Metadata) -> Graph:
+def _metadata(path: Path, text: str) -> Metadata:
+    if metadata := Metadata.from_comment(text, f"// {MODULE_MARKER}", str(path)):
+        return metadata
+    raise ConvchainError(f"{path} has no metadata. convchain reads only the Relay text that it wrote.")
+
+
+def _graph(path: Path, text: str, weights: Arrays, metadata: Metadata) -> Graph:
     """`@main` takes its inputs and gives its outputs by position, and the metadata names them."""
-    text, values, inputs = read_text(path, "Relay file"), {}, {}
+    values, inputs = {}, {}
     names = iter(metadata.inputs)
     for variable, extents, dtype in _PARAMETER.findall(text):
         shape = tuple(json.loads(f"[{extents}]"))

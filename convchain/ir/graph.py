@@ -229,6 +229,15 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
     return order
 
 
+def descendants(graph: Graph, roots: Iterable[Node]) -> set[Node]:
+    """`roots`, and all that is computed from them."""
+    found = set(roots)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Named inputs and outputs. Its nodes are those that the outputs need, so none is ever dead.

@@ -1,9 +1,9 @@
 """Nodes gathered back into the source model's layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from convchain.ir import ops
-from convchain.ir.graph import Graph, Node, Origin, ancestors
+from convchain.ir.graph import Graph, Node, Origin, ancestors, descendants
 
 
 def graph_layers(graph: Graph) -> list[list[Node]]:
@@ -35,6 +35,11 @@ def backbone(graph: Graph) -> set[Node]:
     return set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
 
 
+def ahead_of_steps(graph: Graph) -> set[Node]:
+    """The nodes that feed a sign or a threshold on which further layers depend, as in an XNOR net."""
+    return set(ancestors(node for node in backbone(graph) if node.op.discontinuous))
+
+
 def head_layers(graph: Graph) -> set[str]:
     """The last layers with weights, and all that follow them."""
     early = backbone(graph)
@@ -45,20 +50,11 @@ def before_nms(graph: Graph) -> list[Node]:
     """The boxes and scores that a detector's thresholds, sorting and NMS are given. They let little through."""
     if not any(isinstance(node.op, ops.Nms) for node in graph.nodes):
         return []
-    if any(node.op.discontinuous for node in backbone(graph)):  # a sign that rounding flips changes all later layers
+    if ahead_of_steps(graph):  # a sign that rounding flips changes all later layers
         return []
     choosing = descendants(graph, [node for node in graph.nodes if node.op.discontinuous])
     from_data = descendants(graph, graph.inputs.values()) - choosing
     return [node for node in graph.nodes if node in from_data and not choosing.isdisjoint(graph.readers[node])]
-
-
-def descendants(graph: Graph, roots: Iterable[Node]) -> set[Node]:
-    """`roots`, and all that is computed from them."""
-    found = set(roots)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found
 
 
 def _place(layer: Sequence[Node]) -> float:

@@ -91,10 +91,14 @@ def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
         yield {}, expected
         return
     yield {"head": "raw", **_WITHOUT_THRESHOLDS}, raw
-    rest = {name: y for name, y in expected.items() if name not in raw and route != "caffe"}
+    if route == "caffe":  # which has no head
+        return
+    rest = {name: y for name, y in expected.items() if name not in raw}
     if "detections" in rest and "boxes" in rest:
-        yield {"head": "boxes", **_WITHOUT_THRESHOLDS}, {name: rest.pop(name) for name in rest.keys() - {"detections"}}
-    if rest:
+        detections = rest.pop("detections")
+        yield {"head": "boxes", **_WITHOUT_THRESHOLDS}, rest
+        yield {}, {"detections": detections}
+    elif rest:
         yield {}, rest
 
 

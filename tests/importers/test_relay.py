@@ -8,7 +8,8 @@ from tests.emit.samples import TEXT_SAMPLES, assert_same, sample
 
 
 def run_text(path, inputs):
-    return list(reference.run(relay.read(path), inputs).values())
+    graph, _ = relay.read(path)
+    return list(reference.run(graph, inputs).values())
 
 
 @pytest.mark.parametrize("name", TEXT_SAMPLES)

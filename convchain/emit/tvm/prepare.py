@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convchain.ir import Graph, Node, ops
-from convchain.ir.graph import ancestors
-from convchain.ir.layers import backbone
+from convchain.ir import Node, ops
 from convchain.ir.rewrites.driver import Uses
 from convchain.ir.window import Window
 
@@ -65,8 +63,3 @@ def merge_groups(node: Node, uses: Uses, lanes: int) -> Node | None:
         weight[:, member, :, member] = conv.weight.reshape(-1, joined, filters, channels, *kernel)[:, member]
     weight = weight.reshape(conv.filters, joined * channels, *kernel)
     return replace(conv, weight=weight, groups=conv.groups // joined)(*node.inputs)
-
-
-def ahead_of_steps(graph: Graph) -> set[Node]:
-    """The nodes that feed a sign or a threshold on which further layers depend, as in an XNOR net."""
-    return set(ancestors(node for node in backbone(graph) if node.op.discontinuous))

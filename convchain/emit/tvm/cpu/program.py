@@ -16,10 +16,10 @@ from convchain.emit.tvm.cpu.prepare import prepared
 from convchain.emit.tvm.cpu.system import HUGE_PAGE, on_huge_pages, without_subnormals
 from convchain.emit.tvm.memory import aligned
 from convchain.emit.tvm.plan import Step, plan
-from convchain.emit.tvm.prepare import ahead_of_steps
 from convchain.emit.tvm.program import ENTRY, Functions, Storage, in_kernel_ops
 from convchain.emit.tvm.views import View
 from convchain.ir import Graph, ops
+from convchain.ir.layers import ahead_of_steps
 from convchain.progress import Progress
 
 # Waking the other threads takes about as long as this many cycles of work.

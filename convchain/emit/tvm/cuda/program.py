@@ -14,12 +14,13 @@ from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.kernel import INDEX_TYPE, MAX_ELEMENTS, Context, CudaKernel, Writer
 from convchain.emit.tvm.fusion import Group
 from convchain.emit.tvm.plan import FEW_CHANNELS, Step, plan
-from convchain.emit.tvm.prepare import ahead_of_steps, merge_groups, separate_pool, trim_pool_padding
+from convchain.emit.tvm.prepare import merge_groups, separate_pool, trim_pool_padding
 from convchain.emit.tvm.program import ENTRY, Functions, Storage, in_kernel_ops
 from convchain.emit.tvm.views import View
 from convchain.errors import ConvchainError
 from convchain.ir import Dim, Graph, Node
 from convchain.ir.dims import substitute, volume
+from convchain.ir.layers import ahead_of_steps
 from convchain.ir.rewrites import rewrite
 from convchain.progress import Progress
 

@@ -7,8 +7,8 @@ import numpy as np
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem
-from convchain.emit.tvm.prepare import ahead_of_steps
 from convchain.ir import Window, ops
+from convchain.ir.layers import ahead_of_steps
 from tests.emit.tvm.cpu.support import MACHINES, each_machine
 from tests.support import MODELS, Case
 
