@@ -12,6 +12,7 @@ from convchain.importers.caffe.net import Declared
 from convchain.importers.caffe.weights import Weights
 from convchain.importers.imported import Note
 from convchain.ir import Dim, Node, Shape, ShapeError, Window
+from convchain.ir.detection import NmsRule
 from convchain.ir.dims import is_static, shape_text, static
 
 
@@ -24,8 +25,8 @@ class Context:
     pools_keep_size: bool  # darknet2caffe's rule
     # For each mask of a max pooling: its window, and the height and width that it pooled.
     masks: dict[Node, tuple[Window, Shape]] = field(default_factory=dict)
-    # For each result of a DetectionOutput: how many classes it has, and its IoU threshold.
-    detectors: dict[Node, tuple[int, float]] = field(default_factory=dict)
+    # For each result of a DetectionOutput: how many classes it has, and the limits that the layer itself applies.
+    detectors: dict[Node, tuple[int, NmsRule]] = field(default_factory=dict)
 
 
 @dataclass

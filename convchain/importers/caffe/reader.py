@@ -57,7 +57,7 @@ def read(path: Path, options: Options) -> Imported:
         metadata = metadata.with_recorded(recorded, graph.outputs)
     classes: int | None = None
     match [built.context.detectors.get(node) for node in graph.outputs.values()]:
-        case [(int(classes), float(iou))]:
+        case [(int(classes), NmsRule(iou=iou))]:
             metadata = replace(metadata, head="ssd", nms=options.applied_to(NmsRule(iou=iou), "conf", "max_det"))
         case _:
             options.refuse("conf", "max_det", because="the net's one output is not that of a DetectionOutput")

@@ -10,7 +10,7 @@ from convchain.importers.caffe.layer import Layer, image
 from convchain.importers.caffe.message import Message
 from convchain.ir import Dim, Node, ShapeError, constant, ops
 from convchain.ir.build import along, cell_grid, concat, extents, narrow, reshape, take, transpose
-from convchain.ir.detection import MAX_CANDIDATES, best, corners, never_inside_out, pick_rows
+from convchain.ir.detection import MAX_CANDIDATES, NmsRule, best, corners, never_inside_out, pick_rows
 from convchain.ir.dims import shape_text, static, static_volume, volume
 from convchain.ir.graph import LARGEST_FLOAT
 
@@ -73,8 +73,10 @@ def detection_output(layer: Layer, offsets: Node, chances: Node, priors: Node, p
     moves = transpose(reshape(offsets, batch, count, 1 if is_shared else classes, 4), 0, 2, 1, 3)
     boxes = _decoded(param, moves if is_shared else take(moves, 1, labels), priors)
     boxes, scores = _suppressed(layer, boxes, take(scores, 1, labels), iou)
-    rows = _rows(boxes, scores, labels, param.integer("keep_top_k", -1, least=-1))
-    layer.context.detectors[rows] = classes, iou
+    keep_top_k, slots = param.integer("keep_top_k", -1, least=-1), static_volume(scores.shape[1:])
+    rule = NmsRule(param.number("confidence_threshold", 0), iou, slots if keep_top_k == -1 else min(keep_top_k, slots))
+    rows = _rows(boxes, scores, labels, rule.max_det)
+    layer.context.detectors[rows] = classes, rule
     return rows
 
 
@@ -134,8 +136,8 @@ def _suppressed(layer: Layer, boxes: Node, scores: Node, iou: float) -> tuple[No
     return reshape(box, batch, classes, slots, 4), reshape(_where(survives, score, _UNUSED), batch, classes, slots)
 
 
-def _rows(boxes: Node, scores: Node, labels: np.ndarray, keep_top_k: int) -> Node:
-    """[1, 1, N * R, 7]: for each image its best R boxes by label and score, and then rows of -1."""
+def _rows(boxes: Node, scores: Node, labels: np.ndarray, count: int) -> Node:
+    """[1, 1, N * count, 7]: for each image its best boxes by label and score, and then rows of -1."""
     batch, slots = scores.shape[0], static_volume(scores.shape[1:])
     if slots > MAX_INDEX:
         raise ShapeError(f"{slots:,} boxes would enter NMS; the limit is {MAX_INDEX:,}. Give nms_param a top_k.")
@@ -143,7 +145,7 @@ def _rows(boxes: Node, scores: Node, labels: np.ndarray, keep_top_k: int) -> Nod
     columns = [ops.Expand((*scores.shape, 1))(x) for x in (images, classes, reshape(scores, *scores.shape, 1))]
     table = reshape(concat([*columns, boxes], 3), batch, slots, 7)
 
-    score, slot = best(reshape(scores, batch, slots), slots if keep_top_k == -1 else keep_top_k, _UNUSED)
+    score, slot = best(reshape(scores, batch, slots), count, _UNUSED)
     # The slots are already in the order that Caffe gives, so sorting their numbers restores it.
     earliness = _where(_greater(score, _UNUSED), ops.Cast("float32")(slot) * -1, _UNUSED)
     earliness, order = best(earliness, slots, _UNUSED)
