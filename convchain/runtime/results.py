@@ -75,20 +75,21 @@ def is_classifier(metadata: Metadata) -> bool:
 def _suppress(
     boxes: np.ndarray, scores: np.ndarray, rule: NmsRule, placement: Placement
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What `ir.detection.detections` computes, but touching only the few scores above the threshold."""
+    """As `ir.detection.detections`, but without its cap, and touching only the scores above the threshold."""
     pairs = np.flatnonzero(scores > np.float32(rule.conf))
     values = scores.flat[pairs]
     nms = ops.Nms(scores.shape[1], rule.iou, rule.distance_power)
     # A box cannot remove a better one, so if the best few give `max_det` survivors, the rest do not matter.
-    for count in (min(2 * rule.max_det, rule.candidates), rule.candidates):
+    count = 2 * rule.max_det
+    while True:
         best = _largest(values, count)
         anchors, classes = np.divmod(pairs[best], scores.shape[1])
         centres, halves = boxes[anchors, :2], boxes[anchors, 2:] / 2
         corners = placement.onto_photo(np.hstack([centres - halves, centres + halves]))
         kept = nms.evaluate(corners[None], classes[None])[0]
-        if count >= min(len(values), rule.candidates) or np.count_nonzero(kept) >= rule.max_det:
-            break
-    return corners[kept], values[best][kept], classes[kept]
+        if count >= len(values) or np.count_nonzero(kept) >= rule.max_det:
+            return corners[kept], values[best][kept], classes[kept]
+        count *= 4
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from convchain.ir.ops.checks import check_axis, check_float
 
 Binary = Callable[[Any, Any], Any]
 
-_NMS_BLOCK = 48
+_NMS_PAIRS = 4096  # of boxes, compared at once
 
 
 @dataclass(frozen=True)
@@ -60,26 +60,53 @@ class Nms(Op):
         fits = boxes.rank == 3 and boxes.shape == (*labels.shape, 4) and isinstance(boxes.shape[1], int)
         if not fits or not boxes.dtype == labels.dtype == "float32":
             raise ShapeError(f"NMS takes float32 of [N, K, 4] and [N, K], not {boxes} and {labels}.")
+        if self.threshold < 0:
+            raise ShapeError(f"the overlap threshold of NMS is {self.threshold}, which is below 0.")
         return TensorType(labels.shape, "bool")
 
     def evaluate(self, boxes: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return np.stack([self._survivors(rows.T, row_labels) for rows, row_labels in zip(boxes, labels, strict=True)])
+        with np.errstate(all="ignore"):
+            return np.stack([self._survivors(rows.T, classes) for rows, classes in zip(boxes, labels, strict=True)])
 
     def _survivors(self, edges: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """A block of candidates at a time: NumPy calls for each survivor would cost more than a small network."""
-        survives = np.zeros(labels.shape, bool)
-        waiting = np.argsort(labels, kind="stable")
-        waiting = waiting[labels[waiting] >= 0]
-        while len(waiting):
-            block = waiting[:_NMS_BLOCK]
-            rivals = waiting[: np.searchsorted(labels[waiting], labels[block[-1]], "right")]
-            with np.errstate(all="ignore"):
-                overlaps = self.overlap(edges[:, block, None], edges[:, rivals], np.maximum, np.minimum, np.power)
-            removes = (overlaps > np.float32(self.threshold)) & (labels[block, None] == labels[rivals])
-            alive = _standing(removes, len(waiting))
-            survives[block] = alive[: len(block)]
-            waiting = waiting[len(block) :][alive[len(block) :]]
-        return survives
+        """Many candidates at a time: NumPy calls for each survivor would cost more than a small network."""
+        alive = labels >= 0
+        order, starts, counts = self._neighbours(edges, labels)
+        done = 0
+        while done < len(labels):
+            ahead = done + np.flatnonzero(alive[done : done + _NMS_PAIRS])
+            block = ahead[: np.searchsorted(np.cumsum(counts[ahead]), _NMS_PAIRS) + 1]
+            done = done + _NMS_PAIRS if len(block) == len(ahead) else ahead[len(block)]
+
+            better, worse = np.repeat(block, counts[block]), order[_ranges(starts[block], counts[block])]
+            is_open = (worse > better) & alive[worse]
+            better, worse = better[is_open], worse[is_open]
+            overlaps = self.overlap(edges[:, better], edges[:, worse], np.maximum, np.minimum, np.power)
+            is_close = overlaps > np.float32(self.threshold)
+            better, worse = better[is_close], worse[is_close]
+
+            # A box that one of its own block removes cannot remove others, so those pairs are settled in order.
+            removed, in_block = set(), worse < done
+            for first, second in zip(better[in_block].tolist(), worse[in_block].tolist(), strict=True):
+                if first not in removed:
+                    removed.add(second)
+            alive[list(removed)] = False
+            alive[worse[alive[better]]] = False
+        return alive
+
+    def _neighbours(self, edges: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The boxes sorted by class and left edge, and for each the start and length of the run that it may remove.
+
+        An IoU above `t` needs a shared width above `t` times each box's own, which bounds how far apart they start.
+        """
+        left, width = np.nan_to_num([edges[0], edges[2] - edges[0]], posinf=0, neginf=0).astype("f8")
+        t = 0.999 * min(self.threshold, 1)  # leaves room for rounding
+        widest = np.fmin(width / t, width.max(initial=0))
+        keys = labels + 1j * left  # NumPy orders complex numbers by their real parts first
+        order = np.argsort(keys)
+        starts = np.searchsorted(keys[order], keys - 1j * (1 - t) * widest.clip(0))
+        stops = np.searchsorted(keys[order], keys + 1j * (1 - t) * width.clip(0), "right")
+        return order, starts, stops - starts
 
     def overlap(self, a: Any, b: Any, maximum: Binary, minimum: Binary, power: Binary) -> Any:
         """The overlap of two boxes, each given as its four edges, in any kind of value that has arithmetic.
@@ -96,11 +123,6 @@ class Nms(Op):
         return iou - power((dx * dx + dy * dy) / (across * across + down * down), self.distance_power)
 
 
-def _standing(removes: np.ndarray, count: int) -> np.ndarray:
-    """Which of `count` boxes are left, if each that still stands removes the later ones that its row marks."""
-    gone = 0  # a bit for each box, since integers are far quicker than small arrays
-    for index, row in enumerate(np.packbits(removes, axis=1, bitorder="little")):
-        if not gone & (1 << index):
-            later = -1 << (index + 1)
-            gone |= int.from_bytes(row.tobytes(), "little") & later
-    return np.unpackbits(np.frombuffer(gone.to_bytes(count, "little"), np.uint8), count=count, bitorder="little") == 0
+def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`range(start, start + count)` for each pair, joined."""
+    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
