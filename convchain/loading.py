@@ -7,18 +7,23 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors
-from convchain.importers.files import read_names
-from convchain.importers.imported import Imported, Note, as_outputs
+from convchain.importers.files import beside, without_txt
+from convchain.importers.imported import Imported, as_outputs
+from convchain.importers.mean import read_mean
+from convchain.importers.names import one_for_each_class, read_names
 from convchain.importers.random_weights import calibrated
-from convchain.ir import Graph, Node
+from convchain.ir import Graph, Node, Shape
 from convchain.ir.dims import substitute
 from convchain.ir.images import channels_first
 from convchain.ir.rewrites import simplify
 from convchain.ir.signature import check_sizes
-from convchain.metadata import Metadata, Preprocessing
+from convchain.metadata import Metadata
 from convchain.model import Model
 from convchain.options import Options, StrPath, checked_choice, flag
+from convchain.preprocessing import MeanImage, Preprocessing
 from convchain.progress import Progress, silent
 
 SOURCE_FORMATS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx"}
@@ -54,7 +59,7 @@ def load_structure(path: Path, weights: StrPath | None, **options: Any) -> Model
 
 
 def source_format(path: Path, given: str | None = None) -> str:
-    suffix = path.suffix.lower()
+    suffix = without_txt(path).suffix.lower()
     if suffix in _WEIGHT_SUFFIXES:
         raise ConvchainError(f"{path} holds weights. Are the arguments swapped? The model's text file goes first.")
     if given is None and suffix not in SOURCE_FORMATS:
@@ -72,7 +77,9 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
     outputs, metadata = dict(imported.graph.outputs), imported.metadata
     if chosen.outputs:
         outputs = _cut(imported, chosen.outputs)
-        metadata = replace(metadata, head=None, nms=None, class_parents=())
+        metadata = replace(metadata, head=None, nms=None, graph_nms=None, class_parents=())
+    elif metadata.head == "nms" and not metadata.graph_nms:
+        metadata = replace(metadata, graph_nms=metadata.nms)
     raw_outputs = {} if chosen.outputs else imported.raw_outputs
 
     # Both sets of outputs are simplified together, so that they share their folded weights.
@@ -97,10 +104,16 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
         options=chosen.shaping(),
         random_weights=chosen.random_weights or metadata.random_weights,
     )
-    if names_file := chosen.names or next((p for p in [path.with_suffix(".names")] if p.exists()), None):
-        classes = None if chosen.outputs else imported.classes or metadata.class_count
-        metadata = replace(metadata, names=_names(names_file, classes, notes))
-        files.append(names_file)
+    if isinstance(chosen.mean, Path):
+        files.append(chosen.mean)
+    if source := chosen.names or next(filter(Path.exists, [beside(path, ".names")]), None):
+        names, read = read_names(source) if isinstance(source, Path) else (source, [])
+        if classes := None if chosen.outputs else imported.classes or metadata.class_count:
+            names = one_for_each_class(
+                names, classes, metadata.head == "ssd", str(read[-1] if read else "names"), notes
+            )
+        metadata = replace(metadata, names=names)
+        files += read
     raw = Model(*part(list(raw_outputs), replace(metadata, head="raw", nms=None)), files) if raw_outputs else None
     original = path if imported.well_formed and not (chosen.outputs or chosen.random_weights) else None
     return Model(graph, metadata, files, notes, raw, original)
@@ -120,23 +133,30 @@ def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None
     if not metadata.preprocessing and not (options.mean or options.scale or options.channel_order):
         options.refuse("letterbox", because="the model does not say how to prepare a photo; give --scale too")
         return None
-    how = options.applied_to(metadata.preprocessing or Preprocessing(), "mean", "scale", "channel_order")
-    shapes = [channels_first(x.shape) for x in metadata.inputs.values()]
-    channels = [substitute(x, metadata.default_sizes) for shape in shapes for x in shape[1:2]][:1]
-    for name in ("mean", "scale"):
-        if len(values := getattr(how, name)) not in (1, *channels):
-            raise ConvchainError(f"{flag(name)} has {len(values)} values. Give one, or one for each input channel.")
+    how = options.applied_to(metadata.preprocessing or Preprocessing(), "scale", "channel_order")
+    shape = next((channels_first(x.shape) for x in metadata.inputs.values() if x.rank > 1), ())
+    if isinstance(options.mean, Path):
+        how = _with_mean_file(how, read_mean(options.mean), None if options.size else shape[2:])
+    elif options.mean:
+        how = replace(how, mean=options.mean, mean_image=None)
+    channels = [substitute(x, metadata.default_sizes) for x in shape[1:2]]
+    counts = {"mean": how.mean_image.shape[0] if how.mean_image else len(how.mean), "scale": len(how.scale)}
+    for name, count in counts.items():
+        if count not in (1, *channels):
+            raise ConvchainError(
+                f"The {name} is for {count} channels. Give {flag(name)} one value, or one for each input channel."
+            )
     return how.with_letterbox(options.letterbox)
 
 
-def _names(path: Path, classes: int | None, notes: list[Note]) -> tuple[str, ...]:
-    names = read_names(path)
-    finding = f"it has {len(names)} names for {classes} classes"
-    if classes and len(names) < classes:
-        raise ConvchainError(f"{path}: {finding}. Complete it, or give another file with --names.")
-    if classes and len(names) > classes:
-        notes.append(Note(path.name, finding, f"the first {classes} are used"))
-    return names[:classes]
+def _with_mean_file(how: Preprocessing, mean: np.ndarray, trained_size: Shape | None) -> Preprocessing:
+    """A mean image that is larger than the input shows that the network was trained on crops."""
+    match mean.shape[1:], trained_size:
+        case (1, 1), _:
+            return replace(how, mean=tuple(mean.ravel().tolist()), mean_image=None)
+        case (rows, columns), (int(height), int(width)) if height <= rows and width <= columns:
+            return how.with_mean_image(mean, height, width)
+    return replace(how, mean=(0.0,), mean_image=MeanImage.of(mean))
 
 
 def _sha256(path: Path) -> str:

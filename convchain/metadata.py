@@ -3,38 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.ir.cost import multiply_adds
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import Dim, Shape, parse_dim
 from convchain.ir.graph import Graph, SizeRules, TensorType
+from convchain.options import MAX_DETECTIONS, Options, flag
+from convchain.preprocessing import Preprocessing
 from convchain.version import VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ONNX_KEY = "convchain"
 # In a compiled module the JSON follows this text, where a search of the file's bytes finds it.
 MODULE_MARKER = "convchain-metadata:"
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """How a photo becomes the input: fitted to its size, then `(pixel - mean) * scale` on values to 255.
-
-    `mean` and `scale` hold one value, or one for each channel in the model's channel order.
-    """
-
-    fit: Literal["stretch", "letterbox", "crop"] = "stretch"
-    sampling: Literal["darknet", "half_pixel"] = "half_pixel"
-    channel_order: Literal["rgb", "bgr"] = "rgb"
-    mean: tuple[float, ...] = (0.0,)
-    scale: tuple[float, ...] = (1.0,)
-
-    def with_letterbox(self, letterbox: bool | None) -> Preprocessing:
-        return self if letterbox is None else replace(self, fit="letterbox" if letterbox else "stretch")
 
 
 @dataclass(frozen=True)
@@ -44,8 +31,10 @@ class Metadata:
     preprocessing: Preprocessing | None = None  # None: the model does not say
     head: Literal["raw", "boxes", "packed", "nms", "ssd"] | None = None
     nms: NmsRule | None = None  # None: the outputs do not suffice for NMS
+    graph_nms: NmsRule | None = None  # of an NMS in the graph, which no later rule can loosen
     class_parents: tuple[int, ...] = ()  # where class scores are conditional on a parent; -1 for a root
     default_sizes: Mapping[str, int] = field(default_factory=dict)  # a value for each symbol
+    dialect: str | None = None  # the Darknet fork whose arithmetic it follows
 
     # Loading adds these.
     names: tuple[str, ...] = ()
@@ -78,18 +67,18 @@ class Metadata:
     def with_recorded(self, recorded: Metadata, outputs: Iterable[str]) -> Metadata:
         """For a source that convchain wrote: what it says of photos, and of its outputs if they are still the same."""
         how = recorded.preprocessing or self.preprocessing
-        kept = replace(self, preprocessing=how, random_weights=recorded.random_weights)
+        kept = replace(self, preprocessing=how, random_weights=recorded.random_weights, dialect=recorded.dialect)
         if list(outputs) != list(recorded.outputs):
             return kept
-        return replace(
-            kept, head=recorded.head, nms=recorded.nms, class_parents=recorded.class_parents, names=recorded.names
-        )
+        of_outputs = ("head", "nms", "graph_nms", "class_parents", "names")
+        return replace(kept, **{key: getattr(recorded, key) for key in of_outputs})
 
     def to_json(self) -> str:
         rules = self.size_rules
         record = {
             "format_version": FORMAT_VERSION,
             **asdict(self),
+            "preprocessing": self.preprocessing and self.preprocessing.to_record(),
             "inputs": _types_to_json(self.inputs),
             "outputs": _types_to_json(self.outputs),
             "multiply_adds": _dim_to_json(self.multiply_adds),
@@ -109,6 +98,8 @@ class Metadata:
                     f"{artifact} has metadata of version {version}, and this convchain reads up to "
                     f"{FORMAT_VERSION}. Upgrade convchain."
                 )
+            for older in range(version, FORMAT_VERSION):
+                record = _MIGRATIONS[older](record)
             return cls(**{key: _READERS.get(key, _tuples)(value) for key, value in record.items()})
         except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, ArithmeticError, RecursionError) as error:
             raise ConvchainError(f"{artifact} has damaged metadata ({error}). Convert it again.") from error
@@ -139,6 +130,25 @@ class Described:
         return self.metadata.names
 
 
+def check_within_graph_nms(options: Options, limits: NmsRule, head: str | None, model: str) -> None:
+    """Refuses thresholds that ask for detections which the graph's own NMS has already dropped."""
+    wanted = options.applied_to(limits, "conf", "iou", "max_det")
+    conflicts = {
+        ("conf", "confidence_threshold"): np.float32(wanted.conf) < np.float32(limits.conf),
+        ("iou", "nms_threshold"): np.float32(wanted.iou) != np.float32(limits.iou),
+        ("max_det", "keep_top_k"): wanted.max_det > limits.max_det,
+    }
+    for (option, ssd_field), is_conflict in conflicts.items():
+        if is_conflict:
+            own, value = getattr(limits, option), getattr(wanted, option)
+            remedy = f"Convert the cfg with {flag(option)} {value:g}"
+            if head == "ssd":
+                remedy = f"Set {ssd_field}: {value:g} in the prototxt's DetectionOutput, and convert that"
+            raise ConvchainError(
+                f"{model} does its own NMS, with {option} {own:g}, so {value:g} cannot be applied afterwards. {remedy}."
+            )
+
+
 def _dim_to_json(dim: Dim) -> int | str:
     return dim if isinstance(dim, int) else str(dim)
 
@@ -164,10 +174,26 @@ def _tuples(value: Any) -> Any:
 
 
 _READERS: dict[str, Any] = {
-    "preprocessing": lambda record: record and Preprocessing(**{k: _tuples(v) for k, v in record.items()}),
+    "preprocessing": lambda record: record and Preprocessing.from_record(record),
     "nms": lambda record: record and NmsRule(**record),
+    "graph_nms": lambda record: record and NmsRule(**record),
     "multiply_adds": lambda value: parse_dim(str(value)),
     "inputs": _types,
     "outputs": _types,
     "size_rules": lambda record: SizeRules(tuple(map(_dims, record["equal"])), _dims(record["positive"])),
 }
+
+
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    """It knew no mean images, and recorded neither an inferred fork nor the limits of an SSD's own NMS."""
+    how, rule = record["preprocessing"], record["nms"]
+    unknown_limits = rule and rule | {"conf": 0.0, "max_det": MAX_DETECTIONS}
+    return record | {
+        "preprocessing": how and how | {"mean_image": None, "crop_fraction": [1.0, 1.0]},
+        "graph_nms": {"nms": rule, "ssd": unknown_limits}.get(record["head"]),
+        "dialect": record["options"].get("dialect"),
+    }
+
+
+# From the record of each older version to that of the next.
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}

@@ -24,6 +24,7 @@ SUFFIXES = {
 }
 MAX_DETECTIONS = 100_000
 
+_MEAN_SUFFIXES = (".binaryproto", ".npy")
 _SHAPING = (
     *("random_weights", "allow_extra_weights", "dialect", "outputs"),
     *("head", "conf", "iou", "max_det", "size", "batch", "input_shapes"),
@@ -49,12 +50,12 @@ class Options:
     batch: int | Dynamic | None = None
     input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
-    mean: tuple[float, ...] | None = None
+    mean: tuple[float, ...] | Path | None = None
     scale: tuple[float, ...] | None = None
     channel_order: str | None = None
     letterbox: bool | None = None
     dialect: str | None = None
-    names: Path | None = None
+    names: Path | tuple[str, ...] | None = None
 
     @classmethod
     def parse(cls, **given: Any) -> Options:
@@ -137,6 +138,18 @@ def _numbers(value: Any) -> tuple[float, ...]:
     return _require(bool(numbers) and all(map(math.isfinite, numbers)), numbers)
 
 
+def _mean(value: Any) -> tuple[float, ...] | Path:
+    is_file = isinstance(value, PathLike) or (isinstance(value, str) and value.lower().endswith(_MEAN_SUFFIXES))
+    return Path(value) if is_file else _numbers(value)
+
+
+def _class_names(value: Any) -> Path | tuple[str, ...]:
+    if isinstance(value, StrPath):
+        return Path(value)
+    is_list = isinstance(value, Sequence) and len(value) > 0 and all(isinstance(name, str) for name in value)
+    return tuple(_require(is_list, value))
+
+
 def _layer_names(value: Any) -> tuple[str, ...]:
     parts = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
     return tuple(str(name).strip() for name in parts)
@@ -147,7 +160,6 @@ def _choice(choices: Sequence[str]) -> tuple[Callable[[Any], Any], str]:
 
 
 _SWITCH = (lambda value: bool(_require(value in (True, False), value)), "True or False")
-_PER_CHANNEL = (_numbers, "a number, or one for each channel, such as 104,117,123")
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "weights": (Path, "a path"),
     "random_weights": _SWITCH,
@@ -163,10 +175,10 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
         "an input's name with its shape, such as data=1x3x224x224",
     ),
     "outputs": (_layer_names, "a list of layer names"),
-    "mean": _PER_CHANNEL,
-    "scale": _PER_CHANNEL,
+    "mean": (_mean, "a number, one for each channel such as 104,117,123, or a .binaryproto or .npy file"),
+    "scale": (_numbers, "a number, or one for each channel, such as 0.0171,0.0175,0.0174"),
     "channel_order": _choice(("rgb", "bgr")),
     "letterbox": _SWITCH,
     "dialect": _choice(DIALECTS),
-    "names": (Path, "a path"),
+    "names": (_class_names, "a path, or a list of strings"),
 }

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ from convchain.options import Options
 from convchain.progress import Progress, silent
 from convchain.runtime import Prediction, Runner
 from convchain.runtime.drawing import annotated
-from convchain.runtime.photos import PHOTO_SUFFIXES, opened_photo, read_photo
+from convchain.runtime.photos import PHOTO_SUFFIXES, opened_photo
 from convchain.runtime.results import is_classifier
+from convchain.runtime.runner import photo_pixels
 from convchain.staging import staged
 
 Findings = dict[Path, Sequence[Prediction]]
@@ -84,11 +86,12 @@ def _run_photos(
         elif output and kind in _PICTURE_SUFFIXES:
             pictures = {files[0]: output.name}
         temporary = output and stack.enter_context(staged(output, [runner.path, *files]))
-        for done, (file, pixels) in enumerate(zip(files, _read_ahead(files), strict=True)):
+        photos_read = _read_ahead(partial(photo_pixels, runner.metadata), files)
+        for done, (file, pixels) in enumerate(zip(files, photos_read, strict=True)):
             progress("Running", done, len(files))
             findings[file] = find(pixels, **options)
             if temporary and pictures:
-                _save(annotated(pixels, findings[file]), temporary.with_name(pictures[file]))
+                _save(annotated(pixels[..., :3], findings[file]), temporary.with_name(pictures[file]))
         if temporary and kind == ".json":
             photos = {str(file): [asdict(item) for item in found] for file, found in findings.items()}
             record = {"format_version": RESULTS_VERSION, "photos": photos}
@@ -106,7 +109,7 @@ def _photos_in(path: Path) -> list[Path]:
     return found
 
 
-def _read_ahead(files: list[Path]) -> Iterator[np.ndarray]:
+def _read_ahead(read_photo: Callable[[Path], np.ndarray], files: list[Path]) -> Iterator[np.ndarray]:
     """Each photo's pixels. The next is decoded while the network runs."""
     with ThreadPoolExecutor(1) as pool:
         current = pool.submit(read_photo, files[0])
@@ -135,7 +138,8 @@ def _folder(path: Path) -> Iterator[None]:
         yield
     except BaseException:
         if is_new:
-            path.rmdir()
+            with suppress(OSError):  # a signal that comes after the pictures have moved in
+                path.rmdir()
         raise
 
 

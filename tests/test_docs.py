@@ -18,6 +18,8 @@ from convchain.cli.commands import app
 from convchain.importers import files
 from convchain.importers.caffe.prototxt import MAX_NESTING
 from convchain.importers.darknet.cfg import MAX_COUNT
+from convchain.importers.mean import MAX_MEAN_BYTES
+from convchain.importers.names import MAX_LABEL
 from convchain.importers.onnx.call import OPERATORS
 from convchain.importers.onnx.file import MAX_MODEL_BYTES
 from convchain.importers.onnx.operators.nms import FUSED
@@ -91,6 +93,8 @@ def test_the_stated_limits_are_the_real_ones():
         MAX_TENSOR_ELEMENTS,
         MAX_DETECTIONS,
         2 * Image.MAX_IMAGE_PIXELS,
+        MAX_MEAN_BYTES,
+        MAX_LABEL,
     ]
     assert f"best {MAX_CANDIDATES:,} pairs" in text_of("limits")
 

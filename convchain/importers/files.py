@@ -1,7 +1,9 @@
 """Opening model files, and recognising what people mistake for them."""
 
+import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 
 from convchain.errors import ConvchainError, MissingWeights, file_errors
 from convchain.options import Options
@@ -10,6 +12,7 @@ MAX_TEXT_BYTES = 64 << 20
 MAX_WEIGHT_BYTES = 16 << 30
 MAX_LAYERS = 100_000
 
+_MOST_FOLDERS = 64
 _IMPOSTORS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)": "a web page (HTML). Download the file again",
@@ -53,28 +56,29 @@ def find_weights(model: Path, suffix: str, options: Options) -> Path | None:
     if options.random_weights:
         options.refuse("weights", "allow_extra_weights", because="--random-weights reads no weights file")
         return None
-    beside = model.with_suffix(suffix)
-    return options.weights or (beside if beside.exists() else None)
+    default = beside(model, suffix)
+    return options.weights or (default if default.exists() else None)
 
 
 def missing_weights(model: Path, suffix: str) -> MissingWeights:
     return MissingWeights(
-        f"{model} needs weights, and there is no {model.with_suffix(suffix).name} beside it. "
+        f"{model} needs weights, and there is no {beside(model, suffix).name} beside it. "
         "Give the weights file after the model, or try the network out with --random-weights."
     )
 
 
-def read_names(path: Path) -> tuple[str, ...]:
-    """Class names, one to a line."""
-    text = read_text(path, "names file")
-    if not text.strip():
-        raise ConvchainError(f"{path} is empty. Put one class name on each line, or remove the file.")
-    lines = [line.strip() for line in text.rstrip().split("\n")]
-    for number, line in enumerate(lines, start=1):
-        if "\ufffd" in line:
-            raise ConvchainError(f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.")
-        if not line:
-            raise ConvchainError(
-                f"{path}, line {number}: a blank line would shift the classes after it. Remove it, or name the class."
-            )
-    return tuple(lines)
+def beside(model: Path, suffix: str) -> Path:
+    """The file in the model's folder with its stem."""
+    return without_txt(model).with_suffix(suffix)
+
+
+def without_txt(model: Path) -> Path:
+    """Browsers and Notepad save `deploy.prototxt` as `deploy.prototxt.txt`."""
+    return model.with_suffix("") if model.suffix.lower() == ".txt" and len(model.suffixes) > 1 else model
+
+
+def locate(written: str, folders: Sequence[Path]) -> Path | None:
+    """The file that a path from another machine means: the longest end of it that lies under one of the folders."""
+    parts = PurePosixPath(written.replace("\\", "/")).parts[-_MOST_FOLDERS:]
+    places = (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)
+    return next(filter(os.path.isfile, places), None)  # Path.is_file raises on a name that is too long

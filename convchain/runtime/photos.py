@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from convchain.errors import ConvchainError, file_errors
-from convchain.metadata import Preprocessing
 from convchain.options import StrPath
+from convchain.preprocessing import Preprocessing
 
 Photo = StrPath | Image.Image | np.ndarray
 
@@ -56,8 +56,12 @@ class Taps:
 Resize = Callable[[np.ndarray, int, Taps, Taps, np.ndarray], None]
 
 
-def read_photo(photo: Photo) -> np.ndarray:
-    """The photo upright, as uint8 of [H, W, 3] in RGB order. An array may also be grey, RGBA or uint16."""
+def read_photo(photo: Photo, alpha: bool = False) -> np.ndarray:
+    """The photo upright, as uint8 of [H, W, 3] in RGB order. An array may also be grey, RGBA or uint16.
+
+    With `alpha` it must have a fourth plane, which is kept.
+    """
+    name = photo if isinstance(photo, StrPath) else "this photo"
     if isinstance(photo, Image.Image):
         photo = _upright(photo)
     elif not isinstance(photo, np.ndarray):
@@ -67,6 +71,10 @@ def read_photo(photo: Photo) -> np.ndarray:
         photo = (photo >> 8).astype(np.uint8)
     if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (1,), (3,), (4,)) or not photo.size:
         raise ConvchainError(f"A photo must be uint8 of [H, W, 3], not {photo.dtype} of {list(photo.shape)}.")
+    if alpha:
+        if photo.shape[2:] != (4,):
+            raise ConvchainError(f"The model takes 4 channels, and {name} has no alpha plane. Give it RGBA photos.")
+        return photo
     return np.broadcast_to(np.atleast_3d(photo)[..., :3], (*photo.shape[:2], 3))
 
 
@@ -90,29 +98,31 @@ def prepare(
 ) -> tuple[np.ndarray, Placement]:
     """The input of `shape`, [C, H, W], for what `read_photo` gave. A compiled module brings a faster `resize`."""
     channels, height, width = shape
-    if channels not in (1, 3):
+    if channels not in (1, pixels.shape[2]):
         raise ConvchainError(f"The model takes {channels} channels, which no photo has. Give it arrays.")
+    colours, alpha = min(channels, 3), pixels[..., 3:]
+    pixels = pixels[..., :3]
     reverse, is_grey = how.channel_order == "bgr", pixels.strides[2] == 0
     if channels == 1 and not is_grey:
         pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     elif pixels.strides[2] < 0:  # OpenCV's frame[..., ::-1], which would be slow to copy
         pixels, reverse = pixels[..., ::-1], not reverse
-    new_width, new_height = _fitted_size(pixels.shape[1::-1], (width, height), how.fit)
+    uncropped = round(width / how.crop_fraction[0]), round(height / how.crop_fraction[1])
+    new_width, new_height = _fitted_size(pixels.shape[1::-1], uncropped, how.fit)
     rows = _taps(len(pixels), new_height, height, how.sampling, are_rows=True)
     columns = _taps(pixels.shape[1], new_width, width, how.sampling, are_rows=False)
 
     planes = np.empty(shape, "f4")
     if new_width < width or new_height < height:
         planes.fill(_LETTERBOX_GREY)
-    covered = planes[:: -1 if reverse else 1, rows.place, columns.place]
-    distinct = 1 if is_grey else channels
-    (resize or _resize)(*_lines(pixels[..., :distinct]), rows, columns, covered[:distinct])
+    covered = planes[:colours][:: -1 if reverse else 1, rows.place, columns.place]
+    distinct, resize = 1 if is_grey else colours, resize or _resize
+    resize(*_lines(pixels[..., :distinct]), rows, columns, covered[:distinct])
     covered[distinct:] = covered[0]
-    if any(how.mean):
-        planes -= np.array(how.mean, "f4")[:, None, None]
-    planes *= np.array(how.scale, "f4")[:, None, None]
+    if channels == 4:
+        resize(*_lines(alpha), rows, columns, planes[3:, rows.place, columns.place])
     across, down = new_width / width, new_height / height
-    return planes, Placement((1 - across) / 2, (1 - down) / 2, across, down)
+    return how.normalise(planes), Placement((1 - across) / 2, (1 - down) / 2, across, down)
 
 
 def _upright(image: Image.Image) -> np.ndarray:
@@ -124,7 +134,7 @@ def _upright(image: Image.Image) -> np.ndarray:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode not in ("L", "RGB", "RGBA"):
-        image = image.convert("RGBA" if image.mode == "P" else "RGB")
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     return np.asarray(image)
 
 

@@ -13,7 +13,7 @@ from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
 from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_last
 from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
-from convchain.metadata import Described, Metadata
+from convchain.metadata import Described, Metadata, check_within_graph_nms
 from convchain.options import Options, Size, StrPath
 from convchain.runtime import results
 from convchain.runtime.photos import Photo, Placement, Resize, prepare, read_photo
@@ -65,7 +65,8 @@ class Runner(Described):
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""
         options = Options.parse(size=size, letterbox=letterbox)
-        return self.run(photo_inputs(self.metadata, read_photo(photo), options, self._engine.resize)[0])
+        pixels = photo_pixels(self.metadata, photo)
+        return self.run(photo_inputs(self.metadata, pixels, options, self._engine.resize)[0])
 
     def detect(
         self,
@@ -79,7 +80,7 @@ class Runner(Described):
     ) -> list[Detection]:
         """The objects in a photo, best first. What is not given is as the artifact records it."""
         options = Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox)
-        rule, pixels = self._nms_rule(options), read_photo(photo)
+        rule, pixels = self._nms_rule(options), photo_pixels(self.metadata, photo)
         inputs, placement = photo_inputs(self.metadata, pixels, options, self._engine.resize)
         height, width = next(iter(inputs.values())).shape[2:]
         return results.detections(
@@ -103,8 +104,7 @@ class Runner(Described):
         return list(arrays.values())
 
     def _nms_rule(self, options: Options) -> NmsRule:
-        built_in = self.metadata.nms
-        if built_in is None:
+        if self.metadata.nms is None:
             remedy = {
                 "raw": "Convert with --head boxes",
                 None: "Run it on arrays, or write its outputs to .npz",
@@ -113,18 +113,18 @@ class Runner(Described):
                 f"The outputs of {self.path} do not give detections. "
                 f"{remedy.get(self.metadata.head, 'This head needs its objectness too: convert with --head nms')}."
             )
-        rule = options.applied_to(built_in, "conf", "iou", "max_det")
-        wider = rule.conf < built_in.conf or rule.iou != built_in.iou or rule.max_det > built_in.max_det
-        if (self.metadata.head == "nms" and wider) or (self.metadata.head == "ssd" and options.iou is not None):
-            raise ConvchainError(
-                f"{self.path} does its own NMS, with conf {built_in.conf}, iou {built_in.iou} and max_det "
-                f"{built_in.max_det}. Only a higher conf or a lower max_det can be applied afterwards."
-            )
-        return rule
+        if limits := self.metadata.graph_nms:
+            check_within_graph_nms(options, limits, self.metadata.head, str(self.path))
+        return options.applied_to(self.metadata.nms, "conf", "iou", "max_det")
 
 
 def _traits(arrays: Mapping[str, Any]) -> list[object]:
     return [type(x) is np.ndarray and (name, x.shape, x.strides, x.dtype) for name, x in arrays.items()]
+
+
+def photo_pixels(metadata: Metadata, photo: Photo) -> np.ndarray:
+    """The photo's pixels, with their alpha plane if the model takes four channels."""
+    return read_photo(photo, alpha=[channels_first(x.shape)[1:2] for x in metadata.inputs.values()] == [(4,)])
 
 
 def photo_inputs(

@@ -8,7 +8,7 @@ from PIL import Image
 import convchain
 from convchain import ConvchainError, Runner
 from tests.importers.onnx.files import built, loaded
-from tests.support import SAMPLE, SHAPES, TWO_HEADS, assert_close, normal, write_classifier
+from tests.support import SAMPLE, SHAPES, TWO_HEADS, assert_close, normal, opened, write_classifier
 
 # Where models/shapes/train.py drew them.
 DRAWN = {"circle": (40, 50, 190, 200), "square": (300, 60, 410, 170), "triangle": (190, 240, 350, 385)}
@@ -212,3 +212,15 @@ def test_a_trace_holds_the_layers_that_were_asked_for(shapes_artifact):
     assert_close(got, want, "tvm")
     assert {"conv_0", "route_16", "conv_18"} < {name for name, _ in runner.trace(inputs)}
     assert runner.trace(inputs, ["absent"]) == []
+
+
+@pytest.mark.parametrize("route", ["onnx", "tvm"])
+def test_a_model_of_four_channels_takes_a_photos_alpha_plane(tmp_path, route):
+    model = loaded(built("y = Neg(x)", (1, 4, 4, 6)), tmp_path, channel_order="bgr", letterbox=True)
+    runner, photo = opened(model, route, tmp_path), np.random.default_rng(0).integers(256, size=(4, 4, 4), dtype="u1")
+    want = np.pad(
+        photo[..., [2, 1, 0, 3]].transpose(2, 0, 1).astype("f4"), [(0, 0), (0, 0), (1, 1)], constant_values=127.5
+    )
+    assert_close(runner.run_photo(Image.fromarray(photo))["y"], -want[None], route)
+    with pytest.raises(ConvchainError, match="has no alpha plane"):
+        runner.run_photo(photo[..., :3])

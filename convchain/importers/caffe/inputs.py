@@ -1,17 +1,21 @@
 """Every way in which a net gets its data, and how it wants a photo prepared."""
 
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared, Net
+from convchain.importers.files import locate
 from convchain.importers.imported import Note
+from convchain.importers.mean import read_mean
 from convchain.importers.shapes import chosen_shapes
 from convchain.ir import Node, TensorType, at, ops
 from convchain.ir.build import filled
 from convchain.ir.dims import static
-from convchain.metadata import Preprocessing
 from convchain.options import Options
+from convchain.preprocessing import Preprocessing
 
 _BATCHED_BLOCKS = ("data_param", "image_data_param", "window_data_param", "hdf5_data_param")
 
@@ -55,22 +59,49 @@ def source_nodes(root: Message, net: Net, options: Options) -> tuple[dict[str, N
     return nodes, sizes
 
 
-def preprocessing(layers: Sequence[Declared], options: Options, notes: list[Note]) -> Preprocessing | None:
-    """What the first transform_param says. Caffe reads photos as BGR, from 0 to 255."""
-    holders = [layer for layer in layers if layer.is_data or "transform_param" in layer.message]
-    transform = _transform(holders[0]) if holders else None
-    if transform and "mean_file" in transform and not options.mean:
-        options.refuse("scale", "channel_order", because="the mean is in a mean_file, so give it with --mean too")
-        notes.append(Note(str(transform.origin), "the mean is in a mean_file", "to run photos, give it with --mean"))
-        return None
-    if transform and (holders[0].type in ("Data", "ImageData") or "transform_param" in holders[0].message):
-        return Preprocessing(
-            fit="crop" if transform.integer("crop_size", 0) else "stretch",
-            channel_order="bgr",
-            mean=tuple(transform.numbers("mean_value")) or (0.0,),
-            scale=(transform.number("scale", 1.0),),
+def preprocessing(
+    layers: Sequence[Declared], folder: Path, options: Options, notes: list[Note]
+) -> tuple[Preprocessing | None, list[Path]]:
+    """What the first transform_param says, and the mean file if one was read. Caffe reads BGR, from 0 to 255."""
+    holder = next((layer for layer in layers if layer.is_data or "transform_param" in layer.message), None)
+    if not holder or not _states_a_transform(holder):
+        is_stated = options.mean or options.scale or options.channel_order
+        return Preprocessing(channel_order="bgr") if is_stated else None, []
+
+    transform = _transform(holder)
+    crop = transform.integer("crop_size", 0)
+    how = Preprocessing(
+        fit="crop" if crop else "stretch",
+        channel_order="bgr",
+        mean=tuple(transform.numbers("mean_value")) or (0.0,),
+        scale=(transform.number("scale", 1.0),),
+    )
+    width, height = (_reading(holder).integer(key, 0) for key in ("new_width", "new_height"))
+    if 0 < crop <= min(width, height):
+        how = replace(how, fit="stretch", crop_fraction=(crop / width, crop / height))
+    if "mean_file" not in transform or options.mean:
+        return how, []
+
+    written = transform.string("mean_file")
+    if not (file := locate(written, [folder]) or (os.path.isfile(written) and Path(written))):  # noqa: PTH113
+        options.refuse(
+            "scale", "channel_order", because=f"the mean_file {written} is missing, so give it with --mean too"
         )
-    return Preprocessing(channel_order="bgr") if options.mean or options.scale or options.channel_order else None
+        finding = f"the mean_file {written} is missing"
+        notes.append(Note(str(transform.origin), finding, "to run photos, give it or its values with --mean"))
+        return None, []
+    if "mean_value" in transform:
+        raise transform.error("mean_file", "Caffe takes a mean_file or a mean_value, not both. Choose one with --mean.")
+    mean = read_mean(file)
+    if crop > min(mean.shape[1:]):
+        raise transform.error(
+            "crop_size", f"{file} is {mean.shape[2]}x{mean.shape[1]}, below the crop. Give the right one with --mean."
+        )
+    return how.with_mean_image(mean, crop or mean.shape[1], crop or mean.shape[2]), [file]
+
+
+def _states_a_transform(layer: Declared) -> bool:
+    return layer.type in ("Data", "ImageData") or "transform_param" in layer.message or "mean_file" in _reading(layer)
 
 
 def _net_sources(root: Message) -> Iterator[Source]:

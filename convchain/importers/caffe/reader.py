@@ -20,7 +20,7 @@ from convchain.importers.imported import Imported, Note, as_outputs
 from convchain.ir import Graph, Node, ops
 from convchain.ir.detection import NmsRule
 from convchain.ir.graph import ancestors
-from convchain.metadata import Metadata
+from convchain.metadata import Metadata, check_within_graph_nms
 from convchain.options import Options
 
 
@@ -50,19 +50,22 @@ def read(path: Path, options: Options) -> Imported:
         notes.append(Note(path.name, f"only training needs {names}", "left out"))
 
     metadata = Metadata("caffe", default_sizes={name: sizes[name] for name in graph.symbols})
-    metadata = replace(metadata, preprocessing=preprocessing(net.layers, options, notes))
+    how, mean_files = preprocessing(net.layers, path.parent, options, notes)
+    metadata = replace(metadata, preprocessing=how)
     if recorded := Metadata.from_comment(text, METADATA_COMMENT, path.name):
         if set(recorded.outputs) == set(graph.outputs):  # Caffe sorts them by name
             graph = Graph(graph.inputs, {name: graph.outputs[name] for name in recorded.outputs})
         metadata = metadata.with_recorded(recorded, graph.outputs)
     classes: int | None = None
     match [built.context.detectors.get(node) for node in graph.outputs.values()]:
-        case [(int(classes), NmsRule(iou=iou))]:
-            metadata = replace(metadata, head="ssd", nms=options.applied_to(NmsRule(iou=iou), "conf", "max_det"))
+        case [(int(classes), NmsRule() as limits)]:
+            check_within_graph_nms(options, limits, "ssd", str(path))
+            usual = NmsRule(max(NmsRule.conf, limits.conf), limits.iou, min(NmsRule.max_det, limits.max_det))
+            metadata = replace(metadata, head="ssd", nms=options.applied_to(usual, "conf", "max_det"), graph_nms=limits)
         case _:
             options.refuse("conf", "max_det", because="the net's one output is not that of a DetectionOutput")
     tensors = {name: value for name, value in built.tensors.items() if isinstance(value, Node)}
-    files = [path, *([caffemodel] if caffemodel else [])]
+    files = [path, *([caffemodel] if caffemodel else []), *mean_files]
     return Imported(graph, metadata, files, tensors, list(dict.fromkeys(notes)), classes)
 
 
