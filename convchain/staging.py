@@ -1,5 +1,6 @@
 """Writes files so that a failure leaves nothing behind, and an earlier output stays."""
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ def staged(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
     with file_errors("write", path):
         protected = {_identity(file) for file in inputs if file.exists()}
         _check_destination(path, protected)
-        with tempfile.TemporaryDirectory(prefix=".convchain-", dir=path.parent) as scratch:
+        with _scratch_folder(path.parent) as scratch:
             new, old = Path(scratch, "new"), Path(scratch, "old")
             new.mkdir()
             old.mkdir()
@@ -27,6 +28,18 @@ def staged(path: Path, inputs: Iterable[Path]) -> Iterator[Path]:
             for name in names:
                 _check_destination(path.with_name(name), protected)
             _move_in(names, new, path.parent, old)
+
+
+@contextmanager
+def _scratch_folder(parent: Path) -> Iterator[str]:
+    folder = tempfile.mkdtemp(prefix=".convchain-", dir=parent)
+    try:
+        yield folder
+    finally:
+        try:
+            shutil.rmtree(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)  # a signal may have cut the first attempt short
 
 
 def _move_in(names: list[str], new: Path, folder: Path, old: Path) -> None:

@@ -61,7 +61,7 @@ def command(capsys, monkeypatch):
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["convchain", *map(str, words)])
         monkeypatch.setattr(cli.display, "_quiet", False)
-        monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+        monkeypatch.delenv("COLUMNS", raising=False)
         with pytest.raises(SystemExit) as ending:
             cli.main()
         return Ending(ending.value.code, *capsys.readouterr())

@@ -107,3 +107,16 @@ def test_mistakes_are_explained_and_lose_nothing(command, workspace, photos, sha
 def test_a_jpeg_under_the_name_that_windows_gives_it_is_not_passed_over(shapes_onnx, workspace, command):
     Image.open("sample.png").convert("RGB").save("saved.jfif", "JPEG")
     assert "saved.jfif" in command("run", shapes_onnx, ".").out
+
+
+def test_a_signal_after_the_pictures_moved_in_ends_the_run_cleanly(photos, shapes_onnx, monkeypatch):
+    remove = shutil.rmtree
+
+    def interrupted_once(*arguments, **keywords):
+        monkeypatch.setattr(shutil, "rmtree", remove)
+        raise SystemExit(143)
+
+    monkeypatch.setattr(shutil, "rmtree", interrupted_once)
+    with pytest.raises(SystemExit):
+        run_files(convchain.Runner(shapes_onnx), [photos], Path("drawn"))
+    assert sorted(contents(Path("drawn"))) == ["a.png", "b.JPG", "c.bmp.png"]

@@ -21,11 +21,17 @@ from convchain.cli.parameters import (
     option,
     taking,
 )
+from convchain.cli.parsing import Command, Group
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Group,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 Artifact = Annotated[Path, argument("An .onnx or .so file.")]
-DynamicSize = Annotated[str | None, option("For a dynamic artifact: 608x352.")]
+DynamicSize = Annotated[str | None, option("For a dynamic artifact: 608x352.", metavar="WxH")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,28 +48,28 @@ def root(
     """Convert trained networks to conformant ONNX, stock Caffe and fast TVM modules, and run them."""
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(*SAVING, *SHAPES, *DARKNET, *PHOTOS)
 def darknet(model: Annotated[Path, argument("The .cfg file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Darknet model."""
     _convert(model, format="darknet", weights=weights, **options)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(*SAVING, *SHAPES, "random_weights", *PHOTOS)
 def caffe(model: Annotated[Path, argument("The .prototxt file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Caffe model."""
     _convert(model, format="caffe", weights=weights, **options)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(*SAVING, *SHAPES, *PHOTOS)
 def onnx(model: Annotated[Path, argument("The .onnx file.")], **options: Any) -> None:
     """Convert an ONNX model, and repair it where it has one possible meaning."""
     _convert(model, format="onnx", **options)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(*THRESHOLDS, "letterbox")
 def run(
     artifact: Artifact,
@@ -85,7 +91,7 @@ def run(
     reports.show_run(result, output)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(*SHAPES, *DARKNET, *PHOTOS)
 def inspect(
     model: Annotated[Path, argument("A .cfg, .prototxt, .onnx, .relay or .so file.")],
@@ -101,14 +107,14 @@ def inspect(
         reports.show_inspection(inspection)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(*SHAPES, *DARKNET, *PHOTOS)
 def verify(
     model: Annotated[Path, argument("A .cfg, .prototxt or .onnx file.")],
     against: Annotated[Path, option("A .so or .relay file, or an .onnx or .prototxt from any converter.")],
     weights: Weights = None,
     inputs: Annotated[
-        list[Path] | None, option("A photo, an .npz, or each .npy. By default seeded.", "--input")
+        list[Path] | None, option("A photo, an .npz, or each .npy. By default seeded.", "--input", metavar="FILE")
     ] = None,
     **options: Any,
 ) -> None:
@@ -120,7 +126,7 @@ def verify(
         raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking()
 def bench(
     artifact: Artifact,
@@ -144,11 +150,13 @@ def bench(
         reports.show_timings(timing, other)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking("opset", "target")
 def zoo(
     folder: Annotated[Path, argument("It has a folder for each model, at any depth.")],
-    to: Annotated[list[str] | None, option("Any of reference,onnx,tvm,caffe,relay. By default the first two.")] = None,
+    to: Annotated[
+        list[str] | None, option("Any of reference,onnx,tvm,caffe,relay. By default the first two.", metavar="ROUTES")
+    ] = None,
     record: Annotated[bool, option("Write the baselines instead of checking them.", "--record")] = False,
     only: Annotated[str, option("Only the cases whose path holds this.", "--only", "-k")] = "",
     jobs: Annotated[int | None, option("Processes at once. By default one for each core.", "--jobs", "-j")] = None,

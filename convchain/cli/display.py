@@ -1,5 +1,6 @@
 """The terminal. Results go to standard output; progress, notes and errors to standard error."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from convchain.progress import Progress, silent
 _out = Console(highlight=False)
 _err = Console(highlight=False, stderr=True)
 _quiet = False
+_GAP = "  "
 
 
 def be_quiet(wanted: bool) -> bool:
@@ -50,16 +52,36 @@ def show_error(message: str) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]], left: int = 1) -> None:
-    """One line for each row, however narrow the terminal, and nothing cut. Columns after `left` hold numbers."""
+    """Columns after `left` hold numbers. Nothing is cut, and a pipe gets one line for each row.
+
+    On a screen that is too narrow, the widest columns of text move to lines of their own.
+    """
     lines = [[plain(name, "bold") for name in header]]
     lines += [[cell if isinstance(cell, Text) else plain(cell.replace("\n", " ")) for cell in row] for row in rows]
-    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*lines, strict=True)]
+    widths = {index: max(cell_len(line[index].plain) for line in lines) for index in range(len(header))}
+    moved: list[int] = []
+    for index in sorted(range(left), key=widths.__getitem__, reverse=True):
+        if _has_screen() and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > _out.width:
+            moved.append(index)
+            del widths[index]
     for line in lines:
-        for index, (cell, width) in enumerate(zip(line, widths, strict=True)):
-            cell.align("left" if index < left else "right", width)
-        joined = Text("  ").join(line)
-        joined.rstrip()
-        _out.print(joined, soft_wrap=True)
+        for index, width in widths.items():
+            line[index].align("left" if index < left else "right", width)
+        grid = Text(_GAP).join(line[index] for index in widths)
+        parts = [line[0], grid] if 0 in moved else [grid]
+        parts += [line[index] for index in sorted(moved) if index and line[index]]
+        for rank, part in enumerate(parts):
+            part.rstrip()
+            _out.print(Text(_GAP * (rank > 0 and part is not grid)) + part, soft_wrap=not moved)
+
+
+def show_fact(label: str, text: str) -> None:
+    """On a screen, a long one breaks between words."""
+    _out.print(plain(f"{label:12} {text}"), soft_wrap=not _has_screen())
+
+
+def _has_screen() -> bool:
+    return _out.is_terminal or "COLUMNS" in os.environ
 
 
 @contextmanager

@@ -37,10 +37,14 @@ _SHARED = {
     "target": _shared("Output", str, "llvm (this CPU, the default), a CPU name, cuda, cuda:sm_87, a TVM tag or JSON."),
     "precision": _shared("Output", str, "By default fp32.", default="fp32", metavar="fp32|fp16"),
     "verify": _shared("Output", bool, "Run the result against the reference. On by default.", default=True),
-    "size": _shared("Network", str, "608x352 (width first), 608, or dynamic."),
+    "size": _shared("Network", str, "608x352 (width first), 608, or dynamic.", metavar="WxH"),
     "batch": _shared("Network", str, "A number, or dynamic."),
-    "input_shapes": _shared("Network", list[str], "data=1x3x224x224. Repeat it for other inputs.", "--input-shape"),
-    "outputs": _shared("Network", list[str], "Cut the network at these layers, such as conv_9,conv_12."),
+    "input_shapes": _shared(
+        "Network", list[str], "data=1x3x224x224. Repeat it for other inputs.", "--input-shape", metavar="NAME=SHAPE"
+    ),
+    "outputs": _shared(
+        "Network", list[str], "Cut the network at these layers, such as conv_9,conv_12.", metavar="LAYERS"
+    ),
     "random_weights": _shared("Network", bool, "Use seeded weights instead of a file.", "--random-weights"),
     "allow_extra_weights": _shared("Network", bool, "The cfg is only the first layers.", "--allow-extra-weights"),
     "dialect": _shared("Network", str, "The Darknet fork that trained it.", metavar="|".join(DIALECTS)),
@@ -48,8 +52,12 @@ _SHARED = {
     "conf": _shared("Detection", float, "Scores must exceed this. By default 0.25."),
     "iou": _shared("Detection", float, "NMS removes boxes that overlap more. By default 0.45."),
     "max_det": _shared("Detection", int, "The most detections in a photo. By default 300."),
-    "names": _shared("Photos", Path, "Class names. By default the .names file beside the model."),
-    "mean": _shared("Photos", str, "Subtracted from pixels of 0 to 255, such as 104,117,123."),
+    "names": _shared(
+        "Photos", Path, "A list of class names, a .data file or a label map. By default the .names beside the model."
+    ),
+    "mean": _shared(
+        "Photos", str, "Subtracted from pixels of 0 to 255, such as 104,117,123, or a .binaryproto or .npy."
+    ),
     "scale": _shared("Photos", str, "Multiplies the pixels after that."),
     "channel_order": _shared("Photos", str, "The order that the model takes.", metavar="rgb|bgr"),
     "letterbox": _shared("Photos", bool, "Keep a photo's proportions, with grey bars."),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.filesize import decimal
 from rich.text import Text
 
-from convchain.cli.display import is_quiet, plain, show, show_error, show_note, show_table, tell
+from convchain.cli.display import is_quiet, plain, show, show_error, show_fact, show_note, show_table, tell
 
 if TYPE_CHECKING:
     from convchain.auditing.checking import Audit
@@ -27,12 +27,13 @@ _MOST_NAMES_SHOWN = 5
 
 def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
     tell("Wrote " + " and ".join(f"{file} ({decimal(file.stat().st_size)})" for file in conversion.files) + ".")
-    for label, text in _signature(conversion.metadata) + _target(conversion.metadata):
-        tell(f"  {label:6} {text}")
+    metadata = conversion.metadata
+    for label, text in _signature(metadata) + _description(metadata) + _target(metadata):
+        tell(f"  {label:7} {text}")
     _show_verification(conversion.verification)
     if remedy := conversion.verification.remedy:
         words = ["convchain", "verify", *source, "--against", conversion.path]
-        words += ["--random-weights"] * ("random_weights" in conversion.metadata.options)
+        words += ["--random-weights"] * ("random_weights" in metadata.options)
         where = "the machine that it is for" if remedy == "machine" else "a photo or arrays of yours"
         tell(f"To check it on {where}: {shlex.join(map(str, words))}{' --input FILE' * (remedy == 'input')}")
 
@@ -90,7 +91,7 @@ def show_inspection(inspection: Inspection) -> None:
     else:
         facts += _provenance(inspection.metadata)
     for label, text in facts + [("note", str(note)) for note in inspection.notes]:
-        show(f"{label:12} {text}")
+        show_fact(label, text)
 
 
 def show_timings(timing: Timing, other: Timing | None) -> None:
@@ -156,10 +157,12 @@ def _signature(metadata: Metadata) -> list[tuple[str, str]]:
 
 
 def _description(metadata: Metadata) -> list[tuple[str, str]]:
-    facts = [("photos", "not stated")]
-    if how := metadata.preprocessing:
-        mean, scale = (", ".join(f"{value:.6g}" for value in values) for values in (how.mean, how.scale))
-        facts = [("photos", f"{how.fit}, {how.channel_order.upper()}, minus {mean}, times {scale}")]
+    facts = []
+    if metadata.dialect:
+        how_known = "as given" if "dialect" in metadata.options else "assumed; see --dialect"
+        facts.append(("fork", f"{metadata.dialect} ({how_known})"))
+    how = metadata.preprocessing
+    facts.append(("photos", how.describe() if how else "not stated; see --mean, --scale and --channel-order"))
     if metadata.head:
         rule = metadata.nms
         limits = f" (conf {rule.conf:g}, iou {rule.iou:g}, max_det {rule.max_det})" if rule else ""
@@ -168,6 +171,8 @@ def _description(metadata: Metadata) -> list[tuple[str, str]]:
         facts.append(("weights", "random"))
     if metadata.names:
         facts.append(("classes", f"{len(metadata.names)}: {_first(metadata.names, _MOST_NAMES_SHOWN)}"))
+    elif metadata.head or metadata.class_count:
+        facts.append(("classes", "no class names found, so results are numbered; see --names"))
     return facts
 
 

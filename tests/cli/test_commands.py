@@ -2,6 +2,8 @@ import json
 import os
 import platform
 import pty
+import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -66,7 +68,7 @@ def test_a_conversion_says_what_it_wrote(command, workspace):
 def test_a_module_for_another_machine_says_how_to_verify_it(command, workspace, monkeypatch):
     monkeypatch.setattr("convchain.runtime.tvm_engine.processor.extensions", frozenset)
     ending = command("darknet", "shapes.cfg", "--outputs", "conv_0", "--to", "tvm", "--target", "x86-64-v3")
-    assert "target x86-64-v3 (x86_64)\nNot verified: " in ending.out
+    assert "target  x86-64-v3 (x86_64)\nNot verified: " in ending.out
     assert ending.out.endswith(": convchain verify shapes.cfg --against shapes.so\n")
 
 
@@ -144,3 +146,62 @@ def test_each_input_shape_needs_a_name_of_its_own(workspace, command, shapes):
 def test_an_output_name_that_is_not_utf8_is_explained(workspace, command):
     ending = command("darknet", "shapes.cfg", "-o", os.fsdecode(b"caf\xe9.onnx"))
     assert (ending.code, "no UTF-8 path" in ending.err) == (1, True)
+
+
+@pytest.mark.parametrize("words", ["-o a.onnx --output b.onnx", "--size 64 --size 96", "--verify --no-verify"])
+def test_an_option_given_twice_is_refused(workspace, command, words):
+    before = contents(workspace)
+    ending = command("darknet", "shapes.cfg", "-q", "-q", *words.split())
+    assert (ending.code, "is given 2 times" in ending.err, contents(workspace)) == (1, True, before)
+
+
+@pytest.mark.parametrize("name", ["darknet", "inspect"])
+def test_what_was_assumed_is_said(workspace, command, name):
+    Path("shapes.names").unlink()
+    shown = " ".join(command(name, "shapes.cfg").out.split())
+    for text in ("fork alexeyab (assumed", "photos stretch", "no class names found"):
+        assert text in shown
+    shown = " ".join(command(name, "shapes.cfg", "--dialect", "hank", "--letterbox").out.split())
+    assert "fork hank (as given) photos letterbox" in shown
+
+
+@pytest.mark.parametrize("words", [["-h"], ["darknet", "-h"], ["zoo", "-h"]])
+def test_help_shows_no_python_types(command, words):
+    ending = command(*words)
+    assert (ending.code, "Usage" in ending.out, re.findall(r"<bool>|<list\[str", ending.out)) == (0, True, [])
+
+
+def test_a_model_that_a_browser_saved_as_text_is_read(workspace, command, shapes_onnx):
+    Path("shapes.cfg").rename("shapes.cfg.txt")
+    assert "circle, square, triangle" in command("inspect", "shapes.cfg.txt").out
+    assert command("verify", "shapes.cfg.txt", "--against", shapes_onnx).code == 0
+
+
+def test_a_system_without_sighup_converts(workspace, command, monkeypatch):
+    monkeypatch.delattr(signal, "SIGHUP")
+    assert command("darknet", "shapes.cfg").code == 0
+
+
+def in_a_process(*words, stdout=subprocess.PIPE, **variables):
+    command = [sys.executable, "-m", "convchain", *words]
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, env=os.environ | variables)
+
+
+@pytest.mark.parametrize("words", ["--help", "inspect shapes.cfg", "inspect shapes.cfg --json"])
+def test_a_full_standard_output_is_explained(workspace, words):
+    with Path("/dev/full").open("w") as full:
+        done = in_a_process(*words.split(), stdout=full)
+    assert (done.returncode, done.stderr) == (1, "Error: Cannot write the output: No space left on device.\n")
+
+
+def test_a_letter_that_the_outputs_encoding_lacks_is_escaped(workspace):
+    Path("shapes.names").write_text("円\ncarré\nc\n", encoding="utf-8")
+    done = in_a_process("inspect", "shapes.cfg", PYTHONIOENCODING="ascii")
+    assert (done.returncode, r"\u5186, carr\xe9, c" in done.stdout) == (0, True)
+
+
+def test_a_narrow_screen_breaks_lines_between_words(workspace):
+    words = "inspect", "shapes.cfg", "--size", "4096"
+    narrow, wide = (in_a_process(*words, COLUMNS=columns).stdout for columns in ("80", "200"))
+    assert max(map(len, narrow.splitlines())) <= 80 < max(map(len, wide.splitlines()))
+    assert sorted(narrow.split()) == sorted(wide.split())
