@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from convchain.importers.darknet.cfg import Section
+from convchain.importers.darknet.kinds import ORIGINAL
 from convchain.importers.darknet.network import Network
+from convchain.importers.darknet.section import Section
 from convchain.ir import Node, ops
 
 _CHANNELS = (1,)
@@ -25,6 +26,10 @@ def _bent(x: Node, low: float, high: float, inner_slope: float, outer_slope: flo
 def _stair(x: Node) -> Node:
     pairs = ops.Floor()(x * 0.5)
     return pairs + ops.LeakyRelu()(x - pairs * 2 - 1)
+
+
+def _swish(x: Node) -> Node:
+    return x * ops.Sigmoid()(x)
 
 
 def _share_of_channels(x: Node) -> Node:
@@ -53,7 +58,8 @@ ACTIVATIONS = {
     "relu6": _modern(ops.Clip(0, 6)),
     "revleaky": _modern(ops.LeakyRelu(0.1)),
     "gelu": _modern(lambda x: x * (ops.Tanh()(x * (x * x * 0.035677 + 0.797885)) * 0.5 + 0.5)),
-    "swish": _modern(lambda x: x * ops.Sigmoid()(x), "convolutional", "shortcut"),
+    "silu": _modern(_swish),
+    "swish": _modern(_swish, "convolutional", "shortcut"),
     "mish": _modern(ops.Mish(), "convolutional", "shortcut"),
     "hard_mish": _modern(lambda x: x * (ops.Clip(-2, 0)(x) * 0.5 + 1), "convolutional"),
     "normalize_channels": _modern(lambda x: _share_of_channels(ops.LeakyRelu()(x)), "convolutional"),
@@ -66,6 +72,9 @@ ACTIVATIONS = {
 
 def activate(cfg: Section, net: Network, x: Node, default: str = "linear", kind: str = "") -> Node:
     """Apply the section's activation. `kind` is given by the sections that can run the special ones."""
+    if cfg.text("activation").lower() == "silu":
+        _check_silu(cfg, net)
+        return _swish(x)
     known = [name for name, activation in ACTIVATIONS.items() if activation.in_pjreddie or not net.is_pjreddie]
     name = cfg.word("activation", default, known, unknown="relu")
     activation = ACTIVATIONS[name]
@@ -73,3 +82,14 @@ def activate(cfg: Section, net: Network, x: Node, default: str = "linear", kind:
         places = " and ".join(f"[{place}]" for place in activation.only_in)
         raise cfg.error("activation", f"{name} works only in {places}; here Darknet would output zeros.")
     return activation.apply(x)
+
+
+def _check_silu(cfg: Section, net: Network) -> None:
+    """PyTorch trainers write silu for swish. None of the three forks knows the name."""
+    if cfg.dialect in ORIGINAL:
+        raise cfg.error(
+            "activation",
+            f"silu is PyTorch's name for swish, but {cfg.dialect} runs it as relu. If PyTorch trained the model, "
+            f"leave out --dialect. If {cfg.dialect} did, write activation=relu.",
+        )
+    net.has_silu = True

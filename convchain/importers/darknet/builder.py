@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convchain.errors import ConvchainError
-from convchain.importers.darknet.cfg import MAX_COUNT, Block, Section
+from convchain.importers.darknet.cfg import MAX_COUNT, Block
 from convchain.importers.darknet.kinds import KINDS, NET_TRAINING_KEYS
 from convchain.importers.darknet.network import Network
+from convchain.importers.darknet.section import Section
 from convchain.importers.darknet.weights import Header, Tally, Weights
 from convchain.importers.imported import Note
 from convchain.importers.shapes import chosen_shapes
@@ -46,6 +47,8 @@ def build(
     for section in sections:
         with at(section.origin):
             x = KINDS[section.block.name].build(section, net, x)
+            if net.index in net.undefined:
+                x = ops.Reshape(x.shape)(x)  # a node of its own, which only its readers depend on
         if x.rank == 4 and net.image(section, x)[1] > MAX_COUNT:
             raise section.error(None, f"its {x.shape[1]:,} channels are above the limit of {MAX_COUNT:,}.")
         net.layers.append(x)

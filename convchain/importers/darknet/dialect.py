@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.darknet.activations import ACTIVATIONS
-from convchain.importers.darknet.cfg import PICK_A_FORK, Block
-from convchain.importers.darknet.kinds import KINDS, RECURRENT, TRAINING_AIDS
+from convchain.importers.darknet.cfg import Block
+from convchain.importers.darknet.kinds import FOREIGN, KINDS, UNSUPPORTED
+from convchain.importers.darknet.section import PICK_A_FORK
 
 
 def check_sections(file: str, blocks: list[Block], dialect: str | None) -> None:
@@ -14,7 +15,8 @@ def check_sections(file: str, blocks: list[Block], dialect: str | None) -> None:
     for block in blocks:
         if problem := _problem(block.name, dialect):
             lines.setdefault(problem, []).append(block.line)
-    if lines:
+    # What is unsupported but has a known layout matters only if an output depends on it.
+    if any(_problem(block.name, dialect) and block.name not in UNSUPPORTED.keys() & KINDS.keys() for block in blocks):
         raise ConvchainError(
             "\n".join(f"{file}, line {', '.join(map(str, found[:10]))}: {problem}" for problem, found in lines.items())
         )
@@ -38,7 +40,7 @@ def check_could_be_pjreddie(file: str, blocks: list[Block], because: str) -> Non
     if modern := next(evidence(blocks, pjreddie=False), None):
         raise ConvchainError(
             f"{file}: only pjreddie's Darknet has {because}, and only the later forks have {modern}. "
-            f"Correct the cfg, or {PICK_A_FORK}."
+            f"None computes both. Remove what the model's trainer ignored, or {PICK_A_FORK}."
         )
 
 
@@ -53,14 +55,14 @@ def check_keys_were_read(file: str, blocks: list[Block], weights: str) -> None:
 
 
 def _problem(name: str, dialect: str | None) -> str | None:
-    if name in RECURRENT:
-        return f"[{name}] is recurrent: it keeps state between frames. Only feed-forward networks convert."
-    if name in TRAINING_AIDS:
-        return f"[{name}] is a training aid. Remove it, and any layers that only it reads."
+    if name in UNSUPPORTED:
+        return f"[{name}] {UNSUPPORTED[name]}"
+    if name in FOREIGN:
+        return f"[{name}] is a section of {FOREIGN[name]}, which convchain does not read."
     if name in ("net", "network"):
         return f"[{name}] may only be the first section."
     if name not in KINDS:
-        return f"no Darknet fork knows the section [{name[:80]}].{did_you_mean(name, KINDS)}"
+        return f"convchain does not know the section [{name[:80]}].{did_you_mean(name, KINDS)}"
     if dialect and dialect not in KINDS[name].forks:
-        return f"the {dialect} fork has no [{name}]. Use --dialect {' or '.join(KINDS[name].forks)}."
+        return f"the {dialect} fork has no [{name}]. Leave out --dialect, or name the fork that trained the model."
     return None

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convchain.importers.darknet.cfg import Section
 from convchain.importers.darknet.kinds import MODERN, ORIGINAL, layer
 from convchain.importers.darknet.network import Head, Network
+from convchain.importers.darknet.section import Section
 from convchain.importers.darknet.tree import Tree, read_tree
 from convchain.ir import Dim, Node, constant, ops
 from convchain.ir.build import cell_grid, concat, extents, flatten, narrow, reshape, step, transpose
@@ -157,7 +157,8 @@ def _grid(cfg: Section, net: Network, x: Node, anchors: int, classes: int, box_f
         raise cfg.error(
             "classes",
             f"classes={classes} with {anchors} anchors needs ({classes} + {box_fields}) * {anchors} = "
-            f"{anchors * fields} channels, but gets {channels}. Correct classes, or filters in the layer before.",
+            f"{anchors * fields} channels, but gets {channels}. "
+            "Give classes, num, mask and the filters before them the values that the model was trained with.",
         )
     return Grid(reshape(transpose(x, 0, 2, 3, 1), batch, rows * columns, anchors, fields), rows, columns)
 
@@ -172,10 +173,21 @@ def _masked_anchors(cfg: Section, comment_ends_list: bool) -> np.ndarray:
 
 
 def _anchors(cfg: Section, count: int, used: list[int], comment_ends_list: bool) -> np.ndarray:
-    given = cfg.numbers("anchors", 2 * count, comment_ends_list=comment_ends_list)
-    if len(given) < 2 * max(used) + 2:
-        cfg.note("anchors", f"anchors has {len(given)} values for num={count}", "the rest are 0.5, as in Darknet")
-    return np.array(given + [0.5] * (2 * count - len(given)), "f4").reshape(count, 2)[used]
+    given, surplus = cfg.numbers("anchors", 2 * count, comment_ends_list=comment_ends_list)
+    anchors = np.array(given + [0.5] * (2 * count - len(given)), "f4").reshape(count, 2)
+    # Decimal commas double the count, so beside a surplus even an unused 0 gives them away.
+    if (smallest := (anchors if surplus else anchors[used]).min()) <= 0:
+        raise cfg.error(
+            "anchors",
+            f"anchors holds a size of {smallest:g}, from which no box can grow. Write the anchors that the model "
+            "was trained with, using decimal points: Darknet reads 0,6 as two numbers.",
+        )
+    finding = f"anchors has {len(given) + surplus} values for num={count}"
+    if surplus:
+        cfg.note("anchors", finding, f"the last {surplus} are ignored, as in Darknet")
+    elif len(given) < 2 * max(used) + 2:
+        cfg.note("anchors", finding, "the rest are 0.5, as in Darknet")
+    return anchors[used]
 
 
 def _last_likely(chances: Node) -> Node:
@@ -201,6 +213,8 @@ def _add_head(
     def listed(x: Node) -> Node:
         return reshape(x, batch, cells * anchors, x.shape[3])
 
+    if net.dialect == "hank" and cfg.block.name != "yolo":
+        cfg.note("", f"hank decodes no [{cfg.block.name}]", "decoded as in AlexeyAB's fork")
     nms_kind = cfg.word("nms_kind", "default", ("default", "greedynms", "diounms", "cornersnms"), unknown="default")
     power = {"greedynms": 0.6, "diounms": cfg.number("beta_nms", 0.6)}.get(nms_kind)
     boxes = listed(concat(box_parts, 3))

@@ -5,9 +5,9 @@ from functools import reduce
 import numpy as np
 
 from convchain.importers.darknet.activations import activate
-from convchain.importers.darknet.cfg import Section
 from convchain.importers.darknet.kinds import MODERN, layer
-from convchain.importers.darknet.network import Network, OnlyPjreddie
+from convchain.importers.darknet.network import Network, StridedShortcut
+from convchain.importers.darknet.section import Section
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import concat, flatten, narrow, pad_spatial, per_channel
 from convchain.ir.dims import exact_quotient, is_static, shape_text, static
@@ -38,20 +38,21 @@ def route(cfg: Section, net: Network, x: Node) -> Node:
 @layer(
     "shortcut",
     "from activation dontload",
-    modern_keys="weights_type weights_normalization",
+    modern_keys="weights_type weights_normalization weights_normalizion",
     pjreddie_keys="alpha beta",
 )
 def shortcut(cfg: Section, net: Network, x: Node) -> Node:
-    """A sum, plain or weighted. Only pjreddie's may join maps of different sizes."""
+    """A sum, plain or weighted. A plain one may join maps of different sizes, except in `hank`."""
     channels = net.image(cfg, x)[1]
     sources = net.sources(cfg, "from", only_first=net.is_pjreddie)
     sources = [narrow(source, 1, 0, min(channels, net.image(cfg, source)[1])) for source in sources]
     if net.is_pjreddie:
-        return activate(cfg, net, _pjreddie_shortcut(cfg, net, x, sources[0]))
+        return activate(cfg, net, _strided_shortcut(cfg, net, x, sources[0]))
 
     for source in sources:
         if _map_size(net, source) != _map_size(net, x):
-            raise _unequal_maps(cfg, net, x, source)
+            _check_could_stride(cfg, net, x, source, len(sources))
+            return activate(cfg, net, _strided_shortcut(cfg, net, x, source), kind="shortcut")
     terms = [x, *sources]
     if (weights := _shortcut_weights(cfg, net, len(terms), channels)) is not None:
         terms = [term * per_channel(row[: term.shape[1]], term) for term, row in zip(terms, weights, strict=True)]
@@ -93,7 +94,9 @@ def _add_to_leading(x: Node, addend: Node) -> Node:
 def _shortcut_weights(cfg: Section, net: Network, terms: int, channels: int) -> np.ndarray | None:
     """[terms, channels], normalised, if the shortcut has any."""
     kind = cfg.word("weights_type", "none", ("none", "per_feature", "per_layer", "per_channel"))
-    normalisation = cfg.word("weights_normalization", "none", ("none", "relu", "avg_relu", "softmax"))
+    # AlexeyAB's fork misspelt this key at first.
+    key = "weights_normalization" if "weights_normalization" in cfg else "weights_normalizion"
+    normalisation = cfg.word(key, "none", ("none", "relu", "avg_relu", "softmax"))
     if kind == "none":
         return None
     shape = (terms, channels if kind == "per_channel" else 1)
@@ -113,19 +116,29 @@ def _ratios(net: Network, x: Node, source: Node) -> tuple[int, int] | None:
     return ratios.pop() if len(ratios) == 1 else None
 
 
-def _unequal_maps(cfg: Section, net: Network, x: Node, source: Node) -> Exception:
-    problem = f"the shortcut adds a map of {_map_size(net, source)} to one of {_map_size(net, x)}"
-    ratios = _ratios(net, x, source)
-    if ratios in (None, (1, 1)):
-        return cfg.error("from", f"{problem}. {_CHANGE_SIZE}." + " Only --dialect pjreddie allows this." * bool(ratios))
-    return OnlyPjreddie(str(cfg.error("from", f"{problem}, which only --dialect pjreddie allows.")))
+def _unequal_maps(net: Network, x: Node, source: Node) -> str:
+    return f"the shortcut adds a map of {_map_size(net, source)} to one of {_map_size(net, x)}"
 
 
-def _pjreddie_shortcut(cfg: Section, net: Network, x: Node, source: Node) -> Node:
+def _check_could_stride(cfg: Section, net: Network, x: Node, source: Node, sources: int) -> None:
+    """AlexeyAB's fork had pjreddie's strided shortcut until 2020, when it gained weights and several sources."""
+    problem = _unequal_maps(net, x, source)
+    if _ratios(net, x, source) in (None, (1, 1)):
+        raise cfg.error("from", f"{problem}. {_CHANGE_SIZE}.")
+    if sources > 1 or cfg.text("weights_type") not in ("", "none"):
+        raise cfg.error("from", f"{problem}, which no fork can do with weights or several sources. Check from.")
+    if net.dialect == "hank":
+        raise cfg.error("from", f"{problem}, which hank cannot do. Check from, or leave out --dialect.")
+    if net.dialect is None:
+        raise StridedShortcut
+    cfg.note("from", problem, "read as AlexeyAB's fork did before 2020, with a stride")
+
+
+def _strided_shortcut(cfg: Section, net: Network, x: Node, source: Node) -> Node:
     """`alpha * x + beta * source` in the cells where the two meet, and `x` elsewhere."""
     ratios = _ratios(net, x, source)
     if ratios is None:
-        raise _unequal_maps(cfg, net, x, source)
+        raise cfg.error("from", f"{_unequal_maps(net, x, source)}. {_CHANGE_SIZE}.")
     down, up = ratios
     met = narrow(x, 1, 0, source.shape[1])
     for axis in (2, 3):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from convchain.options import DIALECTS
 
 if TYPE_CHECKING:
-    from convchain.importers.darknet.cfg import Section
     from convchain.importers.darknet.network import Network
+    from convchain.importers.darknet.section import Section
     from convchain.ir import Node
 
 Build = Callable[["Section", "Network", "Node"], "Node"]
@@ -19,8 +19,28 @@ Build = Callable[["Section", "Network", "Node"], "Node"]
 ORIGINAL = ("alexeyab", "pjreddie")
 MODERN = ("alexeyab", "hank")
 
-RECURRENT = frozenset(["rnn", "gru", "lstm", "crnn", "conv_lstm", "history"])
-TRAINING_AIDS = frozenset(["contrastive", "iseg"])
+# Why these are never computed. Those that are in KINDS may stand where no output depends on them.
+UNSUPPORTED = {
+    **dict.fromkeys(
+        ("rnn", "gru", "lstm", "crnn", "conv_lstm", "history"),
+        "is recurrent: it keeps state between frames. Only feed-forward networks convert.",
+    ),
+    **dict.fromkeys(("contrastive", "iseg"), "is a training aid, on which no output may depend."),
+}
+# Sections of other programs that read cfgs, and whose they are.
+FOREIGN = {
+    name: owner
+    for owner, names in {
+        "sowson's fork of Darknet": "yolo4",
+        "the darknet.CG fork": "channel_shuffle channel_slice channel_split",
+        "NVDLA's fork of Darknet": "odla split",
+        "YOLOR's PyTorch code": (
+            "implicit_add implicit_mul implicit_cat implicit_add_2d implicit_mul_2d implicit_cat_2d "
+            "route_lhalf dwt deformableconvolutional"
+        ),
+    }.items()
+    for name in names.split()
+}
 
 # Keys that change neither inference nor the layout of the weights.
 TRAINING_KEYS = (

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 
 from convchain.errors import ConvchainError
-from convchain.importers.darknet.cfg import PICK_A_FORK, Section
+from convchain.importers.darknet.section import PICK_A_FORK, Section
 from convchain.importers.darknet.weights import Header, Weights
 from convchain.ir import Dim, Node, ops
 from convchain.ir.dims import substitute
 
 
-class OnlyPjreddie(ConvchainError):
-    """The cfg does something that only pjreddie's fork can run."""
+class StridedShortcut(ConvchainError):
+    """A shortcut joins maps of different sizes, and the fork is not settled yet."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,11 @@ class Network:
     convolutions: dict[int, tuple[ops.Conv, Callable[[Node], Node]]] = field(default_factory=dict)
     # By layer index: why `layers` and `from` cannot refer to it.
     unreferenceable: dict[int, str] = field(default_factory=dict)
-    # Tensors for which Darknet has no defined value. They are harmless until an output needs one.
-    undefined: dict[Node, ConvchainError] = field(default_factory=dict)
+    # By layer index: why it cannot be computed. That is harmless until an output depends on it.
+    undefined: dict[int, ConvchainError] = field(default_factory=dict)
     # Why a tensor is a flat vector, where the author may have expected an image.
     flattened: dict[Node, str] = field(default_factory=dict)
+    has_silu: bool = False
 
     @property
     def index(self) -> int:
@@ -66,6 +67,15 @@ class Network:
         """The last layer that is not a cost."""
         layers = zip(self.sections[::-1], self.layers[::-1], strict=True)
         return next((y for cfg, y in layers if cfg.block.name != "cost"), self.layers[-1])
+
+    @property
+    def tensors(self) -> dict[str, Node]:
+        """The layers, by name and by number."""
+        return {
+            name: node
+            for index, (section, node) in enumerate(zip(self.sections, self.layers, strict=True))
+            for name in (section.origin.layer, str(index))
+        }
 
     @cached_property
     def read_as_floats(self) -> set[int]:
@@ -116,11 +126,16 @@ class Network:
             raise cfg.error(None, "its boxes need the input's size in pixels. Give [net] a width, height and channels.")
         return self.input.shape[3], self.input.shape[2]
 
+    def refuse_if_read(self, cfg: Section, key: str | None, problem: str) -> None:
+        """Refuse the layer that is being built, if an output turns out to depend on it."""
+        if self.index:
+            problem += f" To convert the layers before it, pass --outputs {self.sections[self.index - 1].origin.layer}."
+        self.undefined.setdefault(self.index, cfg.error(key, problem))
+
     def unreadable(self, cfg: Section, x: Node) -> Node:
         """The result of a section that ends a branch, and leaves nothing that a later one could use."""
-        y = ops.Reshape(x.shape)(x)
-        self.undefined[y] = cfg.error(None, f"an output reads [{cfg.block.name}] as a layer; route around it.")
-        return y
+        self.refuse_if_read(cfg, None, f"an output reads [{cfg.block.name}] as a layer, but it passes nothing on.")
+        return x
 
     def require_dialect(self, cfg: Section, key: str | None, disagreement: str) -> None:
         if self.dialect is None:

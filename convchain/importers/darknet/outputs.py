@@ -1,12 +1,93 @@
-"""The outputs that each `--head` gives."""
+"""A network's outputs, for each `--head`, and what its metadata says of them and of photos."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from convchain.importers.darknet.builder import Built
 from convchain.importers.darknet.network import Network
-from convchain.ir import Node, ops
+from convchain.importers.imported import Imported, Note
+from convchain.ir import Graph, Node, Origin, at, ops
 from convchain.ir.build import concat, extents, transpose
 from convchain.ir.detection import NmsRule, corners, detections
+from convchain.ir.graph import ancestors
+from convchain.metadata import Metadata, Preprocessing
+from convchain.options import Options
+
+_NMS_OPTIONS = ("conf", "iou", "max_det")
 
 
-def head_outputs(net: Network, head: str, rule: NmsRule) -> dict[str, Node]:
+def check_defined(net: Network, cuts: Sequence[str]) -> None:
+    """Refuse the first layer that an output depends on and that cannot be computed."""
+    if cuts:
+        outputs = [node for name, node in net.tensors.items() if name in cuts]
+    else:
+        outputs = [head.raw for head in net.heads] or [net.output]
+    needed = set(ancestors(outputs))
+    for index, error in net.undefined.items():
+        if net.layers[index] in needed:
+            raise error
+
+
+def imported(built: Built, options: Options, files: list[Path], notes: list[Note]) -> Imported:
+    net = built.net
+    if net.input.rank != 4:
+        options.refuse("letterbox", "mean", "scale", "channel_order", because="the input is flat, so it takes no photo")
+    metadata = Metadata("darknet", _preprocessing(built), default_sizes=net.sizes, dialect=net.dialect or "alexeyab")
+    raw_outputs, classes = {}, None
+    if net.heads and not options.outputs:
+        head: Any = options.head or "boxes"
+        rule = options.applied_to(NmsRule(distance_power=net.heads[-1].distance_power), *_NMS_OPTIONS)
+        with at(Origin("head", files[0].name)):
+            outputs = _head_outputs(net, head, rule)
+        raw_outputs = {} if options.head else _head_outputs(net, "raw", rule)
+        classes = net.nominal(net.heads[0].scores.shape[2])
+        decodable = head == "nms" or (head != "raw" and not any(found.objectness for found in net.heads))
+        if not decodable:
+            options.refuse(*_NMS_OPTIONS, because=f"--head {head} gives no detections here; --head nms does")
+        metadata = replace(metadata, head=head, nms=rule if decodable else None)
+    else:
+        unused = _NMS_OPTIONS if options.head == "raw" else ("head", *_NMS_OPTIONS)
+        options.refuse(*unused, because="the outputs include no detection head")
+        outputs = {"output": net.output}
+        metadata = replace(metadata, class_parents=net.class_parents.get(net.output, ()))
+
+    notes = [*dict.fromkeys(notes), *_trainer_notes(net, metadata, options, files[0].name)]
+    return Imported(Graph({"input": net.input}, outputs), metadata, files, net.tensors, notes, classes, raw_outputs)
+
+
+def _trainer_notes(net: Network, metadata: Metadata, options: Options, file: str) -> Iterator[Note]:
+    """Where the program that trained the model may detect otherwise than its cfg says."""
+    if net.dialect == "hank":
+        follows = "convchain follows `detector test`"
+        if metadata.preprocessing and metadata.preprocessing.fit == "letterbox" and options.letterbox is None:
+            yield Note(file, "hank's predict() ignores letter_box", f"{follows}; to stretch, pass --no-letterbox")
+        if metadata.nms and metadata.nms.distance_power is not None:
+            yield Note(file, "hank's predict() ignores nms_kind", f"{follows}; for plain IoU, remove the key")
+    if net.has_silu and metadata.head not in (None, "raw") and not net.heads[0].section.flag("new_coords"):
+        yield Note(
+            file,
+            "boxes are decoded as the cfg says, but YOLOR's PyTorch code has its own rule",
+            "if that trained the model, write new_coords=1 and scale_x_y=2 in each [yolo], and activation=logistic "
+            "in the layer before",
+        )
+
+
+def _preprocessing(built: Built) -> Preprocessing:
+    """As the fork's own detector or classifier tool prepares a photo."""
+    net = built.net
+    fit: Any = "stretch"
+    if net.heads and net.heads[0].section.block.name == "detection":
+        pass  # YOLOv1's tool always stretches
+    elif net.is_pjreddie or (net.heads and built.letterbox):
+        fit = "letterbox"
+    elif not net.heads and all(dim == 1 for dim in net.output.shape[2:]):
+        fit = "crop"
+    return Preprocessing(fit, sampling="darknet", scale=(1 / 255,))
+
+
+def _head_outputs(net: Network, head: str, rule: NmsRule) -> dict[str, Node]:
     if head == "raw":
         return {f"raw_{index}": found.raw for index, found in enumerate(net.heads)}
     classes = net.heads[0].scores.shape[2]

@@ -1,25 +1,45 @@
 """Sections that pool, resample or normalise one layer."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from convchain.importers.darknet.activations import activate
-from convchain.importers.darknet.cfg import Section
-from convchain.importers.darknet.kinds import MODERN, ORIGINAL, layer
+from convchain.importers.darknet.kinds import KINDS, MODERN, ORIGINAL, layer
 from convchain.importers.darknet.network import Network
+from convchain.importers.darknet.section import Section
 from convchain.importers.darknet.tree import read_tree
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import flatten, narrow, pad_axis, reshape, transpose
 from convchain.ir.dims import exact_quotient
 from convchain.ir.graph import LARGEST_FLOAT
 
+_STRIDE_PAIR = re.compile(r"([1-9][0-9]{0,5}), *([1-9][0-9]{0,5})")
+
 
 def strides(cfg: Section) -> tuple[int, int]:
-    stride = cfg.integer("stride", 1, least=1)
+    """Down and across."""
+    stride, second = _stride_pair(cfg)
     down, across = (cfg.integer(key, 0) for key in ("stride_y", "stride_x"))
-    return down if down > 0 else stride, across if across > 0 else stride
+    return down if down > 0 else stride, across if across > 0 else second
+
+
+def _stride_pair(cfg: Section) -> tuple[int, int]:
+    """The darknet-ocr fork gives a maxpool two strides, as in `stride=2,1`. The other forks read only the first."""
+    pair = _STRIDE_PAIR.fullmatch(cfg.text("stride"))
+    down, across = map(int, pair.groups()) if pair else (cfg.integer("stride", 1, least=1),) * 2
+    if down != across:
+        if cfg.dialect or KINDS[cfg.block.name].name != "maxpool":
+            raise cfg.error(
+                "stride",
+                f"{cfg.dialect or 'Darknet'} does not read the second number of stride={down},{across} here. "
+                f"Write stride={down}. If it means {down} down and {across} across, also add stride_x={across}"
+                + (" and leave out --dialect." if cfg.dialect else "."),
+            )
+        cfg.note("stride", "only the darknet-ocr fork has two strides", f"read as {down} down and {across} across")
+    return down, across
 
 
 def fitted(window: Window, x: Node) -> Window:
@@ -58,14 +78,14 @@ def antialiased(cfg: Section, net: Network, window: Window, apply: Callable[[Win
 
 @layer(
     "maxpool max",
-    "size stride padding",
+    "size stride padding strideH strideW",
     modern_keys="stride_x stride_y maxpool_depth out_channels antialiasing maxpool_zero_nonmax",
 )
 def maxpool(cfg: Section, net: Network, x: Node) -> Node:
     """Over a window or across channels. `maxpool_zero_nonmax` is refused."""
     batch, channels, height, width = net.image(cfg, x)
     if cfg.flag("maxpool_zero_nonmax"):
-        raise cfg.error("maxpool_zero_nonmax", "maxpool_zero_nonmax acts only on Darknet's GPU path.")
+        net.refuse_if_read(cfg, "maxpool_zero_nonmax", "maxpool_zero_nonmax acts only on Darknet's GPU path.")
     if not cfg.flag("maxpool_depth"):
         return antialiased(cfg, net, _pooling_window(cfg), lambda window: ops.MaxPool(fitted(window, x))(x))
     kept = cfg.count("out_channels", 1)
@@ -159,7 +179,7 @@ def crop(cfg: Section, net: Network, x: Node) -> Node:
 def softmax(cfg: Section, net: Network, x: Node) -> Node:
     """Over the flat input, in groups or along a tree. `spatial` is refused."""
     if cfg.flag("spatial"):
-        raise cfg.error("spatial", "spatial=1 acts only on Darknet's GPU path, so the model has no one result.")
+        net.refuse_if_read(cfg, "spatial", "spatial=1 acts only on Darknet's GPU path, so the model has no one result.")
     temperature = cfg.number("temperature", 1)
     if temperature <= 0:
         raise cfg.error("temperature", "temperature must be positive.")
@@ -219,16 +239,25 @@ def cost(cfg: Section, net: Network, x: Node) -> Node:
 
 
 @layer("dropout", inert_keys="probability dropblock dropblock_size_rel dropblock_size_abs")
-@layer("empty silence", forks=MODERN)
+@layer("empty silence", forks=("alexeyab",))
 def identity(cfg: Section, net: Network, x: Node) -> Node:
     """Passes its input on."""
     return x
 
 
 def _pooling_window(cfg: Section) -> Window:
-    size = cfg.integer("size", cfg.integer("stride", 1, least=1), least=1)
+    size = cfg.integer("size", _stride_pair(cfg)[0], least=1)
     total = cfg.integer("padding", size - 1, least=0)  # of both sides; an odd cell goes last
-    return Window((size, size), strides(cfg), (1, 1), ((total // 2, total - total // 2),) * 2)
+    steps = strides(cfg)
+    # The cfgs of darknet-ocr repeat their strides in these keys, which it does not read.
+    for key, known_key, stride in zip(("strideH", "strideW"), ("stride_y", "stride_x"), steps, strict=True):
+        if cfg.integer(key, stride) != stride:
+            raise cfg.error(
+                key,
+                f"Darknet ignores {key}, and steps by {stride}. If the model was trained with {key}'s value, "
+                f"rename the key {known_key} and give no --dialect; otherwise remove it.",
+            )
+    return Window((size, size), steps, (1, 1), ((total // 2, total - total // 2),) * 2)
 
 
 def _require_multiples(cfg: Section, net: Network, x: Node, stride: int) -> None:

@@ -6,8 +6,8 @@ from itertools import groupby
 import numpy as np
 
 from convchain.errors import file_errors
-from convchain.importers.darknet.cfg import Section
 from convchain.importers.darknet.network import Network
+from convchain.importers.darknet.section import Section
 from convchain.importers.files import read_text
 from convchain.ir import Dim, Node, ops
 from convchain.ir.build import concat, narrow, pad_axis, reshape, take

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.importers.darknet.activations import activate
-from convchain.importers.darknet.cfg import Section
 from convchain.importers.darknet.kinds import ORIGINAL, layer
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.pooling import antialiased, fitted, strides
-from convchain.importers.darknet.weights import Tally, Weights
+from convchain.importers.darknet.section import Section
+from convchain.importers.darknet.weights import EPSILON, Tally, Weights
 from convchain.ir import Node, ShapeError, Window, constant, ops
 from convchain.ir.build import flatten, pad_spatial, patches, per_channel, reshape, step, transpose
 from convchain.ir.dims import is_static, static
@@ -30,7 +30,7 @@ def convolutional(cfg: Section, net: Network, x: Node) -> Node:
     """Dense, grouped, dilated, shared or XNOR. `binary`, `coordconv` and `numload` are refused."""
     for key in ("binary", "coordconv"):
         if cfg.flag(key):
-            raise cfg.error(key, f"{key}=1 acts only on Darknet's GPU path, so the model has no one result.")
+            net.refuse_if_read(cfg, key, f"{key}=1 acts only on Darknet's GPU path, so the model has no one result.")
     channels, filters = net.image(cfg, x)[1], cfg.count("filters", 1)
     if cfg.integer("numload", 0) not in (0, filters):
         raise cfg.error("numload", "numload leaves some filters random, so the layer has no defined result.")
@@ -47,7 +47,9 @@ def convolutional(cfg: Section, net: Network, x: Node) -> Node:
         raise cfg.error("flipped", "pjreddie's Darknet scrambles the weights of a flipped layer that has groups.")
     window = _convolution_window(cfg)
     if xnor and not net.is_pjreddie and (max(window.dilations) > 1 or cfg.flag("antialiasing")):
-        raise cfg.error("xnor", "an xnor layer silently drops dilation and antialiasing. Remove them.")
+        raise cfg.error(
+            "xnor", "Darknet's xnor inference skips dilation and antialiasing, so the model has no one result."
+        )
 
     shape = (filters, channels // groups, *window.kernel)
     shares = "share_index" in cfg
@@ -61,8 +63,7 @@ def convolutional(cfg: Section, net: Network, x: Node) -> Node:
             return y
         return activate(cfg, net, y, "logistic", kind="convolutional")
 
-    y = antialiased(cfg, net, window, convolve)
-    return y if shares else _mark_unloaded(cfg, net, y)
+    return antialiased(cfg, net, window, convolve)
 
 
 @layer(
@@ -78,21 +79,21 @@ def deconvolutional(cfg: Section, net: Network, x: Node) -> Node:
     finish = _bias_or_norm(cfg, net, bias)
     kernel = weights.take("kernel", channels, filters, *window.kernel).swapaxes(0, 1)
     y = finish(ops.ConvTranspose(kernel, _no_bias(filters), window)(x))
-    return _mark_unloaded(cfg, net, activate(cfg, net, y, "logistic"))
+    return activate(cfg, net, y, "logistic")
 
 
 @layer("connected conn", f"output batch_normalize activation {_LOADING_KEYS}")
 def connected(cfg: Section, net: Network, x: Node) -> Node:
     """Fully connected. Needs a fixed size unless its input is pooled."""
     outputs, weights = cfg.count("output", 1), _source(cfg, net)
-    (inputs,) = _fixed_extents(cfg, flatten(x))
+    (inputs,) = fixed_extents(cfg, flatten(x))
     bias = weights.take("bias", outputs)
     if net.header.transposed:
         kernel = weights.take("kernel", inputs, outputs).T
     else:
         kernel = weights.take("kernel", outputs, inputs)
     y = _bias_or_norm(cfg, net, bias)(ops.Dense(kernel, _no_bias(outputs))(flatten(x)))
-    return _mark_unloaded(cfg, net, reshape(activate(cfg, net, y, "logistic"), *y.shape, 1, 1))
+    return reshape(activate(cfg, net, y, "logistic"), *y.shape, 1, 1)
 
 
 @layer("local", "filters size stride pad activation dontload", forks=ORIGINAL)
@@ -106,14 +107,14 @@ def local(cfg: Section, net: Network, x: Node) -> Node:
     if channels * size**4 > _MAX_PATCH_KERNEL:
         raise cfg.error("size", f"size={size} on {channels} channels is too large for a local layer.")
     window, weights = Window.square(size, cfg.integer("stride", 1, least=1), pad), _source(cfg, net)
-    _, height, width = _fixed_extents(cfg, ops.MaxPool(window)(x))
+    _, height, width = fixed_extents(cfg, ops.MaxPool(window)(x))
     bias = weights.take("bias", filters, height, width)
     kernels = weights.take("kernel", height * width * filters, channels * window.taps)
 
     columns = transpose(reshape(patches(channels, window)(x), batch, channels * window.taps, height * width), 2, 1, 0)
     products = ops.MatMul()(kernels.reshape(height * width, filters, -1), columns)
     y = reshape(transpose(products, 2, 1, 0), batch, filters, height, width) + bias[None]
-    return _mark_unloaded(cfg, net, activate(cfg, net, y, "logistic"))
+    return activate(cfg, net, y, "logistic")
 
 
 @layer("batchnorm", "dontload", forks=ORIGINAL)
@@ -130,7 +131,7 @@ def implicit(cfg: Section, net: Network, x: Node) -> Node:
     """A learned constant."""
     shape = (cfg.count("filters", 128), cfg.count("atoms", 1), 1)
     values = constant(_source(cfg, net).take("scale", *shape)[None])
-    return _mark_unloaded(cfg, net, ops.Expand((x.shape[0], *shape))(values))
+    return ops.Expand((x.shape[0], *shape))(values)
 
 
 def _convolution_window(cfg: Section) -> Window:
@@ -138,7 +139,7 @@ def _convolution_window(cfg: Section) -> Window:
     pad = size // 2 if cfg.flag("pad") else cfg.integer("padding", 0, least=0)
     dilation = cfg.integer("dilation", 1, least=1) if size > 1 else 1
     if dilation > 1 and 2 * pad != size - 1:
-        raise cfg.error("dilation", "Darknet scrambles a dilated layer unless its size is odd and pad=1.")
+        raise cfg.error("dilation", "Darknet scrambles a dilated layer whose padding is not (size - 1) / 2.")
     return Window((size, size), strides(cfg), (dilation, dilation), ((pad * dilation, pad * dilation),) * 2)
 
 
@@ -155,8 +156,8 @@ def _shared_parameters(cfg: Section, net: Network, shape: tuple[int, ...]) -> tu
     index = net.earlier_index(cfg, "share_index", cfg.integer("share_index", 0))
     if index not in net.convolutions or net.convolutions[index][0].weight.shape != shape:
         raise cfg.error("share_index", f"share_index must name a convolution with weights of {list(shape)}.")
-    if net.layers[index] in net.undefined:
-        raise net.undefined[net.layers[index]]
+    if index in net.undefined:
+        net.undefined[net.index] = net.undefined[index]
     return net.convolutions[index]
 
 
@@ -184,7 +185,8 @@ def _norm(net: Network, bias: np.ndarray, loaded: bool) -> Callable[[Node], Node
         net.weights.take(role, len(bias)).astype("f8") if loaded else np.broadcast_to(initial, len(bias))
         for role, initial in (("scale", 1.0), ("mean", 0.0), ("variance", 0.0))
     )
-    gain = scale / (np.sqrt(variance) + 1e-6 if net.is_pjreddie else np.sqrt(variance + 1e-5))
+    # The variance of a dead channel may have decayed to just below zero.
+    gain = scale / (np.sqrt(variance.clip(0)) + 1e-6 if net.is_pjreddie else np.sqrt(variance + EPSILON))
     shift = bias - mean * gain
     if np.abs([gain, shift]).max() > LARGEST_FLOAT:
         raise ShapeError("its batch norm overflows float32. The weights are damaged, or training diverged.")
@@ -195,17 +197,14 @@ def _no_bias(filters: int) -> np.ndarray:
     return np.broadcast_to(np.float32(0), filters)
 
 
-def _fixed_extents(cfg: Section, x: Node) -> tuple[int, ...]:
+def fixed_extents(cfg: Section, x: Node) -> tuple[int, ...]:
     if not is_static(x.shape[1:]):
         raise cfg.error(None, f"the weights of [{cfg.block.name}] fit one input size, so --size cannot be dynamic.")
     return static(x.shape[1:])
 
 
 def _source(cfg: Section, net: Network) -> Weights:
-    return Tally() if cfg.flag("dontload") else net.weights
-
-
-def _mark_unloaded(cfg: Section, net: Network, y: Node) -> Node:
-    if cfg.flag("dontload"):
-        net.undefined[y] = cfg.error("dontload", "dontload=1 leaves this layer random, yet an output needs it.")
-    return y
+    if not cfg.flag("dontload"):
+        return net.weights
+    net.refuse_if_read(cfg, "dontload", "dontload=1 leaves this layer random, yet an output needs it.")
+    return Tally()

@@ -12,8 +12,12 @@ from convchain.errors import ConvchainError
 from convchain.importers.files import MAX_WEIGHT_BYTES
 from convchain.ir import Origin, ShapeError
 
+EPSILON = 1e-5  # of batch norm
+
 _VERSION = struct.Struct("<3i")
 _TRANSPOSED_ABOVE = 1000
+_SHORT_HEADER, _LONG_HEADER = 16, 20
+_SMALLEST_NORMAL_FLOAT = 1 << 23  # its bits
 
 
 class Weights(Protocol):
@@ -26,6 +30,8 @@ class Header:
     major: int = 0
     minor: int = 2
     revision: int = 0
+    # The size that the bytes suggest, whatever the version says. Some PyTorch trainers write the wrong version.
+    apparent_size: int = field(default=_LONG_HEADER, compare=False)
 
     @classmethod
     def read(cls, file: BinaryIO, path: Path) -> "Header":
@@ -34,7 +40,11 @@ class Header:
             raise ConvchainError(f"{path} has {len(start)} bytes, too few for a header. Download it again.")
         if b"\0" not in start:
             raise ConvchainError(f"{path} does not begin like Darknet weights. Is it a text file, such as the cfg?")
-        return cls(*_VERSION.unpack(start))
+        # After the counter's low half comes its high half, which is tiny, or else the first weight.
+        fifth_word = file.read(8)[4:]
+        is_long = len(fifth_word) == 4 and int.from_bytes(fifth_word, "little") < _SMALLEST_NORMAL_FLOAT
+        major, minor, revision = _VERSION.unpack(start)
+        return cls(major, minor, revision, _LONG_HEADER if is_long else _SHORT_HEADER)
 
     @property
     def is_modern(self) -> bool:
@@ -49,7 +59,7 @@ class Header:
     def size(self, dialect: str | None) -> int:
         """In bytes. It ends with the number of images seen, in 32 or 64 bits."""
         is_short = dialect == "pjreddie" and max(self.major, self.minor) >= _TRANSPOSED_ABOVE
-        return 16 if is_short or self.major * 10 + self.minor < 2 else 20
+        return _SHORT_HEADER if is_short or self.major * 10 + self.minor < 2 else _LONG_HEADER
 
 
 @dataclass
@@ -81,28 +91,8 @@ class WeightsFile:
             raise ShapeError(
                 f"its {role} in {self.path} holds NaN or infinity. Training diverged; use an earlier checkpoint."
             )
-        if role == "variance" and lowest < 0:
+        if role == "variance" and lowest <= -EPSILON:
             raise ShapeError(
                 f"a batch-norm variance in {self.path} is {lowest:g}. The file is damaged, or is for another cfg."
             )
         return values
-
-
-def wrong_length(path: Path, stored: int, tally: Tally, classes: int, per_class: int) -> ConvchainError:
-    """Explain why `stored` bytes after the header do not fit. Each class costs `per_class` bytes."""
-    surplus = stored - tally.size
-    message = f"{path} holds {max(stored, 0):,} bytes of weights, but the cfg needs {tally.size:,}"
-    if surplus < 0:
-        origin = next((origin for end, origin in tally.ends if end > stored), "the header")
-        message += f": the file ends in {origin}."
-    else:
-        message += f": {surplus:,} are left over."
-    if per_class and surplus % per_class == 0 and (fitting := classes + surplus // per_class) > 0:
-        message += f" It would fit {fitting} classes, where the cfg has {classes}. Use the cfg that trained it."
-    elif surplus < 0:
-        message += " The download is incomplete, or the file is a backbone only or is for another cfg."
-    else:
-        message += " Use the cfg that trained it."
-    if surplus > 0:
-        message += " If the cfg is meant to be only the first layers, pass --allow-extra-weights."
-    return ConvchainError(message)

@@ -1,4 +1,4 @@
-"""Small Darknet models written on the spot. In their text a space starts a new line."""
+"""Small Darknet models written on the spot. In their text a space starts a new line, and `~` is a space."""
 
 import struct
 
@@ -16,11 +16,17 @@ def write(folder, layers, shape=(1, 4, 4), weights=None, version=(0, 2, 0), seen
     channels, height, width = shape
     text = layers if "[net]" in layers else f"[net] width={width} height={height} channels={channels} {layers}"
     cfg = folder / "m.cfg"
-    cfg.write_text(text.replace(" ", "\n"), encoding="utf-8")
+    cfg.write_text(text.replace(" ", "\n").replace("~", " "), encoding="utf-8")
     if weights is not None:
         values = np.asarray(weights, "<f4").tobytes()
         cfg.with_suffix(".weights").write_bytes(struct.pack(f"<3i{seen}", *version, 0) + values)
     return cfg
+
+
+def anchors(cfg, **options):
+    """The box sizes in pixels that a head on a 1x1 input of zeros gives."""
+    model = convchain.load(cfg, **options)
+    return model.run({"input": np.zeros(model.inputs["input"].shape, "f4")})["boxes"][0, :, 2:].ravel().tolist()
 
 
 def run(cfg, x=None, **options):

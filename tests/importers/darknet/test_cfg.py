@@ -3,7 +3,7 @@
 import pytest
 
 import convchain
-from tests.importers.darknet.cfgs import notes, refusal, run, write
+from tests.importers.darknet.cfgs import anchors, notes, refusal, run, write
 
 NBSP = "\xa0"
 
@@ -53,8 +53,8 @@ def test_doubtful_lines_need_a_dialect_and_are_then_reported(lines, cause, darkn
     assert "stride" in notes(cfg, dialect="alexeyab").lower()
 
 
-@pytest.mark.parametrize("lines", ["stride=3px", "stride=3 stride=4"])
-def test_hank_stops_at_junk_and_duplicates(lines, tmp_path):
+@pytest.mark.parametrize("lines", ["stride=3px", "stride=1~1", "stride=3 stride=4", "strides=3"])
+def test_hank_stops_at_junk_duplicates_and_misspelt_keys(lines, tmp_path):
     assert "stride" in refusal(write(tmp_path, f"[upsample] {lines}"), dialect="hank")
 
 
@@ -91,6 +91,51 @@ def test_a_stray_comma_adds_layer_zero(layers, tmp_path):
     cfg = write(tmp_path, f"[maxpool] [upsample] stride=1 scale=2 [route] layers={layers}", (1, 1, 1))
     assert "layers" in refusal(cfg)
     assert run(cfg, [1], dialect="alexeyab").ravel().tolist() == [2, 1]
+
+
+def two_anchors(folder, keys):
+    return write(folder, f"[yolo] classes=1 num=2 {keys}", (12, 1, 1))
+
+
+@pytest.mark.parametrize("text", ["22,23~~32,33", "22~23\t32~33", "22;23;32;33", "(22,23),,(32,33),", "22x23/32x33#1"])
+def test_hank_splits_a_list_at_any_separator(text, tmp_path):
+    assert anchors(two_anchors(tmp_path, f"anchors={text}"), dialect="hank") == [22, 23, 32, 33]
+    assert anchors(two_anchors(tmp_path, f"anchors={text} mask=1~0,"), dialect="hank") == [32, 33, 22, 23]
+
+
+@pytest.mark.parametrize(("text", "misread"), [("22,23~~32,33", 2332), ("22,23;32,33", 23)])
+@pytest.mark.parametrize("dialect", ["alexeyab", "pjreddie"])
+def test_numbers_without_a_comma_need_a_dialect(text, misread, dialect, tmp_path):
+    cfg = two_anchors(tmp_path, f"anchors={text}")
+    assert f"has no comma, and is read as '{misread}'" in refusal(cfg)
+    assert anchors(cfg, dialect=dialect) == [22, misread, 33, 0.5]
+    assert "has no comma" in notes(cfg, dialect=dialect)
+
+
+def test_hank_splits_the_layers_of_a_route(tmp_path):
+    cfg = write(tmp_path, "[maxpool] [upsample] stride=1 scale=2 [route] layers=0~1", (1, 1, 1))
+    assert run(cfg, [1], dialect="hank").ravel().tolist() == [1, 2]
+    assert "has no comma" in refusal(cfg)
+
+
+@pytest.mark.parametrize("dialect", [None, "alexeyab", "pjreddie", "hank"])
+def test_an_anchor_must_have_a_size(dialect, tmp_path):
+    for keys in ("anchors=0,6,~0,9,~1,8,~2,4", "anchors=0,6,~1,9,~1,8,~2,4 mask=1,1", "anchors=1,2,3,-4"):
+        assert "anchors holds a size of" in refusal(two_anchors(tmp_path, keys), dialect=dialect)
+
+
+@pytest.mark.parametrize("dialect", [None, "alexeyab", "pjreddie", "hank"])
+def test_surplus_anchors_are_reported(dialect, tmp_path):
+    cfg = two_anchors(tmp_path, "anchors=1,2,~3,4,~5,6,")
+    assert anchors(cfg, dialect=dialect) == [1, 2, 3, 4]
+    assert "anchors has 6 values for num=2; the last 2 are ignored" in notes(cfg, dialect=dialect)
+    assert not notes(two_anchors(tmp_path, "anchors=1,2,~3,4,"), dialect=dialect)
+
+
+@pytest.mark.parametrize(("section", "owner"), [("yolo4", "sowson"), ("implicit_mul", "YOLOR"), ("split", "NVDLA")])
+def test_a_section_of_another_fork_is_not_taken_for_a_typo(section, owner, tmp_path):
+    message = refusal(write(tmp_path, f"[{section}]"))
+    assert owner in message and "Did you mean" not in message
 
 
 def test_every_unsupported_section_is_listed_at_once(tmp_path):

@@ -42,7 +42,7 @@ def test_pjreddie_reports_the_later_keys_and_activations(tmp_path):
     assert all(word in notes(cfg, dialect="pjreddie") for word in ("stride_x", "groups", "gelu"))
 
 
-@pytest.mark.parametrize(("section", "dialect"), [("l2norm", "alexeyab"), ("empty", "pjreddie"), ("crop", "hank")])
+@pytest.mark.parametrize(("section", "dialect"), [("l2norm", "alexeyab"), ("empty", "pjreddie"), ("empty", "hank")])
 def test_a_section_that_the_fork_lacks(section, dialect, tmp_path):
     assert f"the {dialect} fork has no [{section}]" in refusal(write(tmp_path, f"[{section}]"), dialect=dialect)
 
@@ -77,3 +77,35 @@ def test_alexeyab_drops_the_groups_of_an_xnor_layer(tmp_path):
 def test_photos_are_prepared_as_the_forks_own_tool_does(settings, layers, dialect, fit, tmp_path):
     cfg = write(tmp_path, f"{settings} {layers}", (6, 2, 2), np.zeros(7 * (layers == ONE)))
     assert convchain.load(cfg, dialect=dialect).metadata.preprocessing.fit == fit
+
+
+@pytest.mark.parametrize(
+    ("layers", "given", "recorded"),
+    [("[maxpool]", None, "alexeyab"), ("[maxpool]", "hank", "hank"), (ALPHA, None, "pjreddie")],
+)
+def test_the_metadata_names_the_fork(layers, given, recorded, tmp_path):
+    assert convchain.load(write(tmp_path, layers), dialect=given).metadata.dialect == recorded
+
+
+@pytest.mark.parametrize(
+    ("keys", "version", "given", "fork", "expected"),
+    [
+        ("", (0, 2, 0), None, "pjreddie", 3),
+        ("", MODERN_VERSION, None, "alexeyab", 3),
+        ("", (0, 2, 0), "alexeyab", "alexeyab", 3),
+        ("activation=mish", (0, 2, 0), None, "alexeyab", 3 * np.tanh(np.log1p(np.exp(3)))),
+    ],
+)
+def test_alexeyab_once_had_strided_shortcuts(keys, version, given, fork, expected, tmp_path):
+    cfg = write(tmp_path, f"[maxpool] [maxpool] stride=2 [shortcut] from=0 {keys}", (1, 2, 2), [], version)
+    assert run(cfg, [1, 0, 0, 2], dialect=given).item() == pytest.approx(expected)
+    assert convchain.load(cfg, dialect=given).metadata.dialect == fork
+
+
+def test_hank_is_read_as_its_detector_test_and_told_where_predict_differs(tmp_path):
+    cfg = write(tmp_path, "letter_box=1 [yolo] classes=1 anchors=1,1 nms_kind=greedynms", (6, 1, 1))
+    metadata = convchain.load(cfg, dialect="hank").metadata
+    assert (metadata.preprocessing.fit, metadata.nms.distance_power) == ("letterbox", 0.6)
+    assert all(f"predict() ignores {key}" in notes(cfg, dialect="hank") for key in ("letter_box", "nms_kind"))
+    assert "letter_box" not in notes(cfg, dialect="hank", letterbox=False)
+    assert not notes(cfg)

@@ -7,6 +7,8 @@ import convchain
 from tests.importers.darknet.cfgs import ONE, refusal, run, write
 from tests.support import allocating_little
 
+WEIGHTED_SUM = "[maxpool] [shortcut] from=0 weights_type=per_layer"
+
 
 @pytest.mark.parametrize(
     ("layers", "shape", "weights", "x", "expected"),
@@ -27,6 +29,10 @@ from tests.support import allocating_little
         (f"[maxpool] {ONE} dontload=1 [route] layers=0", (1, 1, 1), [], [3], [3]),
         ("[maxpool] [shortcut] from=0 weights_type=per_layer dontload=1", (1, 1, 1), [], [3], [6]),
         ("[maxpool] [cost] [route] layers=0 [cost] [cost]", (1, 1, 1), [], [3], [3]),
+        (f"{WEIGHTED_SUM} weights_normalizion=relu", (1, 1, 1), [3, 1], [4.0001], [4]),
+        ("[maxpool] stride=2,1 strideH=2 strideW=1 padding=0", (1, 2, 3), [], [1, 0, 0, 0, 0, 2], [1, 2]),
+        ("[maxpool] size=1 stride=1,2", (1, 2, 2), [], [1, 2, 3, 4], [1, 3]),
+        ("[activation] activation=SiLU#torch", (1, 1, 1), [], [np.log(3)], [0.75 * np.log(3)]),
         ("[conv] xnor=1 bin_output=1 activation=relu [maxpool]", (1, 1, 1), [0, 2], [-5], [-2]),
         ("[conv] xnor=1 bin_output=1 activation=relu [route] layers=-1", (1, 1, 1), [0, 2], [-5], [0]),
         ("[conv] xnor=1 bin_output=1 activation=relu [maxpool] [sam] from=0", (1, 1, 1), [0, 2], [-5], [0]),
@@ -65,7 +71,6 @@ def test_values(layers, shape, weights, x, expected, tmp_path):
         ("[activation] activation=mish", "zeros"),
         ("[maxpool] [shortcut] from=0 activation=hard_mish", "zeros"),
         ("[maxpool] [maxpool] size=2 padding=0 [shortcut] from=0", "4x4 to one of 3x3"),
-        ("[maxpool] [shortcut] from=0 weights_type=per_layer weights_normalizion=relu", "weights_normalization"),
         ("[maxpool] [avgpool] [sam] from=0", "must be [4, 4, 4]"),
         ("[maxpool] [route] layers=0 groups=2 group_id=2", "group_id"),
         ("[route] layers=-1", "layer -1"),
@@ -100,6 +105,27 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated(layers, shape, ca
     cfg = write(tmp_path, layers, shape, weights=[])
     with allocating_little():
         assert cause in refusal(cfg)
+
+
+@pytest.mark.parametrize(
+    ("section", "floats"),
+    [
+        ("[contrastive] classes=1 temperature=1.0", 0),
+        ("[iseg] classes=1 ids=2", 0),
+        ("[history] history_size=3 [conv]", 1 + 3),
+        ("[rnn] output=3 hidden=2", (2 + 2) + (2 + 4) + (3 + 6)),
+        ("[gru] output=2 [connected] output=1", 3 * (2 + 2) + 3 * (2 + 4) + (1 + 2)),
+        ("[lstm] output=2 batch_normalize=1", 4 * (8 + 2) + 4 * (8 + 4)),
+        ("[conv] binary=1", 2),
+        ("[softmax] spatial=1", 0),
+        ("[maxpool] maxpool_zero_nonmax=1", 0),
+    ],
+)
+def test_an_unsupported_layer_matters_only_if_an_output_depends_on_it(section, floats, tmp_path):
+    layers = f"{ONE} {section} [route] layers=0 {ONE}"
+    cfg = write(tmp_path, layers, (1, 1, 1), [1, 2, *[9] * floats, 3, 4])
+    assert run(cfg, [10]).item() == 3 + 4 * (1 + 2 * 10)
+    assert "--outputs conv_0" in refusal(cfg, outputs="1")
 
 
 def test_too_many_layers(tmp_path):

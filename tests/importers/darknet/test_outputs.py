@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import convchain
+from convchain.options import flag
 from tests.importers.darknet.cfgs import refusal, run, write
 from tests.support import MODELS, ROUTES, SAMPLE, TWO_HEADS, assert_close, cases, normal, opened
 
@@ -26,7 +27,7 @@ def test_one_dynamic_artifact_takes_several_sizes_and_batches(route, tmp_path):
 @cases("darknet/*")
 def test_dynamic_shapes_give_what_fixed_ones_give(case):
     def load(**shapes):
-        return convchain.load(case.model_file, **case.info.get("options", {}) | shapes)
+        return case.load(**shapes)
 
     _, channels, height, width = case.inputs["input"].shape
     if any(word in case.model_file.read_text() for word in ("[conn", "[local]")) or "softmax_tree" in case.folder.name:
@@ -101,3 +102,27 @@ def test_outputs_cut_the_graph_by_name_or_number():
     assert_close(cut["conv_3"], raw["raw_0"])
     assert "Did you mean conv_3?" in refusal(TWO_HEADS, outputs="conv3")
     assert "--head does not apply" in refusal(TWO_HEADS, outputs="3", head="nms")
+
+
+@pytest.mark.parametrize("option", [{"conf": 0.5}, {"iou": 0.5}, {"max_det": 5}], ids=str)
+@pytest.mark.parametrize(
+    ("case", "chosen"),
+    [
+        ("yolo_single", {"head": "raw"}),
+        ("yolo_single", {"head": "raw", "outputs": "0"}),
+        ("conv_basic", {"head": "raw"}),
+        ("conv_basic", {}),
+        ("region_tree", {}),
+        ("region_tree", {"head": "packed"}),
+    ],
+    ids=str,
+)
+def test_nms_options_are_refused_where_there_are_no_detections(case, chosen, option):
+    cfg = MODELS / "darknet" / case / "model.cfg"
+    convchain.load(cfg, **chosen)
+    assert f"{flag(*option)} does not apply" in refusal(cfg, **chosen, **option)
+
+
+@pytest.mark.parametrize("option", [{"letterbox": True}, {"mean": 1}, {"allow_extra_weights": True}], ids=str)
+def test_options_for_photos_and_weights_are_refused_where_there_are_none(option, tmp_path):
+    assert f"{flag(*option)} does not apply" in refusal(write(tmp_path, "[net] inputs=2 [softmax]"), **option)
