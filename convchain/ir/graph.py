@@ -118,9 +118,14 @@ class Op:
 class Input(Op):
     name: str
     type: TensorType
+    # What the importer took to be at least 1. Here it outlasts every rewrite and every cut.
+    assumed: tuple[Dim, ...] = ()
 
     def infer(self) -> TensorType:
         return self.type
+
+    def positives(self) -> Iterable[Dim]:
+        return self.assumed
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +172,11 @@ class Node:
     def equalities(self) -> list[tuple[Dim, Dim]]:
         """What must hold at run time, because it cannot be proved now."""
         return [(a, b) for a, b in self.op.equalities(*(x.type for x in self.inputs)) if a != b]
+
+    def positives(self) -> list[Expr]:
+        """What must be at least 1 at run time."""
+        dims = (*self.shape, *self.op.positives(*(x.type for x in self.inputs)))
+        return [dim for dim in dims if isinstance(dim, Expr)]
 
     @property
     def shape(self) -> Shape:
@@ -275,12 +285,7 @@ class Graph:
     @cached_property
     def size_rules(self) -> SizeRules:
         equal = dict.fromkeys(pair for node in self.nodes for pair in node.equalities())
-        positive = dict.fromkeys(
-            dim
-            for node in self.nodes
-            for dim in (*node.shape, *node.op.positives(*(x.type for x in node.inputs)))
-            if isinstance(dim, Expr)
-        )
+        positive = dict.fromkeys(dim for node in self.nodes for dim in node.positives())
         return SizeRules(tuple(equal), tuple(positive))
 
 

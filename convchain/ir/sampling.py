@@ -8,6 +8,7 @@ from functools import reduce, singledispatch
 from typing import NamedTuple
 
 from convchain.ir import ops
+from convchain.ir.bounds import bounds
 from convchain.ir.build import along, cast, ceil, extents, narrow, reshape, round_to_even, step
 from convchain.ir.dims import Dim, volume
 from convchain.ir.graph import Node, Op, constant
@@ -34,6 +35,14 @@ def positions(coordinates: Coordinates, old: Dim, new: Dim, scale: float | None)
         return cells / factor
     centred = (cells + 0.5) / factor - 0.5
     return centred if coordinates == "half_pixel" else centred * ops.Min()(extents(new - 1), 1)
+
+
+def unless_copied(position: Node, changes: Sequence[Dim]) -> Node:
+    """Each cell's own position at the sizes where all of `changes` are 0, and `position` at the others."""
+    if any(not least <= 0 <= most for least, most in map(bounds, changes)):
+        return position
+    change = _total(ops.Abs()(extents(dim)) for dim in changes)
+    return ops.Where()(ops.Greater()(change, 0), position, ops.Range(0, position.shape[0])())
 
 
 def nearest_tap(position: Node, rounding: Rounding) -> Tap:
@@ -81,11 +90,13 @@ def spelled_out(op: Op, *inputs: Node) -> Node:
 
 @spelled_out.register
 def _resize(op: ops.Resize, x: Node) -> Node:
+    changes = [new - old for old, new in zip(x.shape[2:], op.size, strict=True)]
     # The last axis goes first: gathering single cells is the slow kind, and most maps grow.
     for axis in reversed(range(2, x.rank)):
         old, new, scale = x.shape[axis], op.size[axis - 2], op.scales[axis - 2] if op.scales else None
         if old != new or scale not in (None, 1):
             place = positions(op.coordinates, old, new, scale)
+            place = unless_copied(place, changes) if scale else place
             nearest = op.mode == "nearest"
             taps = [nearest_tap(place, op.rounding)] if nearest else blended_taps(place, op.mode, op.cubic_a)
             x = resampled(x, axis, taps)

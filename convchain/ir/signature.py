@@ -1,6 +1,7 @@
 """Checking arrays against the inputs that a graph or an artifact declares."""
 
 from collections.abc import Mapping
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -50,15 +51,14 @@ def check_sizes(sizes: Mapping[str, int], rules: SizeRules) -> None:
 
 def nearest_allowed(sizes: Mapping[str, int], rules: SizeRules) -> dict[str, int] | None:
     """Sizes close to `sizes` that satisfy `rules`, if a short search finds any."""
-    multiples = (
-        {name: -(-size // step) * step or step for name, size in sizes.items()}
-        for step in range(1, _SEARCH_DISTANCE + 1)
-    )
-    found = next((candidate for candidate in multiples if rules.allow(candidate)), None)
+    steps = range(1, _SEARCH_DISTANCE + 1)
+    larger = ({name: -(-size // step) * step or step for name, size in sizes.items()} for step in steps)
+    smaller = ({name: max(min(size, step), 1) for name, size in sizes.items()} for step in reversed(steps))
+    found = next(filter(rules.allow, chain(larger, smaller)), None)
     if found is None:
         return None
     for name, size in sizes.items():
-        closest_first = sorted(range(1, found[name] + 1), key=lambda value: (abs(value - size), -value))
+        closest_first = sorted(range(1, max(found[name], size) + 1), key=lambda value: (abs(value - size), -value))
         found[name] = next(value for value in closest_first if rules.allow({**found, name: value}))
     return found
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from convchain.ir.bounds import bounds, unproved
 from convchain.ir.dims import ceil_div, exact_quotient, parse_dim, substitute, symbol, symbols_in
 
 H, W = symbol("h"), symbol("w")
@@ -39,6 +40,21 @@ def test_text_reads_back(formula):
 @given(formulas, st.sampled_from([3, H, 2 * W + 1, H // 2, H * W]))
 def test_a_product_divides_exactly(formula, factor):
     assert exact_quotient(formula(H, W) * factor, factor) == formula(H, W)
+
+
+@seeded
+@given(formulas, st.integers(1, 40) | st.integers(1, 10**6), st.integers(1, 40))
+def test_bounds_hold_at_every_size(formula, h, w):
+    least, most = bounds(formula(H, W))
+    assert least <= formula(h, w) <= most
+    assert all(substitute(dim, {"h": h, "w": w}) > 0 for dim in unproved([formula(H, W)])) == (formula(h, w) > 0)
+
+
+def test_what_bounds_can_prove():
+    assert bounds(H - H // 4 * 4) == (0, 3)
+    assert bounds(H // 2 - H)[1] == -1
+    assert bounds(H // 20_000)[1] == float("inf")
+    assert unproved([H * W, H // 2, (H - 3) // 4, H - W]) == [H - 6, H - W]
 
 
 def test_equal_extents_are_proved_equal():

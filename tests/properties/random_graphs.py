@@ -14,6 +14,7 @@ from tests.properties.random_steps import CHANNELS, Steps
 from tests.support import model_of, placeholder
 
 MAX_ELEMENTS, MAX_RANK = 200_000, 5
+_TINY = (1, 2, 3, 5, 7, 9)  # the largest extent of each further size for a dynamic graph
 # Each inexact op is shaken by NOISE. A node is kept only if it then moves by at most DRIFT, as a share of its scale.
 NOISE, DRIFT = 1e-5, 2e-4
 _EXACT = (
@@ -26,7 +27,8 @@ _EXACT = (
 @dataclass(frozen=True)
 class Example:
     raw: Model  # as generated
-    inputs: list[dict[str, np.ndarray]]  # two sets of different sizes, if the graph is dynamic
+    inputs: list[dict[str, np.ndarray]]  # if the graph is dynamic, at several sizes down to the least
+    refused: list[dict[str, np.ndarray]]  # at sizes that break its rules
 
     @property
     def simplified(self):
@@ -41,7 +43,7 @@ def example(seed):
     if steps.random() < 0.1:  # some kernels differ on wide rows
         size = [*(min(extent, 5) for extent in size[:-1]), steps.randint(60, 150)]
     shape = [steps.choice([1, 1, 2, 3]), steps.choice(CHANNELS), *size]
-    dynamic = [axis for axis in range(len(shape)) if axis != 1 and steps.random() < 0.7] * (steps.random() < 0.25)
+    dynamic = [axis for axis in range(len(shape)) if axis != 1 and steps.random() < 0.7] * (steps.random() < 0.4)
     x = placeholder(*(symbol(f"n{axis}") if axis in dynamic else dim for axis, dim in enumerate(shape)))
     sizes = [{f"n{axis}": shape[axis] + more * (1 + axis) for axis in dynamic} for more in range(1 + bool(dynamic))]
     trials = [_Trial(x, chosen, steps.arrays) for chosen in sizes]
@@ -54,7 +56,14 @@ def example(seed):
                 steps.nodes.append(node)
     read = {source for node in ancestors(steps.nodes) for source in node.inputs}
     outputs = [node for node in steps.nodes if node not in read or steps.random() < 0.1]
-    return Example(model_of([x], outputs, sizes[0]), [{"x": trial.values[x][0]} for trial in trials])
+    model, refused = model_of([x], outputs, sizes[0]), []
+    for most in _TINY if dynamic else ():
+        trial = _Trial(x, chosen := {name: steps.randint(1, most) for name in sizes[0]}, steps.arrays)
+        if not model.graph.size_rules.allow(chosen):
+            refused.append({"x": trial.values[x][0]})
+        elif all(map(trial.accepts, outputs)):
+            trials.append(trial)
+    return Example(model, [{"x": trial.values[x][0]} for trial in trials], refused)
 
 
 class _Trial:

@@ -144,10 +144,10 @@ class Steps(random.Random):
         return ops.Upsample(tuple(self.choice([2, 2, 1, 3]) for _ in x.shape[2:]))(x)
 
     def resize(self, x):
-        halves = [self.choice([1, 2, 3, 4, 6]) for _ in x.shape[2:]]
-        size = tuple(dim * count // 2 for dim, count in zip(x.shape[2:], halves, strict=True))
+        eighths = [self.choice([4, 8, 9, 9, 12, 16, 24]) for _ in x.shape[2:]]
+        size = tuple(dim * count // 8 for dim, count in zip(x.shape[2:], eighths, strict=True))
         op = ops.Resize(size, *(self.choice(get_args(kind)) for kind in (Mode, Coordinates, Rounding)))
-        scaled = replace(op, scales=tuple(count / 2 for count in halves))
+        scaled = replace(op, scales=tuple(count / 8 for count in eighths))
         return self.choice([op, scaled, replace(op, size=tuple(self.randint(1, 20) for _ in size))])(x)
 
     def grid_sample(self, x):

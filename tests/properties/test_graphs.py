@@ -10,6 +10,7 @@ import convchain
 from convchain.emit.caffe.lowering import lowered
 from convchain.ir import Graph, ops
 from convchain.ir.rewrites import decompose
+from tests.importers.onnx.files import run_unchecked
 from tests.properties import random_graphs
 from tests.support import IS_LONG, assert_close, opened
 
@@ -31,6 +32,9 @@ def check(runner, seed, names=None, route="reference"):
         assert list(got) == (names or list(want))
         for name, array in got.items():
             assert_close(array, want[name], route)
+    for inputs in example(seed).refused:
+        with pytest.raises((convchain.ConvchainError, RuntimeError)):
+            runner.run(inputs) if route == "reference" else run_unchecked(runner, inputs)
 
 
 @seeds(quick=60)
@@ -49,7 +53,8 @@ def test_onnxruntime_and_importing_again(seed, tmp_path):
         check(convchain.load(path), seed)
 
 
-@seeds(quick=8)
+# Compiling is slow, so the short run takes few graphs. The last four are dynamic.
+@pytest.mark.parametrize("seed", range(2000) if IS_LONG else [0, 1, 2, 3, 4, 5, 18, 19])
 def test_tvm(seed, tmp_path):
     check(opened(example(seed).simplified, "tvm", tmp_path, verify=False), seed, route="tvm")
 

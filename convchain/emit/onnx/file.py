@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from convchain.emit.onnx import nms  # noqa: F401  (it registers its spelling)
 from convchain.emit.onnx.operators import lowest_opset, spell_nodes
+from convchain.emit.onnx.size_check import check_sizes
 from convchain.emit.onnx.writer import Writer, element_type, value_info
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node
@@ -35,7 +36,8 @@ def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None
     if any(lowest_opset(node) > chosen for node in graph.nodes):
         graph = decompose(graph, lambda node: lowest_opset(node) > chosen)
     w = Writer(graph, chosen)
-    tensors = spell_nodes(w, list(graph.outputs.values()), {node: name for name, node in graph.inputs.items()})
+    check_sizes(w, graph)
+    tensors = spell_nodes(w, list(graph.outputs.values()), w.inputs)
     renamed = _name_results(w, graph, tensors)
 
     model = _empty_model(w.opset)

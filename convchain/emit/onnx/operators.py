@@ -45,13 +45,10 @@ def lowest_opset(node: Node) -> float:
 
 
 def _scales_give_size(op: ops.Resize, x: Node) -> bool:
-    """Consumers multiply in single or in double precision, and copy a map whose size stays."""
-    return not op.scales or (
-        op.size != x.shape[2:]
-        and all(
-            not isinstance(old, int) or int(old * scale) == int(np.float32(old * scale)) == new
-            for old, new, scale in zip(x.shape[2:], op.size, op.scales, strict=True)
-        )
+    """Consumers multiply in single or in double precision."""
+    return not op.scales or all(
+        not isinstance(old, int) or int(old * scale) == int(np.float32(old * scale)) == new
+        for old, new, scale in zip(x.shape[2:], op.size, op.scales, strict=True)
     )
 
 

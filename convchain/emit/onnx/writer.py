@@ -12,7 +12,7 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from convchain.emit.names import Names
 from convchain.ir import Dim, Graph, TensorType
-from convchain.ir.dims import Expr, is_static, substitute
+from convchain.ir.dims import is_static, substitute, symbols_in
 
 _SHARED_CONSTANT_SIZE = 8
 
@@ -36,12 +36,7 @@ class Writer:
         self._scope = self.nodes
         self._small_constants: dict[tuple, str] = {}
         self._extent_steps: dict[tuple, str] = {}
-        self._symbol_places = {
-            str(dim): (name, axis)
-            for name, node in graph.inputs.items()
-            for axis, dim in enumerate(node.shape)
-            if isinstance(dim, Expr)
-        }
+        self.inputs = {node: name for name, node in graph.inputs.items()}  # the tensor to read for each
 
     def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         return self.add_many(op_type, 1, *inputs, **attributes)[0]
@@ -65,11 +60,8 @@ class Writer:
         dims = tuple(dims)
         if is_static(dims):
             return self.constant(dims, "int64")
-        symbols = {
-            name: _Extent(self, self.extent_step("Gather", self.extent_step("Shape", x), self.integers([axis])))
-            for name, (x, axis) in self._symbol_places.items()
-            if any(name in str(dim) for dim in dims)
-        }
+        places = {str(dim): (x, axis) for node, x in self.inputs.items() for axis, dim in enumerate(node.shape)}
+        symbols = {name: self._extent(*places[name]) for name in sorted(symbols_in(dims))}
         parts = [self.integers([dim]) if isinstance(dim, int) else substitute(dim, symbols).name for dim in dims]
         return self.extent_step("Concat", *parts, axis=0) if len(parts) > 1 else parts[0]
 
@@ -87,6 +79,9 @@ class Writer:
         outer, self._scope = self._scope, nodes
         yield
         self._scope = outer
+
+    def _extent(self, x: str, axis: int) -> _Extent:
+        return _Extent(self, self.extent_step("Gather", self.extent_step("Shape", x), self.integers([axis])))
 
     def _fresh(self, role: str) -> str:
         return self.names.fresh(f"{self.layer}/{role}".lstrip("/"))

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import AttributeProto, TensorProto, helper
 
 from convchain.errors import ConvchainError, did_you_mean
-from convchain.importers.onnx.extents import NeedsFixedShape
+from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.file import TensorReader, text
 from convchain.importers.onnx.repairs import Repairs
 from convchain.importers.onnx.steps import Step

@@ -1,36 +1,35 @@
 """Exact arithmetic on what exporters compute from Shape, for extents that are known only at run time.
 
-An integer is a `Dim`, and a float is a `Ratio` of two.
+An integer is a `Dim`, and a float is a `Ratio` of two. Float32 is taken to hold an extent exactly, as it does to 2^24.
 """
 
 from __future__ import annotations
 
+import math
 import operator
-import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from convchain.errors import ConvchainError
-from convchain.ir.dims import Dim, Expr, exact_quotient, substitute, symbols_in
+from convchain.importers.onnx.assumptions import NeedsFixedShape, assumed, require
+from convchain.ir import Node, build, constant, ops
+from convchain.ir.bounds import bounds
+from convchain.ir.dims import Dim, Expr, exact_quotient, substitute, symbol, symbols_in
+from convchain.ir.graph import ancestors
 
-LARGEST_EXTENT = 1 << 14  # up to which a float32 scale is checked to act as its fraction does
-_PROBES = 64
-
-
-class NeedsFixedShape(ConvchainError):
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what} depends on a dynamic extent. Fix it with --batch and --size, or --input-shape.")
+# Where float32 rounds on the way to an extent, each size up to this one is tried, and larger ones are refused.
+LARGEST_TRIED = 1 << 14
 
 
 @dataclass(frozen=True)
 class Ratio:
     top: Dim
     bottom: Dim = 1
+    # The source's own steps, if float32 rounds before the last of them and so can stray from the ratio.
+    steps: Node | None = field(default=None, compare=False)
 
     def __add__(self, other: Ratio) -> Ratio:
         return _reduced(self.top * other.bottom + other.top * self.bottom, self.bottom * other.bottom)
@@ -44,19 +43,55 @@ class Ratio:
     def __truediv__(self, other: Ratio) -> Ratio:
         return self * Ratio(other.bottom, other.top)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether float32 holds it without rounding."""
+        return self.steps is None and isinstance(self.bottom, int) and self.bottom.bit_count() == 1
+
     def settled(self) -> Ratio | float:
         """A plain float, if no symbol is left."""
         return self.top / self.bottom if isinstance(self.top, int) and isinstance(self.bottom, int) else self
 
+    def node(self) -> Node:
+        """The value at run time, as a vector of one float."""
+        return self.steps or build.extents(self.top) / build.extents(self.bottom)
+
     def floor(self) -> Dim:
-        if not isinstance(self.bottom, int):
-            raise NeedsFixedShape("a divisor")
-        return self.top // self.bottom
+        return self._confirmed(self.top // self._divisor(), np.floor)
+
+    def ceil(self) -> Dim:
+        return self._confirmed(-(-self.top // self._divisor()), np.ceil)
 
     def truncated(self) -> Dim:
-        if self.bottom == 1:
-            return self.top
-        return -Ratio(-self.top, self.bottom).floor() if is_negative(self.top) else self.floor()
+        if self._divisor() == 1 or assumed(self.top):
+            return self.floor()
+        if assumed(-self.top):
+            return self.ceil()
+        raise NeedsFixedShape(f"the sign of {self.top}")
+
+    def _divisor(self) -> int:
+        if not isinstance(self.bottom, int):
+            raise NeedsFixedShape("a divisor")
+        return self.bottom
+
+    def _confirmed(self, whole: Dim, rounded: np.ufunc) -> Dim:
+        """`whole`, if the source's steps come to it at every size that the model will take."""
+        if self.steps is None:
+            return whole
+        nodes = ancestors([self.steps])
+        names = symbols_in(x.op.start for x in nodes if isinstance(x.op, ops.Range))
+        sizes = dict.fromkeys(names, np.arange(1, LARGEST_TRIED + 1))
+        values: dict[Node, Any] = {}
+        for x in nodes:
+            if isinstance(x.op, ops.Range):
+                values[x] = np.array(substitute(x.op.start, sizes), np.float32, ndmin=1)
+            else:
+                values[x] = x.op.evaluate(*(values[y] for y in x.inputs))
+        if len(names) > 1 or (rounded(values[self.steps]) != substitute(whole, sizes)).any():
+            raise NeedsFixedShape("how float32 rounds its size")
+        for name in names:
+            require(LARGEST_TRIED - symbol(name))
+        return whole
 
 
 def _reduced(top: Dim, bottom: Dim) -> Ratio:
@@ -76,79 +111,77 @@ def ratio(value: Dim | Ratio | float) -> Ratio:
     return value if isinstance(value, Ratio) else Ratio(value)
 
 
-@cache
-def _fraction(scale: float) -> Ratio:
-    """The simple fraction that scales every extent to the same whole number as `scale` does in float32."""
-    fraction = Fraction(scale).limit_denominator(LARGEST_EXTENT)
-    sizes = np.arange(1, LARGEST_EXTENT + 1)
-    rounded = np.floor(sizes.astype(np.float32) * np.float32(scale))
-    if abs(scale) > LARGEST_EXTENT or (rounded != sizes * fraction.numerator // fraction.denominator).any():
-        raise NeedsFixedShape(f"how a product with {scale:g} rounds")
-    return Ratio(fraction.numerator, fraction.denominator)
+def _fraction(number: float) -> Ratio:
+    """The simple fraction that a float32 stands for, such as 7/10."""
+    is_usable = abs(number) <= LARGEST_TRIED and float(np.float32(number)) == number
+    fraction = Fraction(number if is_usable else 0).limit_denominator(LARGEST_TRIED)
+    if not math.isclose(fraction, number, rel_tol=1e-6):
+        raise NeedsFixedShape(f"how arithmetic with {number:g} rounds")
+    return Ratio(fraction.numerator, fraction.denominator, None if fraction == number else constant([number]))
 
 
-def is_negative(dim: Dim) -> bool:
-    """For sizes that a network can take. Where a tiny input flips the sign, the graph's size rules refuse it."""
-    if isinstance(dim, int):
-        return dim < 0
-    rng, names = random.Random(0), sorted(symbols_in([dim]))
-    signs = {substitute(dim, {name: rng.randrange(256, 4096) for name in names}) < 0 for _ in range(_PROBES)}
-    if len(signs) > 1:
-        raise NeedsFixedShape(f"the sign of {dim}")
-    return signs.pop()
-
-
-def bounds(dim: Dim, what: str) -> tuple[int, int]:
-    """The least and the most that `dim` can be. It must repeat as its one symbol grows, as a remainder does."""
-    names = symbols_in([dim])
-    sizes = np.arange(1, LARGEST_EXTENT + 1)
-    first, second = np.broadcast_to(substitute(dim, dict.fromkeys(names, sizes)), sizes.shape).reshape(2, -1)
-    if len(names) > 1 or (first.min(), first.max()) != (second.min(), second.max()):
-        raise NeedsFixedShape(what)
-    return int(first.min()), int(first.max())
-
-
-def _ordered(a: Any, b: Any) -> tuple[Any, Any]:
-    difference = ratio(a) - ratio(b)
-    least, most = bounds(difference.top, "a comparison")
-    if least < 0 < most or not isinstance(difference.bottom, int):
-        raise NeedsFixedShape("a comparison")
-    return (a, b) if most <= 0 else (b, a)
-
-
-def _arithmetic(function: Callable[[Ratio, Ratio], Ratio]) -> Callable[[Any, Any], Dim | Ratio]:
+def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Dim | Ratio]:
     def apply(a: Any, b: Any) -> Dim | Ratio:
-        result = function(ratio(a), ratio(b))
-        return result.truncated() if isinstance(a, int | Expr) and isinstance(b, int | Expr) else result
+        left, right = ratio(a), ratio(b)
+        result = function(left, right)
+        if isinstance(a, int | Expr) and isinstance(b, int | Expr):
+            return result.truncated()
+        if left.is_exact and right.is_exact:  # one rounding cannot carry a value past a whole number
+            return result
+        return replace(result, steps=function(left.node(), right.node()))
 
     return apply
 
 
+_difference, _quotient = _arithmetic(operator.sub), _arithmetic(operator.truediv)
+
+
+def scaled(extent: Dim, scale: float) -> Dim:
+    """`extent * scale` in float32, rounded down."""
+    return ratio(_arithmetic(operator.mul)(extent, scale)).floor()
+
+
+def _gap(a: Any, b: Any) -> tuple[float, float]:
+    """Bounds that have the signs of those of `a - b`."""
+    difference = ratio(_difference(a, b))
+    if difference.steps or not isinstance(difference.bottom, int):
+        raise NeedsFixedShape("a comparison")
+    return bounds(difference.top)
+
+
+def _ordered(a: Any, b: Any) -> tuple[Any, Any]:
+    least, most = _gap(a, b)
+    if least < 0 < most:
+        raise NeedsFixedShape("a comparison")
+    return (a, b) if most <= 0 else (b, a)
+
+
 def _equal(a: Any, b: Any) -> bool:
-    """Exporters compare extents with -1, which stands for "as it is"."""
-    difference = (ratio(a) - ratio(b)).top
-    if isinstance(difference, int):
-        return difference == 0
-    if isinstance(b, int) and b < 0 and not is_negative(ratio(a).top):
+    least, most = _gap(a, b)
+    if least == most or not least <= 0 <= most:
+        return least == 0
+    # Exporters compare extents with -1, which stands for "as it is".
+    if isinstance(a, Expr) and isinstance(b, int) and b < 0 and assumed(a):
         return False
     raise NeedsFixedShape("a comparison")
 
 
-def _remainder(a: Any, b: Any) -> Dim:
-    return a - Ratio(a, b).floor() * b
+def _remainder(a: Dim, b: Dim) -> Dim:
+    """With the sign of `b`."""
+    return a - (Ratio(a) / Ratio(b)).floor() * b
 
 
 # What each operator makes of single elements.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "Add": _arithmetic(operator.add),
-    "Sub": _arithmetic(operator.sub),
+    "Sub": _difference,
     "Mul": _arithmetic(operator.mul),
-    "Div": _arithmetic(operator.truediv),
+    "Div": _quotient,
     "Mod": _remainder,
-    "Neg": lambda a: _arithmetic(operator.sub)(0, a),
-    "Reciprocal": lambda a: Ratio(1) / ratio(a),
+    "Neg": lambda a: _difference(0, a),
+    "Reciprocal": lambda a: _quotient(1.0, a),
     "Floor": lambda a: Ratio(ratio(a).floor()),
-    "Ceil": lambda a: Ratio(-(Ratio(0) - ratio(a)).floor()),
+    "Ceil": lambda a: Ratio(ratio(a).ceil()),
     "Min": lambda a, b: _ordered(a, b)[0],
     "Max": lambda a, b: _ordered(a, b)[1],
     "Equal": _equal,

@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.imported import Imported, as_outputs
-from convchain.importers.onnx import signature
+from convchain.importers.onnx import assumptions, signature
 from convchain.importers.onnx.call import Context
 from convchain.importers.onnx.evaluation import Evaluation
 from convchain.importers.onnx.file import TensorReader, parse, text
@@ -54,9 +54,12 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     widened = {name: _widened(name, x, repairs) for name, x in inputs.items()}
     opsets = possible_opsets(model, steps, repairs)
     context = Context(opsets, TensorReader(path), repairs, _rebatched(declared, shapes))
-    values = Evaluation(path.name, initializers, context).run(steps, widened, results.values())
-    if context.slopes_are_per_channel and context.slopes_were_unclear:
+    recorded = _recorded(model)
+    own_sizes = {**(recorded.default_sizes if recorded else {}), **replaced}
+    with assumptions.gathering(own_sizes) as assumed:
         values = Evaluation(path.name, initializers, context).run(steps, widened, results.values())
+        if context.slopes_are_per_channel and context.slopes_were_unclear:
+            values = Evaluation(path.name, initializers, context).run(steps, widened, results.values())
 
     is_as_declared = all(_allows(declared[name].shape, shape, replaced) for name, shape in shapes.items())
     if is_as_declared:
@@ -64,11 +67,13 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
         signature.check_declared([*model.graph.output, *model.graph.value_info], final, repairs)
     infos = {text(x.name): x for x in model.graph.output}
     tensors = {name: signature.as_output(values[tensor], infos.get(name)) for name, tensor in results.items()}
-    graph = Graph(inputs, as_outputs(tensors, inputs))
-    metadata = _metadata(model, graph)
-    metadata = replace(metadata, default_sizes=signature.default_sizes(graph, {**metadata.default_sizes, **replaced}))
+    measured = [values[step.inputs[0]] for step in steps if step.operator in ("Shape", "Size")]
+    whole = assumptions.recorded_in(Graph(inputs, tensors), assumed, [x for x in measured if isinstance(x, Node)])
+    graph = Graph(whole.inputs, as_outputs(whole.outputs, inputs))
+    metadata = Metadata("onnx", default_sizes=signature.default_sizes(graph, own_sizes))
+    metadata = metadata.with_recorded(recorded, graph.outputs) if recorded else metadata
     well_formed = is_as_declared and not repairs.notes
-    return Imported(graph, metadata, list(context.tensors.files), tensors, repairs.notes, well_formed=well_formed)
+    return Imported(graph, metadata, list(context.tensors.files), whole.outputs, repairs.notes, well_formed=well_formed)
 
 
 def _initializers(model: ModelProto, repairs: Repairs) -> dict[str, TensorProto]:
@@ -130,9 +135,6 @@ def _allows(declared: Shape, chosen: Shape, sizes: Mapping[str, int]) -> bool:
     return len(declared) == len(chosen) and all(a == sizes.get(str(b), b) for a, b in pairs if isinstance(a, int))
 
 
-def _metadata(model: ModelProto, graph: Graph) -> Metadata:
+def _recorded(model: ModelProto) -> Metadata | None:
     stored = next((text(entry.value) for entry in model.metadata_props if entry.key == ONNX_KEY), None)
-    if stored is None:
-        return Metadata("onnx")
-    old = Metadata.from_json(stored, "it")
-    return Metadata("onnx", default_sizes=old.default_sizes).with_recorded(old, graph.outputs)
+    return None if stored is None else Metadata.from_json(stored, "it")

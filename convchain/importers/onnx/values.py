@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from convchain.errors import ConvchainError
-from convchain.importers.onnx.extents import NeedsFixedShape, Ratio, ratio
+from convchain.importers.onnx.assumptions import NeedsFixedShape
+from convchain.importers.onnx.extents import Ratio, ratio
 from convchain.ir import Dim, Graph, Node, Op, TensorType, build, constant, ops, reference
 from convchain.ir.dims import Expr, is_static, shape_text, static_volume
 
@@ -67,7 +68,7 @@ def as_node(value: Value) -> Node:
     if all(isinstance(x, int | Expr) for x in items):
         parts = [ops.Range(x, 1, "int64")() for x in items]
     else:
-        parts = [constant([x]) if isinstance(x, float) else _quotient(ratio(x)) for x in items]
+        parts = [constant([x]) if isinstance(x, float) else ratio(x).node() for x in items]
     return build.reshape(build.concat(parts, 0), *value.shape)
 
 
@@ -108,7 +109,3 @@ def check_growth(shape: Sequence[Dim], sources: Iterable[np.ndarray] = ()) -> No
 def _check_is_small(array: np.ndarray) -> None:
     if array.size > _MAX_SYMBOLIC_ELEMENTS:
         raise NeedsFixedShape(f"a constant of {shape_text(array.shape)}")
-
-
-def _quotient(value: Ratio) -> Node:
-    return build.extents(value.top) / build.extents(value.bottom)

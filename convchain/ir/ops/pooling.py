@@ -1,10 +1,12 @@
 """Ops that combine the values in a window, or along whole axes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
+from convchain.ir.dims import Dim
 from convchain.ir.graph import Op, ShapeError, TensorType
 from convchain.ir.ops.checks import check_axis, check_float
 from convchain.ir.window import Window
@@ -18,9 +20,23 @@ class Pool(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         check_float(x)
-        if any(max(pads) >= span for pads, span in zip(self.window.pads, self.window.spans, strict=True)):
+        window, size = self.window, self.window.spatial_shape(x)
+        counts = window.output_size(size)
+        is_wide = any(max(pads) >= span for pads, span in zip(window.pads, window.spans, strict=True))
+        if is_wide or any(self._steps_over(axis, size[axis], counts[axis]) for axis in range(window.rank)):
             raise ShapeError("the padding is so wide that some pooling windows would hold no pixel.")
-        return x.with_shape((*x.shape[:2], *self.window.output_size(self.window.spatial_shape(x))))
+        return x.with_shape((*x.shape[:2], *counts))
+
+    def positives(self, x: TensorType) -> Iterable[Dim]:
+        axes = zip(x.shape[2:], self.window.dilations, self.window.pads, strict=True)
+        return [extent - dilation + 1 for extent, dilation, (before, _) in axes if before]
+
+    def _steps_over(self, axis: int, extent: Dim, count: Dim) -> bool:
+        """Whether a window that starts in the padding has the whole map between two of its taps."""
+        if not isinstance(extent, int) or not isinstance(count, int):
+            return False
+        starts = range(-self.window.pads[axis][0], 0, self.window.strides[axis])[: max(count, 0)]
+        return any(start % self.window.dilations[axis] >= extent for start in starts)
 
 
 class MaxPool(Pool):

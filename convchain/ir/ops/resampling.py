@@ -37,6 +37,7 @@ class Resize(Resampling):
         align_corners       i * (old - 1) / (new - 1), or 0 if the output has one cell
 
     Without `scales`, each scale is `new / old`. `rounding` is for nearest, and `cubic_a` for cubic.
+    A map that keeps its size on every axis is copied whatever the scales, as in onnxruntime and PyTorch.
     """
 
     size: Shape

@@ -98,12 +98,14 @@ def resize_by_repeating(node: Node, uses: Uses) -> Node | None:
     """Most exporters' nearest-neighbour enlargement is the plain Upsample, which every target has."""
     match node:
         case Node(ops.Resize(size, mode, coordinates, rounding, scales), [x]):
+            if size == x.shape[2:]:
+                return x
             factors = [exact_quotient(new, old) for new, old in zip(size, x.shape[2:], strict=True)]
             whole = tuple(factor for factor in factors if isinstance(factor, int))
             if len(whole) < len(size) or scales not in (None, whole):
                 return None
             centred = coordinates.endswith("half_pixel") and rounding.startswith("round")
-            if max(whole) == 1 or (mode == "nearest" and (centred or (coordinates, rounding) == _REPEATING)):
+            if mode == "nearest" and (centred or (coordinates, rounding) == _REPEATING):
                 return ops.Upsample(whole)(x)
     return None
 

@@ -3,7 +3,7 @@
 from tests.importers.onnx.files import built
 from tests.support import normal
 
-SCALES = [0.3, 0.5, 0.6, 0.75, 1.0, 1.25, 1.5, 1.7, 2.0, 2.5, 3.0]
+SCALES = [0.3, 0.5, 0.6, 0.75, 1.0, 1.125, 1.25, 1.5, 1.7, 2.0, 2.5, 3.0]
 COORDINATES = ["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric"]
 
 
@@ -111,4 +111,24 @@ def grid_sample(rng, shape):
     return built(_node("GridSample", "x, g", **attributes), [*shape, 5][: rank + 2], 20, g=grid)
 
 
-MAKERS = [legacy_resize, resize, conv, conv_transpose, pool, pad, slice_, grid_sample]
+def shape_arithmetic(rng, shape):
+    """A number computed from the last extent, in integers and in floats, and then put to use."""
+    numbers = {"k": [rng.randint(2, 7)], "j": [rng.choice([-3, 2, 3, 4])], "f": [rng.choice([0.3, 0.5, 0.6, 1.1, 3.0])]}
+    steps = [
+        *(f"{{new}} = {step}" for step in ("Sub({old}, k)", "Add({old}, k)", "Div({old}, j)", "Mod({old}, j)")),
+        *(f"{{new}} = {step}" for step in ("Max({old}, k)", "Neg({old})", "Sub(k, {old})")),
+        *(
+            f"{{new}}a = Cast<to = 1>({{old}}) {{new}}b = {scaling}({{new}}a, f) {{new}}c = {rounding}({{new}}b) "
+            "{new} = Cast<to = 7>({new}c)"
+            for scaling in ("Mul", "Div")
+            for rounding in ("Floor", "Ceil", "Identity")
+        ),
+    ]
+    count = rng.randint(1, 3)
+    body = " ".join(rng.choice(steps).format(old=f"n{index}", new=f"n{index + 1}") for index in range(count))
+    use = rng.choice(["y = Slice(x, n, end, last)", "y = Slice(x, zero, n, last)", "v = Cast<to = 1>(n) y = Mul(x, v)"])
+    body = f"s = Shape(x) n0 = Gather(s, last) {body} n = Identity(n{count}) {use}"
+    return built(body, shape, zero=[0], last=[-1], end=[2**62], **numbers)
+
+
+MAKERS = [shape_arithmetic, legacy_resize, resize, conv, conv_transpose, pool, pad, slice_, grid_sample]

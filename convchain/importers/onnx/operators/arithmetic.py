@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx import extents
+from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import OPERATORS, Call, operator
 from convchain.importers.onnx.file import dtype_of
 from convchain.importers.onnx.values import (
@@ -145,7 +146,7 @@ def applied(name: str, *values: Value) -> Value:
         check_growth(np.broadcast_shapes(*(x.shape for x in arrays)), arrays)
         return np.asarray(_FUNCTIONS[name].on_arrays(*arrays))
     if len(arrays) == len(values) and name in extents.OPERATIONS:
-        with suppress(extents.NeedsFixedShape):  # then it is computed at run time
+        with suppress(NeedsFixedShape):  # then it is computed at run time
             return each(extents.OPERATIONS[name], *arrays)
     nodes = as_nodes(*values)
     for x in nodes:
@@ -175,6 +176,8 @@ def modulo(call: Call) -> Value:
     if not call.integer("fmod", 0):
         return _elementwise(call)
     a, b = call.known(0, "A"), call.known(1, "B")
+    if is_symbolic(a) or is_symbolic(b):
+        raise NeedsFixedShape("its remainder")
     check_growth(np.broadcast_shapes(a.shape, b.shape), (a, b))
     return np.fmod(a, b)
 
@@ -198,7 +201,7 @@ def cast_to(call: Call) -> Value:
     if isinstance(x, np.ndarray):
         if is_plain(x):
             return x.astype(dtype, copy=False)
-        with suppress(extents.NeedsFixedShape):
+        with suppress(NeedsFixedShape):
             if dtype in ("float32", "float64"):
                 return each(extents.ratio, x)
             if dtype in ("int32", "int64"):

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from convchain.errors import ConvchainError
+from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call, operator
-from convchain.importers.onnx.extents import NeedsFixedShape, ratio
+from convchain.importers.onnx.extents import ratio
 from convchain.importers.onnx.values import Value, array_of, check_growth, is_plain, moved
 from convchain.ir import ops
 from convchain.ir.dims import ceil_div, volume
@@ -61,7 +62,7 @@ def arange(call: Call) -> Value:
         check_growth([count])
         return (start + np.arange(count) * delta).astype(bounds[0].dtype)
     first, end, step = map(ratio, (start, limit, delta))
-    if any(x.bottom != 1 for x in (first, end, step)) or not isinstance(step.top, int):
+    if any(x.bottom != 1 or x.steps for x in (first, end, step)) or not isinstance(step.top, int):
         raise NeedsFixedShape("its length")
     length = ceil_div((end.top - first.top) * (1 if step.top > 0 else -1), abs(step.top))
     dtype = "float32" if isinstance(delta, float) else "int64"

@@ -1,16 +1,19 @@
 """Operators that pick cells, or add some at the border."""
 
+import math
+
 import numpy as np
 
 from convchain.errors import ConvchainError
+from convchain.importers.onnx.assumptions import NeedsFixedShape, is_likely, is_negative, require
 from convchain.importers.onnx.call import Call, checked_axes, operator
-from convchain.importers.onnx.extents import NeedsFixedShape, bounds, is_negative
 from convchain.importers.onnx.values import Value, as_node, as_nodes, check_growth, is_plain, moved, reshaped
 from convchain.ir import Dim, Node, build, ops
+from convchain.ir.bounds import bounds
 from convchain.ir.dims import ceil_div, is_static, shape_text, static, volume
 
 # Exporters write "to the end" as some large number. No dynamic extent is taken to reach this one.
-_BEYOND_ANY_EXTENT = 1 << 16
+_BEYOND_ANY_EXTENT = 1 << 29
 
 
 def _cells(x: Value, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
@@ -34,13 +37,16 @@ def slice_(call: Call) -> Value:
 
 
 def _position(index: Dim, extent: Dim, lowest: int, highest: Dim) -> Dim:
-    """Counted from the start, and clamped. Where symbols leave clamping open, Slice checks the range at run time."""
+    """Counted from the start, and clamped. Where symbols leave clamping open, a size rule holds the choice made."""
     if isinstance(index, int) and not isinstance(extent, int) and abs(index) >= _BEYOND_ANY_EXTENT:
         return highest if index > 0 else lowest
-    index = index + extent if is_negative(index) else index
-    if isinstance(excess := index - highest, int) and excess > 0:
-        return highest
-    return max(index, lowest) if isinstance(index, int) else index
+    place = index + extent if is_negative(index) else index
+    for limit, excess in ((highest, place - highest), (lowest, lowest - place)):
+        # A constant such as 9999 can mean "to the end". A computed index is meant to lie inside.
+        if bounds(excess)[0] >= 0 or (isinstance(index, int) and is_likely(excess - 1)):
+            require(excess)
+            return limit
+    return place
 
 
 @operator("Crop")
@@ -63,6 +69,8 @@ def split(call: Call) -> list[Value]:
         lengths.append(extent - sum(lengths))
     if (isinstance(excess := sum(lengths) - extent, int) and excess) or any(map(is_negative, lengths)):
         raise ConvchainError(f"parts of {shape_text(lengths)} do not add up to {extent}.")
+    require(excess)
+    require(-excess)
     return [_cells(x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
 
 
@@ -107,10 +115,13 @@ def _in_range(indices: Value, extent: Dim) -> Value:
     """Negative indices count from the end. Computed ones are clamped, since compiled code does not check them."""
     if "int" not in as_node(indices).dtype:
         raise ConvchainError("its indices must be integers.")
-    if isinstance(indices, np.ndarray) and is_plain(indices) and isinstance(extent, int):
-        if indices.min() < -extent or indices.max() >= extent:
-            raise ConvchainError(f"some of its indices lie outside an axis of {extent}.")
-        return indices.astype(np.int64) % extent
+    if isinstance(indices, np.ndarray) and is_plain(indices):
+        needed = max(int(indices.max()) + 1, -int(indices.min()))
+        if isinstance(extent, int):
+            if extent < needed:
+                raise ConvchainError(f"some of its indices lie outside an axis of {extent}.")
+            return indices.astype(np.int64) % extent
+        require(extent - needed)
     given = build.cast(as_node(indices), "int64")
     if isinstance(given.op, ops.TopK) and given.inputs[0].shape[given.op.axis] == extent:
         return given
@@ -164,10 +175,12 @@ def _padded(x: Node, axis: int, before: Dim, after: Dim, mode: str, value: float
     if isinstance(before, int) and isinstance(after, int) and min(before, after) < 0:
         x = build.narrow(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         before, after = max(before, 0), max(after, 0)
-    ranges = [bounds(amount, "its padding") for amount in (before, after)]
+    ranges = [bounds(amount) for amount in (before, after)]
+    if any(math.isinf(most) for _, most in ranges):
+        raise NeedsFixedShape("its padding")
     if mode != "constant" and min(least for least, _ in ranges) < 0:
         raise NeedsFixedShape("whether it crops")
-    widest = [max(most, 0) for _, most in ranges]
+    widest = [int(max(most, 0)) for _, most in ranges]
     if mode == "constant":
         y = build.pad_axis(x, axis, widest[0], widest[1], value)
     else:

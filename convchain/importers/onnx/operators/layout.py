@@ -1,8 +1,8 @@
 """Operators that change a tensor's shape or the order of its axes."""
 
 from convchain.errors import ConvchainError
+from convchain.importers.onnx.assumptions import NeedsFixedShape, require
 from convchain.importers.onnx.call import Call, checked_axes, operator
-from convchain.importers.onnx.extents import NeedsFixedShape
 from convchain.importers.onnx.values import Value, as_node, moved, reshaped
 from convchain.ir import Dim, Node, ops
 from convchain.ir.build import reshape, transpose
@@ -63,8 +63,11 @@ def flatten(call: Call) -> Value:
 @operator("Squeeze")
 def squeeze(call: Call) -> Value:
     x, given = call.value(), call.fixed(1, "axes", [])
-    if not given and not is_static(x.shape) and not call.context.rebatched:
-        raise NeedsFixedShape("which axes it removes")
+    if not given and not is_static(x.shape):
+        if not call.context.rebatched:
+            raise NeedsFixedShape("which axes it removes")
+        for dim in x.shape[1:]:  # the batch that `--batch` asks for stays at any size
+            require(0 if dim == 1 else dim - 2)
     axes = checked_axes(given, len(x.shape)) if given else [axis for axis, dim in enumerate(x.shape) if dim == 1]
     return reshaped(x, (dim for axis, dim in enumerate(x.shape) if axis not in axes))
 

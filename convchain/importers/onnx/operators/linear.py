@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.errors import ConvchainError
+from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call, operator
-from convchain.importers.onnx.extents import NeedsFixedShape
 from convchain.importers.onnx.operators.windows import auto_padded, check_pads_agree, declared_window, split_padding
 from convchain.importers.onnx.values import as_node, check_growth, is_plain
 from convchain.ir import Node, Window, ops

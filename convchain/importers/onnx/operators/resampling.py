@@ -7,11 +7,13 @@ from typing import Any, get_args
 import numpy as np
 
 from convchain.errors import ConvchainError
+from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call, checked_axes, operator
-from convchain.importers.onnx.extents import NeedsFixedShape, Ratio, is_negative, ratio
+from convchain.importers.onnx.extents import Ratio, ratio, scaled
 from convchain.importers.onnx.operators.layout import with_chosen_batch
 from convchain.ir import Dim, Node, constant, ops, sampling
-from convchain.ir.build import along, concat, extents, filled, reshape, transpose
+from convchain.ir.bounds import bounds
+from convchain.ir.build import along, ceil, concat, extents, filled, reshape, transpose
 from convchain.ir.dims import is_static, volume
 from convchain.ir.ops.resampling import Coordinates
 
@@ -44,16 +46,19 @@ def upsample(call: Call) -> Node:
 
 def _legacy(call: Call, x: Node, scales: list[Any]) -> Node:
     """Before opset 11 coordinates are asymmetric, and nearest rounds down to enlarge and up to shrink."""
-    mode, targets = _mode(call, "nearest"), _scaled(x, list(range(x.rank)), scales)
-    if _keeps_size(x, targets):
+    mode, targets = _mode(call, "nearest"), _scaled(call, x, list(range(x.rank)), scales)
+    if not (changed := _changed(x, targets)):
         return x
-    shrunk = {axis: target for axis, target in targets.items() if mode == "nearest" and _shrinks(x, axis, target)}
-    x = _resized(x, shrunk, ops.Resize((), mode, "asymmetric", "ceil"))
-    return _resized(x, {a: t for a, t in targets.items() if a not in shrunk}, ops.Resize((), mode, "asymmetric"))
-
-
-def _shrinks(x: Node, axis: int, target: Target) -> bool:
-    return target.scale < 1 if target.scale else is_negative(target.size - x.shape[axis])
+    growths = [bounds(target.size - x.shape[axis]) for axis, target in changed.items()]
+    if mode != "nearest" or all(least >= 0 for least, _ in growths):
+        return _resized(x, changed, ops.Resize((), mode, "asymmetric"))
+    if all(most < 0 for _, most in growths):
+        return _resized(x, changed, ops.Resize((), mode, "asymmetric", "ceil"))
+    for axis, place in _places(x, changed, "asymmetric").items():
+        shrinks = ops.Greater()(extents(x.shape[axis]), extents(changed[axis].size))
+        cell = ops.Where()(shrinks, ceil(place), ops.Floor()(place))
+        x = sampling.resampled(x, axis, [sampling.Tap(cell, constant([1]))])
+    return x
 
 
 @operator("Resize")
@@ -79,16 +84,14 @@ def resize(call: Call) -> Node:
     antialias = bool(call.integer("antialias", 0)) and mode != "nearest"
     excludes = bool(call.integer("exclude_outside", 0)) and (antialias or mode == "cubic")
     outside = call.real("extrapolation_value", 0)
-    if _keeps_size(x, targets):
+    if not (changed := _changed(x, targets)):
         return x
     if coordinates not in _RARE_COORDINATES and not antialias and not excludes:
-        return _resized(x, targets, op)
+        return _resized(x, changed, op)
     masks = []
-    for axis, target in targets.items():
-        if not _is_unchanged(x, axis, target):
-            place = _positions(coordinates, x.shape[axis], target)
-            masks.append(along(sampling.is_inside(place, x.shape[axis]), axis, x.rank))
-            x = _filtered(x, axis, place, op, _filter_width(x, axis, target) if antialias else 1, excludes)
+    for axis, place in _places(x, changed, coordinates).items():
+        masks.append(along(sampling.is_inside(place, x.shape[axis]), axis, x.rank))
+        x = _filtered(x, axis, place, op, _filter_width(x, axis, changed[axis]) if antialias else 1, excludes)
     for mask in masks if coordinates == "tf_crop_and_resize" else ():
         x = ops.Where()(ops.Greater()(mask, 0), x, outside)
     return x
@@ -105,11 +108,11 @@ def _targets(call: Call, x: Node, axes: list[int], scales: list[Any] | None) -> 
     sizes = call.dims(3, "sizes", [])
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if not sizes:
-        return _scaled(x, axes, scales or [])
+        return _scaled(call, x, axes, scales or [])
     if len(sizes) != len(axes):
         raise ConvchainError(f"it has {len(sizes)} sizes for {len(axes)} axes.")
     if scales:
-        if [target.size for target in _scaled(x, axes, scales).values()] != sizes:
+        if [target.size for target in _scaled(call, x, axes, scales).values()] != sizes:
             raise ConvchainError("its scales contradict its sizes. Remove one of the two.")
         call.repair("it has both scales and sizes", "they agree, and the sizes are used")
     sizes = with_chosen_batch(call, sizes) if axes[0] == 0 else sizes
@@ -123,35 +126,40 @@ def _targets(call: Call, x: Node, axes: list[int], scales: list[Any] | None) -> 
     return {axis: Target(int(new + 0.5), float(scale)) for axis, new in zip(axes, old_sizes * scale, strict=True)}
 
 
-def _scaled(x: Node, axes: list[int], scales: list[Any]) -> dict[int, Target]:
+def _scaled(call: Call, x: Node, axes: list[int], scales: list[Any]) -> dict[int, Target]:
     if len(scales) != len(axes):
         raise ConvchainError(f"it has {len(scales)} scales for {len(axes)} axes, and needs one for each.")
     targets = {}
     for axis, scale in zip(axes, scales, strict=True):
         old = x.shape[axis]
         if not isinstance(scale, int | float):  # computed from shapes, as the wanted size over the old one
-            targets[axis] = Target((Ratio(old) * ratio(scale)).floor())
+            wanted = Ratio(old) * ratio(scale)
+            if wanted.bottom != 1:
+                raise NeedsFixedShape("its scale")
+            call.repair("its computed scales would lose a cell to rounding at some sizes", "they are taken as exact")
+            targets[axis] = Target(wanted.top)
         elif not 0 < (scale := float(np.float32(scale))) < math.inf:
             raise ConvchainError(f"its scales must be positive, not {scale}.")
         else:
-            size = int(np.float32(old * scale)) if isinstance(old, int) else (Ratio(old) * ratio(scale)).floor()
+            size = int(np.float32(old * scale)) if isinstance(old, int) else scaled(old, scale)
             targets[axis] = Target(size, scale)
     return targets
 
 
-def _keeps_size(x: Node, targets: dict[int, Target]) -> bool:
-    """onnxruntime and PyTorch then copy the input, even if a scale is slightly above 1."""
-    return all(target.size == x.shape[axis] and target.region == (0, 1) for axis, target in targets.items())
-
-
-def _is_unchanged(x: Node, axis: int, target: Target) -> bool:
-    return _keeps_size(x, {axis: target}) and target.scale in (None, 1)
+def _changed(x: Node, targets: dict[int, Target]) -> dict[int, Target]:
+    """The axes to resample. None if all keep their size: onnxruntime and PyTorch then copy, whatever the scales."""
+    kept = [axis for axis, target in targets.items() if target.size == x.shape[axis] and target.region == (0, 1)]
+    if len(kept) == len(targets):
+        return {}
+    return {axis: target for axis, target in targets.items() if axis not in kept or target.scale not in (None, 1)}
 
 
 def _resized(x: Node, targets: dict[int, Target], op: ops.Resize) -> Node:
     """`op` leaves the first two axes alone, so any others that change are moved behind them."""
-    changed = sorted(axis for axis, target in targets.items() if not _is_unchanged(x, axis, target))
-    if not changed:
+    changed, given = sorted(targets), [axis for axis, target in targets.items() if target.scale]
+    if 0 < len(given) < len(changed):  # `op` has a scale for every axis or for none
+        for axis, place in _places(x, targets, op.coordinates).items():
+            x = _filtered(x, axis, place, op, 1, excludes_outside=False)
         return x
     if changed[0] < 2:
         kept = [axis for axis in range(x.rank) if axis not in changed]
@@ -160,13 +168,20 @@ def _resized(x: Node, targets: dict[int, Target], op: ops.Resize) -> Node:
         moved_targets = {len(spare) + order.index(axis): targets[axis] for axis in changed}
         y = _resized(reshape(y, *spare, *y.shape), moved_targets, op)
         return transpose(reshape(y, *y.shape[len(spare) :]), *np.argsort(order).tolist())
-    given = [axis for axis in changed if targets[axis].scale]
-    if 0 < len(given) < len(changed):
-        x = _resized(x, {axis: targets[axis] for axis in given}, op)
-        return _resized(x, {axis: targets[axis] for axis in changed if axis not in given}, op)
     spatial = [targets[axis] if axis in changed else Target(x.shape[axis]) for axis in range(2, x.rank)]
     scales = tuple(target.scale or 1.0 for target in spatial) if given else None
     return replace(op, size=tuple(target.size for target in spatial), scales=scales)(x)
+
+
+def _places(x: Node, targets: dict[int, Target], coordinates: Any) -> dict[int, Node]:
+    """For each axis, where its new cells lie among the old ones."""
+    changes = {axis: target.size - x.shape[axis] for axis, target in targets.items()}
+    places = {}
+    for axis, target in targets.items():
+        place = _positions(coordinates, x.shape[axis], target)
+        deciding = [*changes.values()] if target.scale else [changes[axis]]  # a scale of new / old is then 1
+        places[axis] = sampling.unless_copied(place, deciding) if target.region == (0, 1) else place
+    return places
 
 
 def _positions(coordinates: Any, old: Dim, target: Target) -> Node:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from convchain.errors import ConvchainError
+from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call
-from convchain.importers.onnx.extents import NeedsFixedShape
 from convchain.ir import Dim, Node, Window
 from convchain.ir.build import narrow, pad_axis
 from convchain.ir.dims import ceil_div, static
