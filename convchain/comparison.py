@@ -11,6 +11,9 @@ from convchain.ir.signature import Arrays
 _SMALLEST_SCALE = 1e-3
 # Where exp overflows, some runtimes give infinity and some the largest float. Beyond this, they count as equal.
 _OVERFLOW = 1e30
+_NAN = 1e300  # stands in for NaN where rows are sorted: equal to itself, and far from any number
+_REACH = 0.05  # above every limit of verification
+_LEAF_ROWS = 32
 
 
 def output_errors(name: str, got: np.ndarray, want: np.ndarray, head: str | None, inputs: Arrays) -> np.ndarray:
@@ -27,10 +30,10 @@ def output_errors(name: str, got: np.ndarray, want: np.ndarray, head: str | None
             out_of_order = np.nan_to_num(np.diff(got[..., 4])).clip(0).ravel()
             return np.concatenate([*map(_rows, got / units, want / units), out_of_order[out_of_order > 0]])
         case "packed", "output":
-            boxes = _each(got[:, :4] / side, want[:, :4] / side)
+            boxes = own_scale_errors(got[:, :4] / side, want[:, :4] / side)
             return np.concatenate([boxes, overall_errors(got[:, 4:], want[:, 4:])], axis=1)
         case "boxes", "boxes":
-            return _each(got, want)
+            return own_scale_errors(got, want)
     return overall_errors(got, want)
 
 
@@ -38,6 +41,11 @@ def overall_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
     """As a share of the largest value."""
     magnitudes = np.abs(want)
     return _difference(got, want, magnitudes.max(where=magnitudes < _OVERFLOW, initial=_SMALLEST_SCALE))
+
+
+def own_scale_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """For boxes, where one huge value must not hide errors in the others."""
+    return _difference(got, want, 1 + np.abs(want).clip(0, _OVERFLOW))
 
 
 def holds_ssd_rows(y: np.ndarray, head: str | None) -> bool:
@@ -61,11 +69,6 @@ def _difference(got: np.ndarray, want: np.ndarray, scale: np.ndarray | float) ->
     return np.where(np.isnan(error), np.where(np.isnan(got) & np.isnan(want), 0, np.inf), error)
 
 
-def _each(got: np.ndarray, want: np.ndarray) -> np.ndarray:
-    """For boxes, where one huge value must not hide errors in the others."""
-    return _difference(got, want, 1 + np.abs(want).clip(0, _OVERFLOW))
-
-
 def _with_one_filler(y: np.ndarray) -> np.ndarray:
     """SSD's detections, and one filler row for all, since Caffe's own result has no fixed length."""
     rows = y[0, 0]
@@ -79,7 +82,39 @@ def _rows(got: np.ndarray, want: np.ndarray, filler: float = 0) -> np.ndarray:
     """
 
     def unmatched(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        used, others = np.unique(rows[(rows != filler).any(axis=1)], axis=0), np.unique(others, axis=0)
-        return np.array([_each(others, row).max(axis=1).min() for row in used])
+        used = rows[(rows != filler).any(axis=1)]
+        return _closest_errors(*(np.unique(_without_nan(x), axis=0) for x in (used, others)))
 
     return np.concatenate([unmatched(want, got), unmatched(got, want)])
+
+
+def _without_nan(rows: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(rows.clip(-_OVERFLOW, _OVERFLOW), nan=_NAN)
+
+
+def _closest_errors(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Each row's error against the closest of the `others`, found in a k-d tree to take n log n steps.
+
+    An error above `_REACH` is that against some row nearby, since the search gives up there.
+    """
+    best, scales = np.full(len(rows), np.inf), 1 + np.abs(rows).clip(0, _OVERFLOW)
+
+    def search(waiting: np.ndarray, part: np.ndarray, own_side_only: bool) -> None:
+        if not own_side_only:
+            gaps = np.abs(rows[waiting].clip(part.min(axis=0), part.max(axis=0)) - rows[waiting]) / scales[waiting]
+            waiting = waiting[gaps.max(axis=1) < best[waiting].clip(0, _REACH)]
+        if not len(waiting):
+            return
+        if len(part) <= _LEAF_ROWS:
+            errors = (np.abs(part[:, None] - rows[waiting]) / scales[waiting]).max(axis=2)
+            best[waiting] = np.minimum(best[waiting], errors.min(axis=0))
+            return
+        column = np.ptp(np.arcsinh(part), axis=0).argmax()
+        low, high = np.array_split(part[part[:, column].argsort()], 2)
+        is_low = rows[waiting, column] < high[0, column]
+        search(waiting[is_low] if own_side_only else waiting, low, own_side_only)
+        search(waiting[~is_low] if own_side_only else waiting, high, own_side_only)
+
+    for own_side_only in (True, False):  # a first guess rules out most of the tree
+        search(np.arange(len(rows)), others, own_side_only)
+    return np.where(best > _OVERFLOW**2, np.inf, best)

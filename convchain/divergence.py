@@ -4,7 +4,7 @@ Other converters name, fuse and split layers as they like, so their tensors are 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,15 @@ from convchain.ir.signature import Arrays, Trace
 _GLANCE = 512  # values by which candidates are ranked
 _FINALISTS = 3
 
+Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Match:
+    error: float
+    name: str
+    value: np.ndarray  # in the layout of the tensor that it matches
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -28,7 +37,12 @@ class Divergence:
 
 
 def first_divergence(
-    graph: Graph, inputs: Arrays, trace: Trace, suspects: Iterable[Node], tolerance: float
+    graph: Graph,
+    inputs: Arrays,
+    trace: Trace,
+    suspects: Iterable[Node],
+    tolerance: float,
+    measure: Measure = overall_errors,
 ) -> Divergence:
     """The earliest layer without a match from which a path of such layers leads to one of the `suspects`.
 
@@ -40,40 +54,43 @@ def first_divergence(
     by_size: dict[int, Trace] = defaultdict(list)
     for name, tensor in trace:
         by_size[tensor.size].append((name, tensor))
-    closest: dict[Node, tuple[float, str] | None] = dict.fromkeys(results)
+    matches: dict[Node, Match | None] = dict.fromkeys(results)
 
     def compare(node: Node, value: np.ndarray) -> np.ndarray:
-        if node in closest:
-            found = _closest(value, by_size[value.size])
-            if is_named and found and found[0] > tolerance:
+        if node in matches:
+            found = closest(value, by_size[value.size], measure)
+            if is_named and found and found.error > tolerance:
                 own = [(name, x) for name, x in by_size[value.size] if name and name == node.origin.layer]
-                found = _closest(value, own)
-            closest[node] = found
+                found = closest(value, own, measure)
+            matches[node] = found
         return value
 
     reference.run(graph, inputs, compare)
     suspects = set(suspects)
     for node in reversed(graph.nodes):
-        if (found := closest.get(node)) and found[0] <= tolerance:
+        if (found := matches.get(node)) and found.error <= tolerance:
             suspects.discard(node)
         elif node in suspects:
             suspects.update(node.inputs)
 
     def layers(nodes: Iterable[Node]) -> list[str]:
-        return list(dict.fromkeys(node.origin.layer for node in nodes if node in suspects and node in closest))
+        return list(dict.fromkeys(node.origin.layer for node in nodes if node in suspects and node in matches))
 
     for node in results:
-        if node in suspects and (found := closest[node]):
+        if node in suspects and (found := matches[node]):
             hidden = [layer for layer in layers(ancestors([node])) if layer != node.origin.layer]
-            return Divergence(node.origin, found[1], found[0], hidden)
+            return Divergence(node.origin, found.name, found.error, hidden)
     return Divergence(None, "", 0, layers(results))
 
 
-def _closest(value: np.ndarray, candidates: Trace) -> tuple[float, str] | None:
+def closest(value: np.ndarray, candidates: Trace, measure: Measure = overall_errors) -> Match | None:
+    """The candidate that is most like `value`, if any has its shape."""
+
     def error(view: np.ndarray, want: np.ndarray) -> float:
-        return float(overall_errors(view.astype("f4"), want.astype("f4")).max())
+        return float(measure(view.astype("f4"), want.astype("f4")).max())
 
     places = np.random.default_rng(0).integers(value.size, size=_GLANCE)
     views = [(view, name) for name, tensor in candidates for view in views_like(tensor, value.shape)]
     views.sort(key=lambda pair: error(pair[0].flat[places], value.flat[places]))
-    return min(((error(view, value), name) for view, name in views[:_FINALISTS]), default=None)
+    finalists = (Match(error(view, value), name, view) for view, name in views[:_FINALISTS])
+    return min(finalists, key=lambda match: (match.error, match.name), default=None)

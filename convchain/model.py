@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,19 +16,23 @@ from convchain.errors import CannotRunHere, ConvchainError
 from convchain.importers.imported import Note
 from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
-from convchain.ir.rewrites import half_precision
+from convchain.ir.rewrites.precision import half_precision, out_of_range
 from convchain.ir.signature import Arrays
 from convchain.metadata import Described, Metadata
 from convchain.options import SUFFIXES, StrPath, checked_choice, flag
 from convchain.progress import Progress, silent
 from convchain.reading_back import read_back
-from convchain.runtime.runner import Runner, read_metadata
+from convchain.runtime.runner import read_metadata
 from convchain.staging import is_among, staged
-from convchain.verify import TOLERANCES, Mismatch, Sample, Verification, seeded_samples
+from convchain.verify import TOLERANCES, Mismatch, Sample, Verification, extreme_samples, seeded_samples
 from convchain.verify import verify as verify_artifact
+from convchain.verify.half import check_range, with_true_rounding
+from convchain.verify.source import check_import, check_import_as_declared
 
 if TYPE_CHECKING:
     from convchain.emit.tvm.targets import Option as Target
+
+NMS_OPTIONS = ("conf", "iou", "max_det")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Conversion:
     files: Sequence[Path]  # all that were written, the named one first
     metadata: Metadata
     verification: Verification
+    kept_in_fp32: Sequence[str] = ()  # the layers whose values fp16 cannot hold
 
     @property
     def path(self) -> Path:
@@ -112,62 +118,70 @@ class Model(Described):
         for option, value, owner in (("opset", opset, "onnx"), ("target", target, "tvm")):
             if value is not None and to != owner:
                 raise ConvchainError(f"{flag(option)} applies only with --to {owner}.")
+        if to == "caffe" and (thresholds := [name for name in NMS_OPTIONS if name in self.metadata.options]):
+            raise ConvchainError(
+                f"{flag(thresholds[0])} does not apply with --to caffe, which writes no NMS. "
+                "Leave it out, or use --to onnx or --to tvm."
+            )
         model = self.raw if to == "caffe" and self.raw else self
         metadata = replace(model.metadata, precision=checked_choice("precision", precision, list(TOLERANCES)))
         if to in ("caffe", "relay"):
             _check_is_plain(model.graph, precision, to)
 
         with staged(path, self.files) as temporary:
+            graph, extremes, single = model.graph, [], []
+            if precision == "fp16":
+                progress("Measuring the layers' ranges", 0, 0)
+                extremes = extreme_samples(graph, metadata)
+                single = out_of_range(graph, [sample.peaks for sample in extremes])
+                graph = half_precision(graph, single)
             progress(f"Writing {path.name}", 0, 0)
-            graph = half_precision(model.graph) if precision == "fp16" else model.graph
             _write(to, graph, metadata, temporary, opset, target, progress)
             if to == "tvm":
                 metadata = read_metadata(temporary)  # which has the target spelled out
             verification = Verification(not_run="it was switched off")
             if verify:
                 progress("Verifying", 0, 0)
-                verification = model._verify(temporary, metadata)
+                verification = model._verify(temporary, metadata, extremes)
             written = sorted(temporary.parent.iterdir(), key=lambda file: file != temporary)
-        return Conversion([path.with_name(file.name) for file in written], metadata, verification)
+        kept = tuple(dict.fromkeys(node.origin.layer for node in single))
+        return Conversion([path.with_name(file.name) for file in written], metadata, verification, kept)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in types.items()) for types in (self.inputs, self.outputs))
         return f"<Model {self.files[0].name}: {inputs} -> {outputs}>"
 
-    def _verify(self, artifact: Path, metadata: Metadata) -> Verification:
+    def _verify(self, artifact: Path, metadata: Metadata, extremes: Sequence[Sample]) -> Verification:
+        samples = cache(partial(seeded_samples, self.graph, metadata))
         try:
-            opened = read_back(artifact)
+            verification = self._verify_artifact(artifact, metadata, samples, extremes)
         except CannotRunHere as error:
-            return Verification(not_run=error.reason, remedy="machine")
-        samples = seeded_samples(self.graph, metadata)
-        try:
-            verification = verify_artifact(self.graph, metadata, opened.run, samples, opened.trace)
+            verification = Verification(not_run=error.reason, remedy="machine")
         except Mismatch as mismatch:
             remedy = "Use --precision fp32" if metadata.precision == "fp16" else "Please report this model"
-            raise ConvchainError(
-                f"{mismatch} Nothing was written. {remedy}, or pass --no-verify to keep the file."
-            ) from mismatch
-        del opened  # so that one engine holds the weights at a time
-        if self.original:
-            self._verify_import(self.original, samples)
-        return verification
-
-    def _verify_import(self, original: Path, samples: list[Sample]) -> None:
-        """The reference and the artifact share the import, so only the source itself can show a fault in that."""
-
-        def run(inputs: Arrays) -> Arrays:
-            return dict(zip(self.outputs, runner.run(inputs).values(), strict=True))
-
+            raise ConvchainError(f"{mismatch} Nothing was written. {remedy}.") from mismatch
+        if metadata.source_format != "onnx":
+            return verification
+        check = check_import if self.original else check_import_as_declared
         try:
-            runner = Runner(original)
-            verify_artifact(self.graph, self.metadata, run, samples)
+            return check(self.files[0], self.graph, self.metadata, samples()).added_to(verification)
         except Mismatch as mismatch:
             raise ConvchainError(
-                f"Verification failed: onnxruntime reads {original} differently: {mismatch.finding}. "
-                "Nothing was written. Please report this model, or pass --no-verify to keep the file."
+                f"Verification failed: onnxruntime reads {self.files[0]} differently: {mismatch.finding}. "
+                "Nothing was written. Please report this model."
             ) from mismatch
-        except ConvchainError:
-            pass  # onnxruntime lacks old opsets, and takes only the declared sizes
+
+    def _verify_artifact(
+        self, artifact: Path, metadata: Metadata, samples: Callable[[], list[Sample]], extremes: Sequence[Sample]
+    ) -> Verification:
+        opened = read_back(artifact)
+        if metadata.precision != "fp16":
+            return verify_artifact(self.graph, metadata, opened.run, samples(), opened.trace)
+        rounding = with_true_rounding(artifact)
+        half = rounding or opened
+        coverage = check_range(self.graph, metadata, half.run, half.trace, extremes)
+        rounded = rounding.run if rounding else None
+        return coverage.added_to(verify_artifact(self.graph, metadata, opened.run, samples(), half.trace, rounded))
 
     def _destination(self, path: StrPath | None, to: str | None) -> tuple[str, Path]:
         formats = {suffixes[0]: name for name, suffixes in SUFFIXES.items()}

@@ -13,19 +13,26 @@ from convchain.ir.images import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from convchain.ir.signature import Arrays, Trace
 from convchain.model import Model
 from convchain.reading_back import read_back
+from convchain.verify.half import with_true_rounding
 
 
 class Artifact:
     def __init__(self, path: Path) -> None:
         self.path, self._engine = path, read_back(path)
         self.metadata = self._engine.metadata
+        self._rounding = with_true_rounding(path)
+        self.has_fp16 = bool(self._rounding) or self.metadata.precision == "fp16"
 
     def run(self, inputs: Arrays) -> Arrays:
         return self._engine.run(self._fed(inputs))
 
+    def run_rounded(self, inputs: Arrays) -> Arrays:
+        """With what it holds in float16 rounded as on a GPU."""
+        return (self._rounding or self._engine).run(self._fed(inputs))
+
     def trace(self, inputs: Arrays, layers: Collection[str] = ()) -> Trace | None:
         """What it computes on the way, if it shows that."""
-        return self._engine.trace(self._fed(inputs), layers)
+        return (self._rounding or self._engine).trace(self._fed(inputs), layers)
 
     def input_shapes(self, model: Model) -> dict[str, Shape]:
         """Its fixed input shapes, under the model's names and in the model's layout."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,20 @@ from numpy.typing import ArrayLike
 
 from convchain.arrays import ARRAY_SUFFIXES, read_inputs
 from convchain.auditing.artifact import Artifact, paired
+from convchain.auditing.settings import compare_settings
 from convchain.divergence import first_divergence
 from convchain.errors import ConvchainError, MissingWeights
 from convchain.ir.layers import before_nms
 from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.loading import load, source_format
-from convchain.model import Model
+from convchain.model import NMS_OPTIONS, Model
 from convchain.options import HEADS, Options, StrPath
 from convchain.progress import Progress, silent
-from convchain.runtime.photos import Photo, read_photo
-from convchain.runtime.runner import photo_inputs
-from convchain.verify import TOLERANCES, Mismatch, Sample, Verification, seeded_samples, verify
+from convchain.runtime.photos import Photo
+from convchain.runtime.runner import photo_inputs, photo_pixels
+from convchain.verify import TOLERANCES, Mismatch, Run, Sample, Verification, extreme_samples, seeded_samples, verify
+from convchain.verify.half import check_range
+from convchain.verify.results import Coverage
 
 # A fault may start small and grow, so layers are held to a tighter limit than outputs.
 _LAYER_STRICTNESS = {"fp32": 10, "fp16": 1}
@@ -49,20 +53,23 @@ def audit(
     of `convchain.load`. What they leave open is taken from the artifact.
     """
     progress(f"Opening {Path(against).name}", 0, 0)
-    artifact, refusals = Artifact(Path(against)), []
-    for model in _readings(Path(path), weights, artifact, Options.parse(**options), progress):
+    artifact, given, refusals = Artifact(Path(against)), Options.parse(**options), []
+    for source in _readings(Path(path), weights, artifact, given, progress):
         progress("Verifying", 0, 0)
+        model = _as_deployed(source, artifact)
         samples = seeded_samples(model.graph, model.metadata) if inputs is None else [_users_sample(model, inputs)]
         outputs = artifact.run(samples[0].inputs)
         pairs = {name: theirs for name, (theirs, _) in paired(outputs, samples[0].expected).items()}
         if len(pairs) == len(model.outputs):
-            notes = _notes(model, artifact)
+            extremes = extreme_samples(model.graph, model.metadata) if artifact.has_fp16 and inputs is None else []
+            verification = _verified(model, artifact, samples, extremes, progress)
+            notes = _notes(model, artifact) + _checked_settings(source, artifact, given)
             notes += [f"its output {name!r} was not checked" for name in outputs if name not in pairs.values()]
-            return Audit(_verified(model, artifact, samples, progress), pairs, notes)
+            return Audit(verification, pairs, notes)
         refusals.append(_shapes(samples[0].expected))
     raise ConvchainError(
         f"The outputs cannot be paired by shape. {against} gives {_shapes(outputs)}, and the model gives "
-        f"{'; or '.join(refusals)}. Cut the model at the same layers with --outputs."
+        f"{'; or '.join(refusals)}. Give the artifact's --head, or cut the model at the same layers with --outputs."
     )
 
 
@@ -75,6 +82,8 @@ def _readings(
     chose_shapes = bool(given.size or given.batch or given.input_shapes)
     if _has_same_layers(artifact, format):
         overridden = ["random_weights"] + ["size", "batch", "input_shapes"] * chose_shapes
+        if not made.nms:  # earlier releases recorded thresholds that had no NMS to apply to
+            overridden += NMS_OPTIONS
         options = {name: value for name, value in made.options.items() if name not in overridden} | options
     if format == "darknet" and made.head in HEADS:
         options.setdefault("head", made.head)
@@ -92,13 +101,13 @@ def _readings(
         model = load(path, weights, progress=progress, **options)
     yield model
     if model.raw:
-        for head in ("raw", "packed"):
-            yield load(path, weights, progress=progress, head=head, **options)
+        yield load(path, weights, progress=progress, head="raw", **options | dict.fromkeys(NMS_OPTIONS))
+        yield load(path, weights, progress=progress, head="packed", **options)
 
 
 def _users_sample(model: Model, inputs: Inputs) -> Sample:
     arrays, _ = checked_inputs(_as_arrays(model, inputs), model.inputs, model.metadata.size_rules)
-    return Sample(arrays, model.run(arrays))
+    return Sample.of(model.graph, arrays)
 
 
 def _as_arrays(model: Model, inputs: Inputs) -> Mapping[str, ArrayLike]:
@@ -109,30 +118,57 @@ def _as_arrays(model: Model, inputs: Inputs) -> Mapping[str, ArrayLike]:
         if len(files) != 1 or files[0].suffix.lower() in ARRAY_SUFFIXES:
             return read_inputs(list(model.inputs), files)
         inputs = files[0]
-    return photo_inputs(model.metadata, read_photo(inputs), Options())[0]
+    return photo_inputs(model.metadata, photo_pixels(model.metadata, inputs), Options())[0]
 
 
-def _verified(model: Model, artifact: Artifact, samples: list[Sample], progress: Progress) -> Verification:
-    expected = {id(sample.inputs): sample.expected for sample in samples}
+def _as_deployed(model: Model, artifact: Artifact) -> Model:
+    """With the artifact's precision and, if it says how, its way of preparing photos."""
+    made = artifact.metadata
+    how = made.preprocessing or model.metadata.preprocessing
+    return replace(model, metadata=replace(model.metadata, precision=made.precision, preprocessing=how))
 
-    def run(inputs: Arrays) -> Arrays:
+
+def _verified(
+    model: Model, artifact: Artifact, samples: list[Sample], extremes: list[Sample], progress: Progress
+) -> Verification:
+    graph, metadata, precision = model.graph, model.metadata, model.metadata.precision
+    expected = {id(sample.inputs): sample.expected for sample in samples + extremes}
+
+    def under_our_names(run: Run, inputs: Arrays) -> Arrays:
         want = expected[id(inputs)]
-        return {name: y.astype(want[name].dtype) for name, (_, y) in paired(artifact.run(inputs), want).items()}
+        return {name: y.astype(want[name].dtype) for name, (_, y) in paired(run(inputs), want).items()}
 
     def trace(inputs: Arrays, layers: Collection[str]) -> Trace | None:
-        if not _has_same_layers(artifact, model.metadata.source_format):
-            return None
-        return artifact.trace(inputs, () if _changed_sources(model, artifact) else layers)  # layers may be renumbered
+        if _has_same_layers(artifact, metadata.source_format):
+            return artifact.trace(inputs, () if _changed_sources(model, artifact) else layers)  # they may be renumbered
+        # Ours from another format still decode in fp32, but may reach their NMS by other steps.
+        return artifact.trace(inputs) if artifact.metadata.sources and not before_nms(graph) else None
 
-    precision = artifact.metadata.precision
+    run, rounded = partial(under_our_names, artifact.run), partial(under_our_names, artifact.run_rounded)
     try:
-        return verify(model.graph, replace(model.metadata, precision=precision), run, samples, trace)
+        coverage = check_range(graph, metadata, rounded, artifact.trace, extremes) if extremes else Coverage()
+        return coverage.added_to(verify(graph, metadata, run, samples, trace, rounded if precision == "fp16" else None))
     except Mismatch as mismatch:
         progress("Comparing layers", 0, 0)
+        limit = TOLERANCES[precision] / _LAYER_STRICTNESS[precision]
         lines = [f"{artifact.path} differs from {model.files[0]}: {mismatch.finding}."]
-        lines.append(_where(model, artifact, mismatch, TOLERANCES[precision] / _LAYER_STRICTNESS[precision]))
+        lines.append(mismatch.cause or _where(model, artifact, mismatch, limit))
         lines += [f"Note that {note}." for note in _notes(model, artifact)]
         raise ConvchainError("\n".join(lines)) from mismatch
+
+
+def _checked_settings(model: Model, artifact: Artifact, given: Options) -> list[str]:
+    """Notes on the differences that the options of its conversion explain. Raises ConvchainError for others."""
+    if not artifact.metadata.sources:  # another converter's, which has no settings
+        return []
+    is_edited = _has_same_layers(artifact, model.metadata.source_format) and bool(_changed_sources(model, artifact))
+    faults, others = compare_settings(artifact.metadata, model.metadata, given.given(), is_edited)
+    if faults:
+        raise ConvchainError(
+            f"{artifact.path} computes what {model.files[0]} does, but {'; '.join(faults)}. Convert the model again. "
+            "If an option such as --names or --letterbox chose this, give it here too."
+        )
+    return [f"the artifact differs from the model, as an option of its conversion may have chosen: {x}" for x in others]
 
 
 def _where(model: Model, artifact: Artifact, mismatch: Mismatch, tolerance: float) -> str:
@@ -165,9 +201,6 @@ def _notes(model: Model, artifact: Artifact) -> list[str]:
         notes.append(
             f"the artifact was made from other files than these: its {' and '.join(others)} had other contents"
         )
-    shows_layers = same_layers and made.target.get("kind", "llvm") == "llvm"
-    if before_nms(model.graph) and not shows_layers:
-        notes.append("its layers cannot be compared, so a fault in a head that finds nothing here would not show")
     if made.random_weights:
         notes.append("the artifact has random weights")
     return notes

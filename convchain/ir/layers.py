@@ -46,13 +46,19 @@ def head_layers(graph: Graph) -> set[str]:
     return {x.origin.layer for node in graph.nodes if node not in early for x in (node, *node.inputs)}
 
 
+def head_inputs(graph: Graph) -> list[Node]:
+    """The backbone's results that the layers after the last weights read."""
+    early = backbone(graph)
+    computed = descendants(graph, graph.inputs.values()) & early
+    return [node for node in graph.nodes if node.inputs and node in computed and set(graph.readers[node]) - early]
+
+
 def before_nms(graph: Graph) -> list[Node]:
     """The boxes and scores that a detector's thresholds, sorting and NMS are given. They let little through."""
     if not any(isinstance(node.op, ops.Nms) for node in graph.nodes):
         return []
-    if ahead_of_steps(graph):  # a sign that rounding flips changes all later layers
-        return []
-    choosing = descendants(graph, [node for node in graph.nodes if node.op.discontinuous])
+    early = backbone(graph)
+    choosing = descendants(graph, [node for node in graph.nodes if node.op.discontinuous and node not in early])
     from_data = descendants(graph, graph.inputs.values()) - choosing
     return [node for node in graph.nodes if node in from_data and not choosing.isdisjoint(graph.readers[node])]
 

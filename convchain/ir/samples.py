@@ -1,27 +1,81 @@
 """Seeded inputs that exercise a network."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from convchain.ir import ops
 from convchain.ir.dims import substitute
-from convchain.ir.graph import Graph, TensorType
+from convchain.ir.graph import Graph, Node, TensorType
 from convchain.ir.signature import Arrays
 
 _PATCH_SIDES = (1, 4, 16, 64)
+# Wide integers are pixels, counts or extents. They start at 1, since they may be divisors.
+_WIDE_INTEGERS = (1, 255)
+_KEEPING_INDICES = (ops.Cast, ops.Min, ops.Max, ops.Clip, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat)
+
+# Turns noise from 0 to 1 into other shades, where 0 is black and 1 is white.
+Tone = Callable[[np.ndarray], np.ndarray]
 
 
-def sample_inputs(graph: Graph, sizes: Mapping[str, int], seed: int = 0) -> Arrays:
-    """Values from 0 to 1 for each input, with `sizes` in place of the symbols."""
-    return sample_arrays({name: node.type for name, node in graph.inputs.items()}, sizes, seed)
+def sample_inputs(
+    graph: Graph, sizes: Mapping[str, int], seed: int = 0, tone: Tone = np.asarray, span: tuple[int, int] = (0, 1)
+) -> Arrays:
+    """Values for each input, with `sizes` in place of the symbols.
+
+    Floats cover `span`, integers the range of their pixels, and indices the rows that they pick from.
+    """
+    noise = sample_arrays({name: TensorType(node.shape) for name, node in graph.inputs.items()}, sizes, seed)
+    last_indices, inputs = _last_indices(graph, sizes), {}
+    for name, node in graph.inputs.items():
+        dtype = np.dtype(node.dtype)
+        if dtype.kind == "b":
+            values = noise[name] > 0.5
+        elif node in last_indices:
+            last = last_indices[node] if dtype.kind == "f" else min(last_indices[node], np.iinfo(dtype).max)
+            values = last - _whole(noise[name], 0, last)
+        elif dtype.kind == "f":
+            values = tone(noise[name]) * (span[1] - span[0]) + span[0]
+        else:
+            limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.itemsize <= 2 else _WIDE_INTEGERS
+            values = _whole(tone(noise[name]), *limits)
+        inputs[name] = np.asarray(values, dtype)
+    return inputs
 
 
 def sample_arrays(types: Mapping[str, TensorType], sizes: Mapping[str, int], seed: int = 0) -> Arrays:
+    """Floats from 0 to 1. Integers are 0, which is a valid index whatever the graph."""
     rng = np.random.default_rng(seed)
     return {
         name: _patchwork(rng, tuple(substitute(dim, sizes) for dim in x.shape)).astype(x.dtype)
         for name, x in types.items()
     }
+
+
+def _whole(shades: np.ndarray, low: int, high: int) -> np.ndarray:
+    return np.floor(np.asarray(shades, "f8") * (high - low + 1) + low).clip(low, high)
+
+
+def _last_indices(graph: Graph, sizes: Mapping[str, int]) -> dict[Node, int]:
+    """For each tensor whose values are used as indices, the largest that is valid."""
+    last: dict[Node, int] = {}
+
+    def limit(node: Node, value: int) -> None:
+        last[node] = min(value, last.get(node, value))
+
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ops.Gather | ops.GatherElements):
+            table, indices = node.inputs
+            limit(indices, substitute(table.shape[node.op.axis], sizes) - 1)
+        keeps_indices = isinstance(node.op, _KEEPING_INDICES) or "int" in node.dtype
+        if node in last and keeps_indices and not isinstance(node.op, ops.TopK):
+            for x in node.inputs:
+                limit(x, last[node])
+            match node:  # the clamp of one coordinate among several
+                case Node(ops.Where(), [Node(ops.Greater(), [x, bound]), Node(ops.Constant(value)) as same, _]):
+                    if bound is same and value.size == 1 and value.item() >= 0:
+                        limit(x, value.item())
+    return last
 
 
 def _patchwork(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

@@ -9,12 +9,14 @@ from typing import Any
 
 from convchain.arrays import read_arrays
 from convchain.errors import ConvchainError
-from convchain.importers.files import read_text
+from convchain.importers.files import read_text, without_txt
 from convchain.ir.signature import Arrays
 from convchain.loading import SOURCE_FORMATS, load
-from convchain.model import Model
+from convchain.model import NMS_OPTIONS, Model
+from convchain.options import Options
 
-CASE_VERSION = 1
+CASE_VERSION = 2
+SETTINGS = "recorded_settings"  # since version 2
 INFO, INPUTS, EXPECTED = "case.json", "input.npz", "expected.npz"
 
 # The keys that are read. Others are the owner's notes.
@@ -24,10 +26,11 @@ _KEYS: dict[str, Any] = {
     "options": dict,
     "tolerance": int | float,
     "names": list,
+    "run_photo": str,
+    SETTINGS: dict,
     "refuse": list,
     "may_refuse": bool | list,
 }
-_PATH_OPTIONS = ("weights", "names")
 _REPORT_SUFFIXES = (".json", ".xml")
 
 
@@ -59,7 +62,7 @@ class Case:
         if "model" in self.info:
             return self.folder / self.info["model"]
         for suffix in SOURCE_FORMATS:
-            found = sorted(file for file in self.folder.glob("[!.]*") if file.suffix.lower() == suffix)
+            found = sorted(file for file in self.folder.glob("[!.]*") if _suffix(file.name) == suffix)
             if len(found) > 1:
                 raise ConvchainError(
                     f"{self.folder} holds {found[0].name} and {found[1].name}. "
@@ -82,10 +85,18 @@ class Case:
     def expected(self) -> Arrays:
         return self._baseline(EXPECTED)
 
+    @property
+    def photo(self) -> Path | None:
+        """One that must give the expected outputs too."""
+        return self.folder / self.info["run_photo"] if "run_photo" in self.info else None
+
     def load(self, **options: Any) -> Model:
-        own = self.info.get("options", {})
-        paths = {name: self.folder / str(own[name]) for name in _PATH_OPTIONS if own.get(name)}
-        return load(self.model_file, **own | paths | options)
+        own = Options.parse(**self.info.get("options", {})).given()
+        own = {name: self.folder / value if isinstance(value, Path) else value for name, value in own.items()}
+        # Cases of earlier releases hold thresholds that have no NMS to apply to.
+        if (own.get("head") == "raw" or "outputs" in own) and "refuse" not in self.info:
+            own |= dict.fromkeys(NMS_OPTIONS)
+        return load(self.model_file, **own | options)
 
     def may_refuse(self, route: str) -> bool:
         allowed = self.info.get("may_refuse", False)
@@ -93,7 +104,10 @@ class Case:
 
     def _baseline(self, name: str) -> Arrays:
         if not (self.folder / name).exists():
-            raise ConvchainError(f"{self.folder} has no {name}. Write a baseline with --record.")
+            remedy = "Write a baseline with --record"
+            if "oracle" in self.info:
+                remedy = f'Restore it. For a baseline from convchain, remove "oracle" from {INFO} and use --record'
+            raise ConvchainError(f"{self.folder} has no {name}. {remedy}.")
         return read_arrays(self.folder / name)
 
 
@@ -113,8 +127,12 @@ def find_cases(root: Path) -> list[Case]:
     return [Case(folder) for folder in sorted(folders)]
 
 
+def _suffix(name: str) -> str:
+    return without_txt(Path(name)).suffix.lower()
+
+
 def _marks_a_case(name: str) -> bool:
-    return name in (INFO, EXPECTED) or (Path(name).suffix.lower() in SOURCE_FORMATS and not name.startswith("."))
+    return name in (INFO, EXPECTED) or (_suffix(name) in SOURCE_FORMATS and not name.startswith("."))
 
 
 def _unreadable(error: OSError) -> None:

@@ -12,18 +12,21 @@ from convchain.comparison import holds_ssd_rows, output_errors, squeezed
 from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
 from convchain.loading import source_format
-from convchain.model import Model
-from convchain.options import SUFFIXES
-from convchain.reading_back import read_back
+from convchain.metadata import Metadata
+from convchain.model import NMS_OPTIONS, Model
+from convchain.options import SUFFIXES, Options
+from convchain.reading_back import Interpreted, read_back
+from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
 from convchain.staging import staged
-from convchain.verify import Mismatch, Run, seeded_samples
+from convchain.verify import Mismatch, seeded_samples
+from convchain.verify.settings import differences, settings_of
 from convchain.version import VERSION
-from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, Case
+from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, SETTINGS, Case
 from convchain.zoo.report import Verdict
 
 DEFAULT_TOLERANCE = 1e-4
 _SLACK = {"tvm": 5}  # times a case's tolerance, since compiled kernels reorder their sums
-_WITHOUT_THRESHOLDS = {"conf": None, "iou": None, "max_det": None}
+_WITHOUT_THRESHOLDS = dict.fromkeys(NMS_OPTIONS)
 
 
 def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verdict:
@@ -31,56 +34,79 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
     if "refuse" in case.info:
         return _check_refusal(case, scratch)
     inputs, limit = case.inputs, case.info.get("tolerance", DEFAULT_TOLERANCE) * _SLACK.get(route, 1)
-    fixed = {"input_shapes": {name: x.shape for name, x in inputs.items()}} if route in ("caffe", "relay") else {}
+    fixed: dict[str, Any] = (
+        {"input_shapes": {name: x.shape for name, x in inputs.items()}} if route in ("caffe", "relay") else {}
+    )
+    if route == "caffe":  # which has no NMS
+        fixed |= _WITHOUT_THRESHOLDS
     largest = 0.0
     for index, (options, expected) in enumerate(_views(case, route)):
         try:
-            model = case.load(**options, **fixed)
+            model = case.load(**options | fixed)
         except ConvchainError as error:
             return _refused(case, route, error)
         if "names" in case.info and list(model.names) != case.info["names"]:
             return Verdict("wrong", f"the class names are {list(model.names)}, not {case.info['names']}")
         try:
-            outputs = _converted(model, route, scratch / f"model_{index}", saving)(inputs)
+            converted = _converted(model, route, scratch / f"model_{index}", saving)
+            runs = {"": converted.run(inputs)}
         except ConvchainError as error:
             return _refused(case, route, error)
-        if list(outputs) == ["output"] and list(expected) == ["raw_0"]:  # a Darknet model without a head
-            expected = {"output": expected["raw_0"]}
-        if set(outputs) != set(expected):
-            return Verdict("wrong", f"the outputs are {list(outputs)}, not {list(expected)}")
-        for name, want in expected.items():
-            got = outputs[name]
-            if model.metadata.source_format == "darknet" and squeezed(got.shape) == squeezed(want.shape):
-                got = got.reshape(want.shape)  # Darknet's own flat outputs have no shape
-            if got.shape != want.shape and not holds_ssd_rows(got, model.metadata.head):
-                return Verdict("wrong", f"{name} has the shape {list(got.shape)}, not {list(want.shape)}")
-            error_size = float(output_errors(name, got, want, model.metadata.head, inputs).max(initial=0))
-            if error_size > limit:
-                return Verdict("wrong", f"{name} is off by {error_size:.1e} of its scale (limit {limit:.0e})")
-            largest = max(largest, error_size)
+        if case.photo:
+            runs[f"on {case.photo.name}, "] = _on_photo(converted, case.photo)
+        for place, outputs in runs.items():
+            verdict = _compared(outputs, expected, model.metadata, inputs, limit)
+            if verdict.error is None:
+                return Verdict("wrong", place + verdict.detail)
+            largest = max(largest, verdict.error)
+    if SETTINGS in case.info and (changed := differences(settings_of(case.load().metadata), case.info[SETTINGS])):
+        return Verdict("wrong", "; ".join(changed.values()))
     return Verdict("right", error=largest)
 
 
 def record(case: Case, scratch: Path) -> Verdict:
-    """Write the reference's outputs, for the case's own input if it has one."""
+    """Write the reference's outputs, for the case's own input if it has one, and the model's settings."""
     if "refuse" in case.info or ("oracle" in case.info and (case.folder / EXPECTED).exists()):
         return Verdict("kept", "its baseline does not come from convchain")
     model, has_inputs = case.load(), (case.folder / INPUTS).exists()
-    inputs = case.inputs if has_inputs else seeded_samples(model.graph, model.metadata)[0].inputs
+    of_photo = _photo_inputs(model.metadata, case.photo) if case.photo else None
+    inputs = case.inputs if has_inputs else of_photo or seeded_samples(model.graph, model.metadata)[0].inputs
+    if of_photo and _compared(inputs, of_photo, Metadata(""), inputs, DEFAULT_TOLERANCE).error is None:
+        return Verdict("wrong", f'{INPUTS} is not what "run_photo" gives now. Delete it to record from the photo')
     outputs = model.run(inputs)
     if model.metadata.source_format == "darknet" and model.metadata.head not in (None, "raw"):
         for head in ["raw", "boxes"] if model.metadata.head == "nms" else ["raw"]:  # detections alone show little
             outputs |= case.load(head=head, **_WITHOUT_THRESHOLDS).run(inputs)
     if unfit := [name for name, y in outputs.items() if np.isnan(y).any()]:
         return Verdict("wrong", f"{unfit[0]} holds NaN, which is no baseline. Put a realistic input in {INPUTS}")
+    owners = case.info or {"about": f"Recorded with convchain {VERSION}."}
+    info = {"format_version": None} | owners | {"format_version": CASE_VERSION, SETTINGS: settings_of(model.metadata)}
     with staged(case.folder / EXPECTED, model.files) as temporary:
         write_arrays(temporary, outputs)
         if not has_inputs:
             write_arrays(temporary.with_name(INPUTS), inputs)
-        if not (case.folder / INFO).exists():
-            info = {"format_version": CASE_VERSION, "about": f"Recorded with convchain {VERSION}."}
-            temporary.with_name(INFO).write_text(json.dumps(info, indent=1) + "\n", encoding="utf-8")
+        text = json.dumps(info, indent=1, ensure_ascii=False) + "\n"
+        temporary.with_name(INFO).write_text(text, encoding="utf-8", errors="backslashreplace")
     return Verdict("recorded")
+
+
+def _compared(outputs: Arrays, expected: Arrays, metadata: Metadata, inputs: Arrays, limit: float) -> Verdict:
+    if list(outputs) == ["output"] and list(expected) == ["raw_0"]:  # a Darknet model without a head
+        expected = {"output": expected["raw_0"]}
+    if set(outputs) != set(expected):
+        return Verdict("wrong", f"the outputs are {list(outputs)}, not {list(expected)}")
+    largest = 0.0
+    for name, want in expected.items():
+        got = outputs[name]
+        if metadata.source_format == "darknet" and squeezed(got.shape) == squeezed(want.shape):
+            got = got.reshape(want.shape)  # Darknet's own flat outputs have no shape
+        if got.shape != want.shape and not holds_ssd_rows(got, metadata.head):
+            return Verdict("wrong", f"{name} has the shape {list(got.shape)}, not {list(want.shape)}")
+        error = float(output_errors(name, got, want, metadata.head, inputs).max(initial=0))
+        if error > limit:
+            return Verdict("wrong", f"{name} is off by {error:.1e} of its scale (limit {limit:.0e})")
+        largest = max(largest, error)
+    return Verdict("right", error=largest)
 
 
 def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
@@ -102,10 +128,20 @@ def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
         yield {}, rest
 
 
-def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Run:
+def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Model | Runner | Interpreted:
     if route == "reference":
-        return model.run
-    return read_back(model.save(stem.with_suffix(SUFFIXES[route][0]), **saving).path).run
+        return model
+    return read_back(model.save(stem.with_suffix(SUFFIXES[route][0]), **saving).path)
+
+
+def _on_photo(converted: Model | Runner | Interpreted, photo: Path) -> Arrays:
+    if isinstance(converted, Runner):
+        return converted.run_photo(photo)
+    return converted.run(_photo_inputs(converted.metadata, photo))
+
+
+def _photo_inputs(metadata: Metadata, photo: Path) -> Arrays:
+    return photo_inputs(metadata, photo_pixels(metadata, photo), Options())[0]
 
 
 def _refused(case: Case, route: str, error: ConvchainError) -> Verdict:

@@ -168,7 +168,9 @@ def test_a_wrong_prior_shows_though_its_box_is_not_chosen(tmp_path, suffix):
 
 def test_another_converters_nms_is_said_to_hide_its_layers(tmp_path):
     path = as_from_another_converter(convchain.load(CFG, head="nms").to_onnx(tmp_path / "m.onnx"))
-    assert "its layers cannot be compared" in audit(CFG, against=path, head="nms").notes[0]
+    assert "before the NMS, since the artifact's layers cannot be compared" in str(
+        audit(CFG, against=path, head="nms").verification
+    )
 
 
 def test_a_module_from_another_format_is_matched_by_value(shapes, tmp_path):

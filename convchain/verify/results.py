@@ -1,0 +1,59 @@
+"""What a verification finds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from convchain.errors import ConvchainError
+from convchain.ir import Node
+from convchain.ir.signature import Arrays
+
+
+@dataclass(frozen=True)
+class Verification:
+    errors: Mapping[str, float] = field(default_factory=dict)  # the largest for each output
+    tolerance: float = 0.0
+    ties: int = 0  # values left out of `errors`, because rounding alone can flip them
+    not_run: str | None = None  # why the outputs could not be checked
+    remedy: Literal["machine", "input"] | None = None  # another of which would allow the check
+    checked: tuple[str, ...] = ()  # what was checked besides the outputs
+    unchecked: tuple[str, ...] = ()  # what was not, each with its reason
+
+    def __str__(self) -> str:
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
+        ties = f"; near ties make {self.ties:,} of the values differ" if self.ties else ""
+        verdict = f"Verified against the reference. Largest error: {errors} (limit {self.tolerance:.0e}){ties}."
+        lines = [f"Not verified: {self.not_run}." if self.not_run else verdict]
+        if self.checked:
+            lines.append(f"{'Checked only' if self.not_run else 'Also checked'}: {'; '.join(self.checked)}.")
+        return "\n".join(lines + [f"Not checked: {what}." for what in self.unchecked])
+
+
+@dataclass
+class Coverage:
+    """Gathers a Verification's `checked` and `unchecked`, from checks that each run on several samples."""
+
+    checked: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    def added_to(self, found: Verification) -> Verification:
+        checked = tuple(dict.fromkeys([*found.checked, *self.checked]))
+        unchecked = tuple(dict.fromkeys([*found.unchecked, *self.unchecked]))
+        return replace(found, checked=checked, unchecked=unchecked)
+
+
+class Mismatch(ConvchainError):
+    """The artifact gives other numbers. `finding` describes the first of the `nodes` that differ on `inputs`."""
+
+    def __init__(self, finding: str, nodes: Sequence[Node], inputs: Arrays, cause: str = "") -> None:
+        super().__init__(f"Verification failed: {finding}. {cause}".rstrip())
+        self.finding, self.nodes, self.inputs = finding, nodes, inputs
+        self.cause = cause  # in sentences, if it is known without a search through the layers
+
+
+def off_by(error: float, tolerance: float) -> str:
+    if np.isinf(error):
+        return "differs from the reference in where it is NaN"
+    return f"is off by {error:.1e} of its scale (limit {tolerance:.0e})"
