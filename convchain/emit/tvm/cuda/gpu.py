@@ -49,6 +49,11 @@ class Gpu:
         return self.arch >= 80
 
     @property
+    def overlaps_kernels(self) -> bool:
+        """Whether a kernel can start while the one before it runs: programmatic dependent launch."""
+        return self.arch >= 90
+
+    @property
     def threads(self) -> int:
         """About how many keep it busy."""
         return 1024 * self.multiprocessors

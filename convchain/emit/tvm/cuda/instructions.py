@@ -79,6 +79,10 @@ _start_copy = device_function(
 
 close_batch_of_copies = device_function("close_batch", "", '\n  asm volatile("cp.async.commit_group;" ::: "memory");')
 
+# From sm_90 on. The first returns once the kernel before has ended, and its results can be read.
+await_previous_kernel = device_function("await_kernel", "", '\n  asm volatile("griddepcontrol.wait;" ::: "memory");')
+admit_next_kernel = device_function("admit_kernel", "", '\n  asm volatile("griddepcontrol.launch_dependents;");')
+
 # Each run of 8 lanes names the rows of one 8 by 8 matrix of halves, and each lane gets two halves of each matrix.
 load_matrices = device_function(
     "load_matrices",

@@ -55,9 +55,12 @@ class CudaKernel(Kernel):
         self.shared_bytes = 0
         self.method = ""  # for a profile
         self._shared: Value = None
+        self._has_awaited = False
 
     def written_by(self, write: "Writer") -> tirx.PrimFunc:
         body = arithmetic.made_strict(tir.function(lambda: write(self), INDEX_TYPE).body)
+        if self.gpu.overlaps_kernels and not self._has_awaited:
+            body = tirx.SeqStmt([tir.function(self.await_inputs).body, body])
         # The host passes the real number of blocks at each launch.
         for variable, tag, extent in (
             (self.thread, "threadIdx.x", self.threads),
@@ -67,6 +70,13 @@ class CudaKernel(Kernel):
             body = tirx.AttrStmt(axis, "thread_extent", extent, body)
         parameters = [*(parameter for parameter, _ in self.arguments), *self.sizes.values()]
         return tirx.PrimFunc(parameters, body).with_attr("tirx.launch_bounds_min_blocks_per_sm", self.resident_blocks)
+
+    def await_inputs(self) -> None:
+        """The kernel before may run until here, so touch only constants earlier. A kernel starts so by default."""
+        self._has_awaited = True
+        if self.gpu.overlaps_kernels:
+            instructions.await_previous_kernel()
+            instructions.admit_next_kernel()
 
     def shared(self, count: int, dtype: str, reuse: bool = False) -> Pointer:
         """Shared memory, after all that was asked for before, or with `reuse` in its place."""

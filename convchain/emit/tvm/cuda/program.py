@@ -12,21 +12,20 @@ from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda import dispatch, instructions, maps
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.kernel import INDEX_TYPE, MAX_ELEMENTS, Context, CudaKernel, Writer
+from convchain.emit.tvm.cuda.prepare import planned, prepared
 from convchain.emit.tvm.fusion import Group
-from convchain.emit.tvm.plan import FEW_CHANNELS, Step, plan
-from convchain.emit.tvm.prepare import merge_groups, separate_pool, trim_pool_padding
-from convchain.emit.tvm.program import ENTRY, Functions, Storage, in_kernel_ops
+from convchain.emit.tvm.plan import Step
+from convchain.emit.tvm.program import ENTRY, Functions, Storage
 from convchain.emit.tvm.views import View
 from convchain.errors import ConvchainError
 from convchain.ir import Dim, Graph, Node
 from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import ahead_of_steps
-from convchain.ir.rewrites import rewrite
 from convchain.progress import Progress
 
-_NARROWEST_TILE = 32
 _DEVICE_KERNEL = 2  # TVM's calling convention for what the host launches
 _LAUNCH_PARAMETERS = ["blockIdx.x", "threadIdx.x", "tirx.use_dyn_shared_memory"]
+_START_EARLY = "tirx.use_programtic_dependent_launch"  # TVM's spelling
 _TOO_LARGE = f"CUDA kernels take tensors of up to {MAX_ELEMENTS:,} elements. Use a smaller batch or size."
 
 
@@ -49,9 +48,8 @@ class CudaProgram:
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], gpu: Gpu, progress: Progress) -> None:
         self._rules, self.is_static = graph.size_rules, not typical_sizes
-        fill_tiles = partial(merge_groups, lanes=_NARROWEST_TILE)
-        graph = rewrite(in_kernel_ops(graph), [trim_pool_padding, separate_pool, fill_tiles])
-        self.storage = Storage(plan(graph, _pitch), typical_sizes)
+        graph = prepared(graph)
+        self.storage = Storage(planned(graph), typical_sizes)
         inputs, outputs = self.storage.plan.inputs, self.storage.plan.outputs
         self._context = Context(gpu, typical_sizes, {view.buffer for view in inputs.values()})
         self._kernels, self._hosts = Functions(), dict[str, tirx.PrimFunc]()
@@ -79,7 +77,7 @@ class CudaProgram:
             "target": tvm.target.Target({"kind": "cuda", "arch": target.attrs["arch"]}),
             "calling_conv": _DEVICE_KERNEL,
             "tirx.is_global_func": True,
-            "tirx.kernel_launch_params": _LAUNCH_PARAMETERS,
+            "tirx.kernel_launch_params": [_START_EARLY] * self._context.gpu.overlaps_kernels + _LAUNCH_PARAMETERS,
         }
         kernels = {name.name_hint: function.with_attr(attributes) for name, function in self._kernels.items()}
         return ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in (kernels | self._hosts).items()})
@@ -131,11 +129,6 @@ class CudaProgram:
 
         self._define_host(name, write)
         self.copies.append((name, launch))
-
-
-def _pitch(channels: int) -> int:
-    """Each pixel starts on a vector, in either precision."""
-    return channels if channels <= FEW_CHANNELS else -(-channels // 8) * 8
 
 
 def _copy_of(node: Node) -> Step:

@@ -62,6 +62,9 @@ inline void cp_async_cg_shared_global(unsigned target, const void* source, int s
   emulator_start_copy(target, source, real_size);
 }
 
+inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
+
 inline void cp_async_commit_group() { emulator_close_batch(); }
 inline void cp_async_wait_group(int left) { emulator_await_batches(left); }
 

@@ -1,0 +1,26 @@
+"""From a graph to the steps that a GPU runs."""
+
+from functools import partial
+
+from convchain.emit.tvm.plan import FEW_CHANNELS, Plan, plan
+from convchain.emit.tvm.prepare import merge_groups, separate_pool, trim_pool_padding
+from convchain.emit.tvm.program import in_kernel_ops
+from convchain.ir import Graph
+from convchain.ir.dims import ceil_div
+from convchain.ir.rewrites import rewrite
+
+_NARROWEST_TILE = 32
+
+
+def prepared(graph: Graph) -> Graph:
+    fill_tiles = partial(merge_groups, lanes=_NARROWEST_TILE)
+    return rewrite(in_kernel_ops(graph), [trim_pool_padding, separate_pool, fill_tiles])
+
+
+def planned(graph: Graph) -> Plan:
+    return plan(graph, _pitch)
+
+
+def _pitch(channels: int) -> int:
+    """Each pixel starts on a vector, in either precision."""
+    return channels if channels <= FEW_CHANNELS else ceil_div(channels, 8) * 8
