@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from convchain.caffe_schema import MAX_CAFFEMODEL_BYTES
-from convchain.errors import did_you_mean
 from convchain.importers.caffe.caffemodel import Stored, written_blobs
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
@@ -21,6 +20,7 @@ SUFFIX = ".caffemodel"
 
 _SHARING_FIELDS = ("name", "share_mode", "lr_mult", "decay_mult")
 _ROLES_WITHOUT_FILLER = ("mean", "variance", "factor")
+_NAMES_SHOWN = 5
 _MISMATCH = "Check bias_term, and that the weights belong to this prototxt."
 
 
@@ -109,12 +109,11 @@ class Weights:
         elif self._stored is None:
             raise missing_weights(self._model, SUFFIX)
         else:
-            # Only the first refusal is shown, and a search for each of thousands of layers would take minutes.
-            hint, self._unclaimed = did_you_mean(layer.name, self._unclaimed), []
+            spare = ", ".join(self._unclaimed[:_NAMES_SHOWN]) + ", ..." * (len(self._unclaimed) > _NAMES_SHOWN)
             raise ShapeError(
                 "the caffemodel has no weights under this name, and Caffe would silently run the layer with "
-                f"{'zeros' if kind == 'constant' else 'random values'}."
-                + (hint or " Was it renamed, or is the file for another net?")
+                f"{'zeros' if kind == 'constant' else 'random values'}. Was it renamed, or is the file for another net?"
+                + (f" No layer takes the weights of {spare}." if spare else "")
             )
         self._notes.append(Note(str(layer.origin), "it has no stored weights", "its filler makes them, as in Caffe"))
         return values

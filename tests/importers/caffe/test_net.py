@@ -101,7 +101,7 @@ def test_mistakes_are_named(text, words, tmp_path):
         ({"out": [[[1, 2]]]}, "needs a bias too"),
         ({"out": [[[1, 2]], [0], [0]]}, "has 3 blobs for it, but it uses 2"),
         ({"out": [[[1], [2]], [0]]}, r"needs the shape \[1, 2\]"),
-        ({"out2": [[[1, 2]], [0]]}, "silently .* Did you mean out2"),
+        ({"out2": [[[1, 2]], [0]]}, "silently .* No layer takes the weights of out2"),
     ],
 )
 def test_weights_that_do_not_fit(blobs, words, tmp_path):
