@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,10 @@ def static_volume(dims: Iterable[Dim]) -> int:
     return math.prod(static(dims))
 
 
+@overload
+def ceil_div(dim: int, divisor: int) -> int: ...
+@overload
+def ceil_div(dim: Dim, divisor: int) -> Dim: ...
 def ceil_div(dim: Dim, divisor: int) -> Dim:
     return (dim + (divisor - 1)) // divisor
 
