@@ -2,6 +2,8 @@
 
 # These modules register the layer types.
 from convchain.importers.caffe import (  # noqa: F401
+    batch_norm,
+    crop,
     elementwise,
     movement,
     normalising,

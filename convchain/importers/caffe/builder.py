@@ -1,7 +1,7 @@
 """Runs through the layers in order, keeping track of what each blob holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.caffe.kinds import KINDS, Kind, layer_fields, unsupported
@@ -42,7 +42,7 @@ class Blob:
 
 class Builder:
     def __init__(self, sources: Mapping[str, Node], layers: Sequence[Declared], context: Context) -> None:
-        self.context = context
+        self.context = replace(context, fields_in_use=frozenset(key for each in layers for key in each.message.fields))
         self.blobs = {name: Blob(node) for name, node in sources.items()}
         self.results: dict[str, Value] = {}  # the first top of each layer, by the layer's name
         self.failures: list[ConvchainError] = []

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from convchain.importers.caffe.caffemodel import Stored
+from convchain.importers.caffe.coordinates import Coordinates
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
 from convchain.importers.caffe.weights import Weights
@@ -23,6 +25,8 @@ class Context:
     weights: Weights
     notes: list[Note]
     pools_keep_size: bool  # darknet2caffe's rule
+    fields_in_use: frozenset[str] = frozenset()  # those that stand directly in any layer, which may show the fork
+    coordinates: Coordinates = field(default_factory=Coordinates)
     # For each mask of a max pooling: its window, and the height and width that it pooled.
     masks: dict[Node, tuple[Window, Shape]] = field(default_factory=dict)
     # For each result of a DetectionOutput: how many classes it has, and the limits that the layer itself applies.
@@ -41,6 +45,10 @@ class Layer:
     @property
     def top_count(self) -> int:
         return len(self.declared.tops)
+
+    @property
+    def stored(self) -> list[Stored]:
+        return self.context.weights.own(self.declared)
 
     def blob(self, role: str, shape: Sequence[Dim], filler: str = "", default: float = 0) -> np.ndarray:
         """Its next blob of weights. Without stored ones the block `filler` makes it, or else `default`."""

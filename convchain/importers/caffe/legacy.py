@@ -18,6 +18,7 @@ _TYPES = {
     "conv": "Convolution",
     "pool": "Pooling",
     "images": "ImageData",
+    "crop": "AutoCrop",  # BVLC's Crop came after V1
 }
 
 # V0 has no parameter blocks: its fields stand directly in the layer.

@@ -44,28 +44,6 @@ def cut(layer: Layer, x: Node) -> list[Node]:
     return [narrow(x, axis, start, end - start) for start, end in pairwise([0, *points, x.shape[axis]])]
 
 
-@kind("Crop", "crop_param", "axis offset")
-def crop(layer: Layer, x: Node, like: Node) -> Node:
-    """To the size of the second bottom, from `axis` on."""
-    axes, offsets = range(layer.axis(x, 2), x.rank), layer.param.integers("offset") or [0]
-    if like.rank != x.rank or len(offsets) not in (1, len(axes)):
-        raise ShapeError(f"it needs bottoms of one rank, and one offset or one for each of {len(axes)} axes.")
-    for index, axis in enumerate(axes):
-        x = narrow(x, axis, offsets[index % len(offsets)], like.shape[axis])
-    return x
-
-
-@kind("CropCenter", "crop_center_param", "crop_size", fork="waifu2x")
-def crop_center(layer: Layer, x: Node) -> Node:
-    """Removes a margin from both ends of each axis."""
-    margins = layer.param.integers("crop_size")
-    if len(margins) != x.rank:
-        raise layer.param.error("crop_size", f"crop_size needs one value for each axis of {shape_text(x.shape)}.")
-    for axis, margin in enumerate(margins):
-        x = narrow(x, axis, margin, x.shape[axis] - 2 * margin)
-    return x
-
-
 @kind("Flatten", "flatten_param", "axis end_axis")
 def flatten(layer: Layer, x: Node) -> Node:
     """Merges a range of axes."""

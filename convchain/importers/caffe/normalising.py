@@ -1,67 +1,10 @@
 """Layers that normalise, scale and shift."""
 
-import numpy as np
-
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import Layer, channels, image, require_shape
-from convchain.ir import Node, Shape, ShapeError, Window, constant, ops
+from convchain.ir import Node, Shape, Window, constant, ops
 from convchain.ir.build import per_channel, reshape
 from convchain.ir.dims import shape_text
-
-_NVCAFFE_FIELDS = ("scale_bias", "scale_filler", "bias_filler")
-_NVCAFFE_LEAST_EPS = 1e-5
-_SEGNET_EPS = 1e-9
-
-
-@kind(
-    "BatchNorm",
-    "batch_norm_param",
-    f"use_global_stats eps moving_average_fraction {' '.join(_NVCAFFE_FIELDS)}",
-    in_place=True,
-)
-def batch_norm(layer: Layer, x: Node) -> Node:
-    """With stored statistics or the batch's. NVCaffe's has its own scale and bias."""
-    param, eps = layer.param, layer.param.number("eps", 1e-5)
-    planes = reshape(x, *x.shape, 1) if x.rank == 1 else x
-    count, uses_stored = channels(planes), param.flag("use_global_stats", not layer.declared.is_training)
-    is_affine = param.flag("scale_bias") or "scale_filler" in param or "bias_filler" in param
-    if uses_stored or is_affine or layer.context.weights.own(layer.declared):
-        mean, variance = (layer.blob(role, [count]).astype("f8") for role in ("mean", "variance"))
-        (factor,) = layer.blob("factor", [1])
-    if any(key in param for key in _NVCAFFE_FIELDS):
-        factor, eps = 1, max(eps, _NVCAFFE_LEAST_EPS)
-
-    if uses_stored:
-        share = 1 / float(factor) if factor else 0
-        y = _standardised(planes, mean * share, variance * share + eps)
-    else:
-        y = _standardised_by_batch(layer, planes, eps)
-    if is_affine:
-        y = _affine(y, layer.blob("scale", [count], "scale_filler", 1), layer.blob("bias", [count], "bias_filler"))
-    return reshape(y, *x.shape) if x.rank == 1 else y
-
-
-@kind(
-    "BN",
-    "bn_param",
-    "bn_mode eps frozen momentum scale_filler shift_filler slope_filler bias_filler",
-    fork="SegNet, PSPNet",
-    in_place=True,
-)
-def bn(layer: Layer, x: Node) -> Node:
-    """SegNet's has two blobs, and PSPNet's four."""
-    param, shape = layer.param, (1, channels(x), 1, 1)
-    stored = len(layer.context.weights.own(layer.declared))
-    is_pspnet = stored > 2 if stored else not set(param.fields) <= {"bn_mode", "scale_filler", "shift_filler"}
-    if is_pspnet:
-        scale, shift = layer.blob("scale", shape, "slope_filler"), layer.blob("bias", shape, "bias_filler")
-        mean, variance = (layer.blob(role, shape).astype("f8") for role in ("mean", "variance"))
-        x = _standardised(x, mean, variance + param.number("eps", 1e-5))
-    else:
-        scale, shift = layer.blob("scale", shape, "scale_filler"), layer.blob("bias", shape, "shift_filler")
-        if param.choice("bn_mode", ("LEARN", "INFERENCE"), "LEARN") == "LEARN":
-            x = _standardised_by_batch(layer, x, _SEGNET_EPS)
-    return _affine(x, scale, shift)
 
 
 @kind("Scale", "scale_param", "axis num_axes bias_term filler bias_filler", in_place=True)
@@ -126,23 +69,6 @@ def normalize(layer: Layer, x: Node) -> Node:
 def softmax(layer: Layer, x: Node) -> Node:
     """Over one axis."""
     return ops.Softmax(layer.axis(x))(x)
-
-
-def _affine(x: Node, gain: np.ndarray, shift: np.ndarray) -> Node:
-    return x * per_channel(gain, x) + per_channel(shift, x)
-
-
-def _standardised(x: Node, mean: np.ndarray, variance: np.ndarray) -> Node:
-    if variance.min() <= 0:
-        raise ShapeError(f"a stored variance plus eps is {variance.min():g}. The weights are damaged.")
-    return _affine(x, variance**-0.5, -mean * variance**-0.5)
-
-
-def _standardised_by_batch(layer: Layer, x: Node, eps: float) -> Node:
-    layer.note("it normalises by the statistics of each batch, not by stored ones", "so does the converted model")
-    mean = ops.ReduceMean((0, *range(2, x.rank)))
-    centred = x - mean(x)
-    return centred / ops.Sqrt()(mean(centred * centred) + eps)
 
 
 def _blob_shape(layer: Layer, x: Node) -> Shape:
