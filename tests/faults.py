@@ -1,6 +1,7 @@
 """Ways to plant a fault that verification must find."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -36,3 +37,17 @@ def write_retrained(source, target):
     weights = np.fromfile(source, "<f4")
     weights[-40:] += 0.1
     weights.tofile(target)
+
+
+# Edits to the shapes detector that change what a user gets, but no tensor: file, old text, new text, and setting.
+SETTING_EDITS = [
+    ("shapes.names", "circle\nsquare", "square\ncircle", r"names\[0\]"),
+    ("shapes.cfg", "[net]", "[net]\nletter_box=1", r"preprocessing\.fit"),
+    ("shapes.cfg", "[yolo]", "[yolo]\nnms_kind=diounms", r"nms\.distance_power"),
+]
+
+
+def edit(file, old, new):
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new))

@@ -75,15 +75,15 @@ def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arra
     head, fed = _head_alone(graph, theirs)
     try:
         judge(head, metadata, outputs, Sample.of(head, inputs | fed), DECODING_TOLERANCE)
-        for value in _values(head, inputs | fed, before_nms(head)).values():
+        for node, value in _values(head, inputs | fed, before_nms(head)).items():
             if not (match := closest(value, tensors, _strict_errors)):
                 return "the artifact does not keep them"
             if match.error > DECODING_TOLERANCE:
-                raise Mismatch(f"a tensor before the NMS {off_by(match.error, DECODING_TOLERANCE)}", [], inputs)
+                raise Mismatch(f"a tensor before the NMS {off_by(match.error, DECODING_TOLERANCE)}", [node], inputs)
     except Mismatch as mismatch:
         if worst > tolerance:  # so these may not be the tensors that its head reads
             return "rounding has changed the last layers' results too much"
-        found = first_divergence(head, inputs | fed, tensors, head.outputs.values(), DECODING_TOLERANCE, _strict_errors)
+        found = first_divergence(head, inputs | fed, tensors, mismatch.nodes, DECODING_TOLERANCE, _strict_errors)
         where = f" The first layer that diverges: {found.origin}." if found.origin and str(found.origin) else ""
         cause = f"The layers with weights match, so the fault lies after them, in fp32.{where}"
         raise Mismatch(mismatch.finding, list(graph.outputs.values()), inputs, cause) from None

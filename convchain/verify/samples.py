@@ -69,7 +69,8 @@ def extreme_samples(graph: Graph, metadata: Metadata) -> list[Sample]:
         tones: list[Tone] = [harsh, np.ones_like, np.zeros_like]
         choices = [_inputs(graph, metadata, sizes, tone) for tone in tones]
     else:
-        guesses = [(_contrast(1), (0, 1)), (harsh, (0, 255)), (np.ones_like, (0, 255)), (harsh, (-128, 127))]
+        white: Tone = np.ones_like
+        guesses = [(_contrast(1), (0, 1)), (harsh, (0, 255)), (white, (0, 255)), (harsh, (-128, 127))]
         choices = [sample_inputs(graph, sizes, tone=tone, span=span) for tone, span in guesses]
     return [Sample.of(graph, inputs) for inputs in choices]
 
