@@ -52,7 +52,10 @@ def prepared(graph: Graph, lacks: Callable[[Node], bool]) -> Graph:
 
     for node in graph.nodes:
         if isinstance(node.op, ops.Convolution | ops.Pool) and node.op.window.rank > len(_SPATIAL_AXES):
-            raise ConvchainError(f"{node.origin}: TVM has no windows of more than three axes. Use --to onnx.")
+            raise ConvchainError(
+                f"{node.origin}: TVM's operators have no windows of more than three axes. "
+                "Use --to tvm for an x86-64 or AArch64 CPU."
+            )
     return decompose(graph, is_missing)
 
 

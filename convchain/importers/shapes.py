@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from convchain.errors import ConvchainError, did_you_mean
-from convchain.ir.dims import Shape, shape_text, symbol
+from convchain.ir.dims import Expr, Shape, shape_text, symbol
 from convchain.options import Options
 
 
@@ -27,10 +27,17 @@ def chosen_shapes(declared: Mapping[str, Shape], options: Options) -> tuple[dict
             replaced.setdefault(meaning, old)
         elif name in options.input_shapes and old != choice:
             raise ConvchainError(f"--input-shape gives {name!r} a {meaning} of {old}, but another option {choice}.")
-        shapes[name][axis] = symbol(meaning) if isinstance(choice, str) else choice
+        shapes[name][axis] = new = symbol(meaning) if isinstance(choice, str) else choice
+        if isinstance(old, Expr):  # other inputs may share it
+            for other in declared.keys() - options.input_shapes.keys():
+                for place, dim in enumerate(declared[other]):
+                    if dim == declared[name][axis]:
+                        shapes[other][place] = new
 
     if options.batch is not None:
-        for name in [name for name, shape in shapes.items() if shape]:
+        if not (batched := [name for name, shape in shapes.items() if shape]):
+            options.refuse("batch", because="the model has no input with an axis")
+        for name in batched:
             choose(name, 0, "batch", options.batch)
     if options.size is not None:
         image = next((name for name, shape in shapes.items() if len(shape) == 4), None)

@@ -118,7 +118,7 @@ class Op:
 class Input(Op):
     name: str
     type: TensorType
-    # What the importer took to be at least 1. Here it outlasts every rewrite and every cut.
+    # What must be at least 1, though no op says so. Here it outlasts every rewrite and every cut.
     assumed: tuple[Dim, ...] = ()
 
     def infer(self) -> TensorType:

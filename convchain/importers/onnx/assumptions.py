@@ -4,14 +4,13 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 
 from convchain.errors import ConvchainError
-from convchain.ir import Graph, Node, ops
-from convchain.ir.bounds import as_positives, bounds, unproved
+from convchain.ir import Graph, Node
+from convchain.ir.bounds import as_positives, bounds
 from convchain.ir.dims import Dim, substitute, symbols_in
 from convchain.ir.graph import ancestors
-from convchain.ir.rewrites.driver import map_nodes, with_inputs
+from convchain.ir.rewrites.driver import requiring
 
 _TRIALS = 64
 _LIKELY_SIZES = (256, 4096)
@@ -20,8 +19,10 @@ _current: ContextVar[tuple[Mapping[str, int], list[Dim]]] = ContextVar("assumpti
 
 
 class NeedsFixedShape(ConvchainError):
+    """The refusal goes on to name the options that fix this model's inputs."""
+
     def __init__(self, what: str) -> None:
-        super().__init__(f"{what} depends on a dynamic extent. Fix it with --batch and --size, or --input-shape.")
+        super().__init__(f"{what} depends on a dynamic extent.")
 
 
 @contextmanager
@@ -41,13 +42,7 @@ def recorded_in(graph: Graph, positive: Sequence[Dim], measured: Sequence[Node])
     for node in ancestors(measured):
         if node not in graph.readers:
             rules += [*node.positives(), *as_positives(node.equalities())]
-    if not (needed := tuple(unproved(rules))):
-        return graph
-
-    def transform(node: Node, inputs: tuple[Node, ...]) -> Node:
-        return replace(node.op, assumed=needed)() if isinstance(node.op, ops.Input) else with_inputs(node, inputs)
-
-    return map_nodes(graph, transform)
+    return requiring(graph, rules)
 
 
 def require(room: Dim) -> None:

@@ -10,7 +10,7 @@ from onnx import AttributeProto, TensorProto, helper
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.file import TensorReader, text
-from convchain.importers.onnx.repairs import Repairs
+from convchain.importers.onnx.repairs import EXPORT_AGAIN, Repairs
 from convchain.importers.onnx.steps import Step
 from convchain.importers.onnx.values import Value, as_node, is_symbolic
 from convchain.ir import Dim, Node, ops
@@ -20,6 +20,10 @@ from convchain.ir.graph import ancestors
 _REQUIRED: Any = object()
 # Before IR version 2 an attribute did not state its type.
 _UNTYPED_FIELDS = ("f", "i", "s", "t", "floats", "ints")
+
+
+class Unsupported(ConvchainError):
+    """A sound node that convchain cannot convert. The refusal goes on to say where the graph can be cut."""
 
 
 @dataclass
@@ -69,7 +73,7 @@ class Call:
         if isinstance(value := self.value(index), Node):
             if not any(isinstance(x.op, ops.Input) for x in ancestors([value])):
                 raise NeedsFixedShape(f"its input {name}")
-            raise ConvchainError(f"its input {name} is computed from the data, and must be a constant.")
+            raise Unsupported(f"its input {name} is computed from the data, and must be a constant.")
         return value
 
     def weights(self, index: int, name: str) -> np.ndarray:
@@ -97,7 +101,7 @@ class Call:
             return listed
         items = self.flattened(self.known(index, name), name).tolist()
         if listed not in (None, items):
-            raise ConvchainError(f"its attribute {name} says {listed}, but its input says {items}. Remove one.")
+            raise ConvchainError(f"its attribute {name} says {listed}, but its input says {items}. {EXPORT_AGAIN}")
         return items
 
     def dims(self, index: int, name: str, default: Any = _REQUIRED) -> list[Dim]:
@@ -152,7 +156,7 @@ class Call:
 
     def check_all_was_read(self) -> None:
         if unread := [name for name in self.step.attributes if name not in self._read]:
-            hint = did_you_mean(unread[0], self._read)
+            hint = did_you_mean(unread[0], self._read - self.step.attributes.keys())
             raise ConvchainError(f"the attribute {' and '.join(unread)} has no known meaning.{hint}")
 
     def _whole(self, value: Any, name: str) -> Dim:

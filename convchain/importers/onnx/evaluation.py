@@ -8,7 +8,9 @@ from onnx import TensorProto
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx import operators  # noqa: F401  (they register themselves)
-from convchain.importers.onnx.call import OPERATORS, Call, Context
+from convchain.importers.onnx.assumptions import NeedsFixedShape
+from convchain.importers.onnx.call import OPERATORS, Call, Context, Unsupported
+from convchain.importers.onnx.remedies import how_to_cut, how_to_fix_sizes
 from convchain.importers.onnx.steps import Step
 from convchain.importers.onnx.values import Value, computed, is_plain
 from convchain.importers.onnx.versions import most_inputs, version_of
@@ -23,8 +25,11 @@ _STEPS_NAMED, _CAUSES_NAMED = 3, 50
 
 
 class Evaluation:
-    def __init__(self, file: str, initializers: Mapping[str, TensorProto], context: Context) -> None:
-        self._file, self._initializers, self._context = file, initializers, context
+    def __init__(
+        self, file: str, initializers: Mapping[str, TensorProto], context: Context, cuts: Mapping[str, str]
+    ) -> None:
+        """`cuts` has the tensor for each name that `--outputs` takes."""
+        self._file, self._initializers, self._context, self._cuts = file, initializers, context, cuts
         self._values: dict[str, Value] = {}
         self._failed: set[str] = set()
         self._budget = MAX_COMPUTED_BYTES
@@ -34,19 +39,30 @@ class Evaluation:
         self._values.update(inputs)
         readers = Counter([*results, *(name for step in steps for name in step.inputs if name)])
         refusals: dict[str, list[Step]] = defaultdict(list)
+        kinds: set[type] = set()
         for step in steps:
             try:
                 self._convert(step, [name in readers for name in step.outputs])
             except ConvchainError as error:
-                refusals[str(error)].append(step)
+                refusals[str(error).removeprefix(f"{Origin(step.name, self._file)}: ")].append(step)
+                kinds.add(type(error))
                 self._failed.update(filter(None, step.outputs))
         if refusals:
-            raise ConvchainError(_listed(refusals))
+            remedies = [how_to_fix_sizes(inputs)] if NeedsFixedShape in kinds else []
+            remedies += [how_to_cut(self._last_good(steps, results), self._cuts)] if Unsupported in kinds else []
+            raise ConvchainError((" " if len(refusals) == 1 else "\n").join([_listed(refusals), *remedies]))
         return {**self._values, **{name: self._value(name) for name in results}}
+
+    def _last_good(self, steps: Sequence[Step], results: Collection[str]) -> list[str]:
+        """The layers' results that are outputs, or that a failed step reads."""
+        failed = (step for step in steps if not self._failed.isdisjoint(step.outputs))
+        ends = {*results, *(name for step in failed for name in step.inputs)}
+        return [x for step in steps for x in step.outputs if x in ends and isinstance(self._values.get(x), Node)]
 
     def _convert(self, step: Step, wanted: list[bool]) -> None:
         if step.operator not in OPERATORS:
-            raise ConvchainError(_why_unsupported(step.operator))
+            kind = "control flow" if step.operator in _CONTROL_FLOW else f"the operator {step.operator}"
+            raise Unsupported(f"{kind} is not supported.")
         if not self._failed.isdisjoint(step.inputs):
             self._failed.update(filter(None, step.outputs))
             return
@@ -58,15 +74,13 @@ class Evaluation:
         try:
             with at(Origin(step.name, self._file)), np.errstate(all="ignore"):
                 result = OPERATORS[step.operator](call)
-        except ConvchainError as error:
-            raise ConvchainError(str(error).removeprefix(f"{Origin(step.name, self._file)}: ")) from error
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # NumPy's checks of constants
             raise ConvchainError(f"its inputs and attributes do not fit together ({error}).") from error
         call.check_all_was_read()
 
         outputs = [result] if isinstance(result, Node | np.ndarray | np.generic) else result
         if any(wanted[len(outputs) :]):
-            raise ConvchainError(f"its output {wanted.index(True, len(outputs)) + 1} is not supported.")
+            raise Unsupported(f"its output {wanted.index(True, len(outputs)) + 1} is not supported.")
         is_constant = all(x is None or is_plain(x) for x in inputs)
         for name, value in zip(step.outputs, outputs, strict=False):
             self._values[name] = self._kept(value, is_constant)
@@ -89,11 +103,6 @@ class Evaluation:
             self._values[name] = array = self._context.tensors.read(self._initializers[name])
             self._budget += 2 * array.nbytes
         return self._values[name]
-
-
-def _why_unsupported(operator: str) -> str:
-    kind = "control flow" if operator in _CONTROL_FLOW else f"the operator {operator}"
-    return f"{kind} is not supported. Cut the graph in front of it with --outputs."
 
 
 def _listed(refusals: Mapping[str, Sequence[Step]]) -> str:

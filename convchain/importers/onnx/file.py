@@ -83,7 +83,7 @@ class TensorReader:
                 "save the model again with its external data beside it, as a file rather than a link."
             )
         if not path.is_file():
-            raise ConvchainError(f"its weights are in {location}, which is missing. Copy that file beside the model.")
+            raise ConvchainError(f"its weights are in {location}, which is missing. Copy that file to {path}.")
         if (size := checked_size(path, MAX_WEIGHT_BYTES)) < offset + length:
             raise ConvchainError(f"{location} is truncated: it ends after {size:,} bytes. Copy it again.")
         self._external_bytes += length

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.imported import Imported, as_outputs
@@ -13,8 +13,8 @@ from convchain.importers.onnx.call import Context
 from convchain.importers.onnx.evaluation import Evaluation
 from convchain.importers.onnx.file import TensorReader, parse, text
 from convchain.importers.onnx.operators.nms import fuse_nms
-from convchain.importers.onnx.repairs import Repairs
-from convchain.importers.onnx.steps import Step, needed_for, steps_of
+from convchain.importers.onnx.repairs import EXPORT_AGAIN, Repairs
+from convchain.importers.onnx.steps import needed_for, steps_of
 from convchain.importers.onnx.versions import possible_opsets
 from convchain.importers.shapes import chosen_shapes
 from convchain.ir import Dim, Graph, Node, Origin, Shape, TensorType, at, ops
@@ -41,7 +41,10 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     initializers = _initializers(model, repairs)
     fed = [x for x in model.graph.input if text(x.name) not in initializers]
     steps, latest = steps_of(model.graph, {*initializers, *(text(x.name) for x in fed)}, repairs)
-    results = _results(model.graph, steps, latest, options.outputs)
+    cuts = {**{step.name: step.outputs[0] for step in steps if step.outputs}, **latest}
+    results = _chosen_results(cuts, options.outputs) or {
+        name: latest.get(name, name) for name in (text(x.name) for x in model.graph.output)
+    }
     steps = needed_for(results.values(), fuse_nms(steps))
     if options.outputs:
         used = {*results.values(), *(name for step in steps for name in step.inputs)}
@@ -57,9 +60,9 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     recorded = _recorded(model)
     own_sizes = {**(recorded.default_sizes if recorded else {}), **replaced}
     with assumptions.gathering(own_sizes) as assumed:
-        values = Evaluation(path.name, initializers, context).run(steps, widened, results.values())
+        values = Evaluation(path.name, initializers, context, cuts).run(steps, widened, results.values())
         if context.slopes_are_per_channel and context.slopes_were_unclear:
-            values = Evaluation(path.name, initializers, context).run(steps, widened, results.values())
+            values = Evaluation(path.name, initializers, context, cuts).run(steps, widened, results.values())
 
     is_as_declared = all(_allows(declared[name].shape, shape, replaced) for name, shape in shapes.items())
     if is_as_declared:
@@ -84,7 +87,7 @@ def _initializers(model: ModelProto, repairs: Repairs) -> dict[str, TensorProto]
         name = text(tensor.name)
         if name in initializers:
             if initializers[name] != tensor:
-                raise ConvchainError(f"two different initializers are named {name!r}. Rename one of them.")
+                raise ConvchainError(f"two different initializers are named {name!r}. {EXPORT_AGAIN}")
             repairs.add(f"initializer {name!r}", "it is stored twice", "one copy is used")
         initializers[name] = tensor
     unlisted = initializers.keys() - {text(x.name) for x in model.graph.input}
@@ -94,15 +97,12 @@ def _initializers(model: ModelProto, repairs: Repairs) -> dict[str, TensorProto]
     return initializers
 
 
-def _results(graph: GraphProto, steps: Sequence[Step], latest: Mapping[str, str], cut: Sequence[str]) -> dict[str, str]:
-    """For each output, the tensor that it is."""
-    if not cut:
-        return {name: latest.get(name, name) for name in (text(x.name) for x in graph.output)}
-    known = {**{step.name: step.outputs[0] for step in steps if step.outputs}, **latest}
-    for name in cut:
-        if name not in known:
-            raise ConvchainError(f"--outputs names {name!r}, which is no tensor or node.{did_you_mean(name, known)}")
-    return {name: known[name] for name in cut}
+def _chosen_results(cuts: Mapping[str, str], chosen: Sequence[str]) -> dict[str, str]:
+    """For each output, the tensor that it is. `cuts` gives that for the name of each node and tensor."""
+    for name in chosen:
+        if name not in cuts:
+            raise ConvchainError(f"--outputs names {name!r}, which is no tensor or node.{did_you_mean(name, cuts)}")
+    return {name: cuts[name] for name in chosen}
 
 
 def _chosen_shapes(declared: Mapping[str, Shape], options: Options) -> tuple[dict[str, Shape], dict[str, int]]:

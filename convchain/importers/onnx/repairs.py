@@ -2,6 +2,9 @@
 
 from convchain.importers.imported import Note
 
+# For a file with two readings. An edit by hand could settle on the one that was not trained.
+EXPORT_AGAIN = "The file does not say which is meant: export the model again."
+
 
 class Repairs:
     def __init__(self) -> None:

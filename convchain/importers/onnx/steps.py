@@ -9,7 +9,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.file import text
-from convchain.importers.onnx.repairs import Repairs
+from convchain.importers.onnx.repairs import EXPORT_AGAIN, Repairs
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -50,7 +50,7 @@ def steps_of(graph: GraphProto, given: Collection[str], repairs: Repairs) -> tup
         for index, name in enumerate(step.outputs):
             if name in latest:
                 if latest[name] in unread:
-                    raise ConvchainError(f"{step} and an earlier node both write {name!r}. Rename one of the two.")
+                    raise ConvchainError(f"{step} and an earlier node both write {name!r}. {EXPORT_AGAIN}")
                 overwriting = step
                 repairs.add(step, f"it overwrites the tensor {name!r}", "later nodes read the new value")
                 while step.outputs[index] in taken:
@@ -64,7 +64,7 @@ def steps_of(graph: GraphProto, given: Collection[str], repairs: Repairs) -> tup
     if early and overwriting:
         raise ConvchainError(
             f"{early} reads a tensor before it is written, and {overwriting} overwrites one, so the order of the "
-            "nodes is ambiguous. Give each tensor its own name."
+            f"nodes is ambiguous. {EXPORT_AGAIN}"
         )
     if early:
         repairs.add(early, "it comes before a node that it reads", "the nodes were sorted")
@@ -93,5 +93,5 @@ def _step(node: NodeProto, keeps_name: bool) -> Step:
     attributes = {text(attribute.name): attribute for attribute in node.attribute}
     step = Step(domain + text(node.op_type), text(node.name) if keeps_name else "", inputs, outputs, attributes)
     if any(attributes[text(attribute.name)] != attribute for attribute in node.attribute[:-1]):
-        raise ConvchainError(f"node {text(node.name)!r} gives one attribute two values. Remove one of them.")
+        raise ConvchainError(f"node {text(node.name)!r} gives one attribute two values. {EXPORT_AGAIN}")
     return step

@@ -19,7 +19,10 @@ def possible_opsets(model: ModelProto, steps: Sequence[Step], repairs: Repairs) 
     """The stamped opset, or without a stamp all that the file could be, oldest first."""
     stamps = sorted({entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS} - {0})
     if stamps and not 1 <= stamps[0] <= stamps[-1] <= NEWEST_OPSET:
-        raise ConvchainError(f"it is stamped opset {stamps[-1]}, and convchain reads opsets 1 to {NEWEST_OPSET}.")
+        raise ConvchainError(
+            f"it is stamped opset {stamps[-1]}, and convchain reads opsets 1 to {NEWEST_OPSET}. "
+            "Export the model at one of those."
+        )
     if len(stamps) == 1 or (not stamps and 0 < model.ir_version < _FIRST_IR_WITH_OPSETS):
         return stamps or [1]
     newest = max((row[2] for row in helper.VERSION_TABLE if row[1] == model.ir_version), default=NEWEST_OPSET)

@@ -1,12 +1,14 @@
 """Applies rules to a graph until none fires."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from convchain.ir.dims import is_static
-from convchain.ir.graph import Graph, Node, at
+from convchain.ir.bounds import unproved
+from convchain.ir.dims import Dim, is_static
+from convchain.ir.graph import Graph, Input, Node, at
 
 Uses = Mapping[Node, int]
 # Returns a replacement for the node, or None to decline. `Uses` counts the readers of earlier nodes.
@@ -16,10 +18,12 @@ _MAX_PASSES = 32
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """The result refuses the same sizes, even where a replacement could take more."""
+    positive = graph.size_rules.positive
     for _ in range(_MAX_PASSES):
         rewritten = _one_pass(graph, rules)
         if rewritten.outputs == graph.outputs:
-            return graph
+            return requiring(graph, positive)
         graph = rewritten
     raise RuntimeError(f"these rules keep undoing each other: {[rule.__name__ for rule in rules]}")
 
@@ -32,6 +36,20 @@ def map_nodes(graph: Graph, transform: Callable[[Node, tuple[Node, ...]], Node])
             new[node] = transform(node, tuple(new[x] for x in node.inputs))
     inputs = {name: new[node] for name, node in graph.inputs.items()}
     return Graph(inputs, {name: new[node] for name, node in graph.outputs.items()})
+
+
+def requiring(graph: Graph, positive: Iterable[Dim]) -> Graph:
+    """The graph with a size rule that each of `positive` is at least 1."""
+    present = set(graph.size_rules.positive)
+    if not (missing := unproved(dim for dim in positive if dim not in present)):
+        return graph
+
+    def transform(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if isinstance(node.op, Input):
+            return replace(node.op, assumed=(*node.op.assumed, *missing))()
+        return with_inputs(node, inputs)
+
+    return map_nodes(graph, transform)
 
 
 def with_inputs(node: Node, inputs: tuple[Node, ...]) -> Node:

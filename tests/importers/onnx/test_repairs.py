@@ -111,7 +111,7 @@ def test_a_missing_opset_is_refused_where_it_matters(tmp_path):
 
 def test_all_unsupported_nodes_are_listed_at_once(tmp_path):
     with pytest.raises(ConvchainError) as refusal:
-        loaded(built("a = Det(x) b = Relu(a) c = vendor.Magic(b) y = Atan(c)", SHAPE), tmp_path)
+        loaded(built("r = Relu(x) a = Det(r) b = Relu(a) c = vendor.Magic(b) y = Atan(c)", SHAPE), tmp_path)
     assert all(name in str(refusal.value) for name in ("Det", "vendor.Magic", "Atan", "--outputs"))
 
 

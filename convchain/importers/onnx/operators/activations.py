@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from convchain.errors import ConvchainError
-from convchain.importers.onnx.call import OPERATORS, Call, operator
+from convchain.importers.onnx.call import OPERATORS, Call, Unsupported, operator
 from convchain.importers.onnx.operators.arithmetic import applied
 from convchain.importers.onnx.values import Value, as_node, is_plain, is_symbolic
 from convchain.ir import Node, ops
@@ -70,7 +70,7 @@ _FUNCTIONS: dict[str, Callable[[Call, Node], Node]] = {
 
 def _activation(call: Call) -> Node:
     if (x := call.node()).dtype != "float32":
-        raise ConvchainError(f"it is supported on floats, not on {x.dtype}.")
+        raise Unsupported(f"it is supported on floats, not on {x.dtype}.")
     return _FUNCTIONS[call.step.operator](call, x)
 
 

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from convchain.errors import ConvchainError
 from convchain.importers.onnx import extents
 from convchain.importers.onnx.assumptions import NeedsFixedShape
-from convchain.importers.onnx.call import OPERATORS, Call, operator
+from convchain.importers.onnx.call import OPERATORS, Call, Unsupported, operator
 from convchain.importers.onnx.file import dtype_of
 from convchain.importers.onnx.values import (
     Value,
@@ -72,9 +72,9 @@ def _divide_arrays(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _divmod(a: Node, b: Node) -> tuple[Node, Node]:
     """Detectors split an index into a box and a class this way."""
     if "int" not in a.dtype or not isinstance(b.op, ops.Constant) or b.op.value.size != 1:
-        raise ConvchainError("on data, it is supported for integers and one constant divisor.")
+        raise Unsupported("on data, it is supported for integers and one constant divisor.")
     if not 1 <= (divisor := b.op.value.item()) <= _MAX_DIVISOR:
-        raise ConvchainError(f"on data, it is supported for a divisor from 1 to {_MAX_DIVISOR:,}.")
+        raise Unsupported(f"on data, it is supported for a divisor from 1 to {_MAX_DIVISOR:,}.")
     quotient = cast(floor_divide(cast(a, "int64"), divisor, np.iinfo(a.dtype).bits - 1), a.dtype)
     rest = a - quotient * b
     return reshape(quotient, *rest.shape), rest
@@ -106,7 +106,7 @@ def _power(a: Node, b: Node) -> Node:
 
 
 def _only_constants(*inputs: Node) -> Node:
-    raise ConvchainError("it is supported on constants and shapes, not on data.")
+    raise Unsupported("it is supported on constants and shapes, not on data.")
 
 
 _FUNCTIONS = {
@@ -151,7 +151,7 @@ def applied(name: str, *values: Value) -> Value:
     nodes = as_nodes(*values)
     for x in nodes:
         if x.dtype not in _COMPUTED_DTYPES:
-            raise ConvchainError(f"arithmetic on {x.dtype} is not supported.")
+            raise Unsupported(f"arithmetic on {x.dtype} is not supported.")
     return _FUNCTIONS[name].on_nodes(*nodes)
 
 

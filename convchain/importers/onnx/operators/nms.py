@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convchain.errors import ConvchainError
-from convchain.importers.onnx.call import Call, operator
+from convchain.importers.onnx.call import Call, Unsupported, operator
 from convchain.importers.onnx.steps import Step
 from convchain.ir import Node, ops
 from convchain.ir.dims import static
@@ -86,5 +85,5 @@ def nms(call: Call) -> Node:
         "unmarked": -1,
         "limit": -1,
     }:
-        raise ConvchainError("NonMaxSuppression is supported only as convchain writes it. Cut it off with --outputs.")
+        raise Unsupported("NonMaxSuppression is supported only as convchain writes it.")
     return ops.Nms(classes, threshold)(boxes, labels)

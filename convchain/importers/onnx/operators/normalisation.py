@@ -124,7 +124,10 @@ def softmax(call: Call) -> Node:
 
     axes = long_axes(call.version)
     if any(long_axes(opset) != axes for opset in call.context.opsets):
-        raise ConvchainError("its meaning changed with opset 13, and the model does not say its opset. Add that.")
+        raise ConvchainError(
+            "its meaning changed with opset 13, and the model does not say its opset. "
+            "Set opset_import to the one that it was exported at."
+        )
     if len(axes) == 1:
         flat, axis = x, axes[0]
     else:

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convchain.errors import ConvchainError
-from convchain.importers.onnx.call import Call, operator
+from convchain.importers.onnx.call import Call, Unsupported, operator
 from convchain.importers.onnx.operators.windows import auto_padded, declared_window, rounding_up
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import filled, pad_spatial
@@ -38,9 +37,9 @@ def average_pool(call: Call) -> Node:
         return ops.AvgPool(whole)(x) / ops.AvgPool(whole)(_window(call, ones, 0)[0])
     if counts_padding and whole != padded:  # the overhang never counts
         if max(whole.dilations) > 1:
-            raise ConvchainError(
+            raise Unsupported(
                 "with dilations, ceil_mode and count_include_pad together, ONNX's own test and onnxruntime divide "
-                "the last window differently. Write its padding out in pads."
+                "the last window differently."
             )
         overhang = tuple((0, a[1] - b[1]) for a, b in zip(whole.pads, padded.pads, strict=True))
         return ops.AvgPool(replace(whole, pads=overhang))(pad_spatial(x, padded.pads))

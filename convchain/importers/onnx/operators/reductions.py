@@ -5,8 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from convchain.errors import ConvchainError
-from convchain.importers.onnx.call import OPERATORS, Call, checked_axes, operator
+from convchain.importers.onnx.call import OPERATORS, Call, Unsupported, checked_axes, operator
 from convchain.importers.onnx.operators.arithmetic import applied
 from convchain.importers.onnx.values import Value, as_node, is_plain, moved, reshaped
 from convchain.ir import Node, ops
@@ -53,7 +52,7 @@ def _product(x: Value, axes: Axes) -> Value:
     """Exporters use it on shapes, so its axes are short."""
     for axis in axes:
         if not isinstance(count := x.shape[axis], int) or count > _MAX_FACTORS:
-            raise ConvchainError(f"it is supported on fixed axes of up to {_MAX_FACTORS} values.")
+            raise Unsupported(f"it is supported on fixed axes of up to {_MAX_FACTORS} values.")
         factors = [moved(ops.Slice(axis, index, 1), x) for index in range(count)]
         x = reduce(lambda a, b: applied("Mul", a, b), factors)
     return x

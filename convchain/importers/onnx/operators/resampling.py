@@ -8,9 +8,10 @@ import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.assumptions import NeedsFixedShape
-from convchain.importers.onnx.call import Call, checked_axes, operator
+from convchain.importers.onnx.call import Call, Unsupported, checked_axes, operator
 from convchain.importers.onnx.extents import Ratio, ratio, scaled
 from convchain.importers.onnx.operators.layout import with_chosen_batch
+from convchain.importers.onnx.repairs import EXPORT_AGAIN
 from convchain.ir import Dim, Node, constant, ops, sampling
 from convchain.ir.bounds import bounds
 from convchain.ir.build import along, ceil, concat, extents, filled, reshape, transpose
@@ -113,7 +114,7 @@ def _targets(call: Call, x: Node, axes: list[int], scales: list[Any] | None) -> 
         raise ConvchainError(f"it has {len(sizes)} sizes for {len(axes)} axes.")
     if scales:
         if [target.size for target in _scaled(call, x, axes, scales).values()] != sizes:
-            raise ConvchainError("its scales contradict its sizes. Remove one of the two.")
+            raise ConvchainError(f"its scales contradict its sizes. {EXPORT_AGAIN}")
         call.repair("it has both scales and sizes", "they agree, and the sizes are used")
     sizes = with_chosen_batch(call, sizes) if axes[0] == 0 else sizes
     if policy == "stretch":
@@ -206,7 +207,7 @@ def _filter_width(x: Node, axis: int, target: Target) -> float:
         raise NeedsFixedShape("the width of its antialiasing filter")
     width = max(1 / scale, 1)
     if width > _MAX_FILTER_WIDTH:
-        raise ConvchainError(f"antialiasing is supported for shrinking by up to {_MAX_FILTER_WIDTH} times.")
+        raise Unsupported(f"antialiasing is supported for shrinking by up to {_MAX_FILTER_WIDTH} times.")
     return float(width)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call
+from convchain.importers.onnx.repairs import EXPORT_AGAIN
 from convchain.ir import Dim, Node, Window
 from convchain.ir.build import narrow, pad_axis
 from convchain.ir.dims import ceil_div, static
@@ -29,7 +30,7 @@ def declared_window(call: Call, x: Node, kernel: tuple[int, ...]) -> tuple[Windo
 def check_pads_agree(call: Call, declared: Window, automatic: Window) -> None:
     """A node may have `pads` or `auto_pad`. Having both is harmless only if they agree."""
     if declared.is_padded and declared.pads != automatic.pads:
-        raise ConvchainError("its pads contradict its auto_pad. Remove one of the two.")
+        raise ConvchainError(f"its pads contradict its auto_pad. {EXPORT_AGAIN}")
     if declared.is_padded:
         call.repair("it has both pads and auto_pad", "they agree, and are applied once")
 
