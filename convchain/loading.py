@@ -130,6 +130,8 @@ def _cut(imported: Imported, names: Sequence[str]) -> dict[str, Node]:
 
 
 def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None:
+    if not any(x.rank == 4 for x in metadata.inputs.values()):
+        options.refuse("letterbox", "mean", "scale", "channel_order", because="no input is an image of four axes")
     if not metadata.preprocessing and not (options.mean or options.scale or options.channel_order):
         options.refuse("letterbox", because="the model does not say how to prepare a photo; give --scale too")
         return None

@@ -3,6 +3,7 @@
 import re
 
 from convchain.importers.caffe import kinds as caffe
+from convchain.importers.caffe.unsupported import REFUSED
 from convchain.importers.darknet import kinds as darknet
 from convchain.importers.darknet.activations import ACTIVATIONS
 from convchain.options import DIALECTS
@@ -35,7 +36,7 @@ def layers():
     yield "Type", "From", "Notes"
     for kind in sorted(caffe.KINDS.values(), key=lambda kind: (bool(kind.fork), kind.name.lower())):
         yield f"`{kind.name}`", kind.fork or "BVLC", kind.build.__doc__
-    for name, reason in caffe.REFUSED.items():
+    for name, reason in REFUSED.items():
         yield f"`{name}`", "", f"Refused: {reason}."
 
 

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from convchain.caffe_schema import net_message
 from convchain.errors import ConvchainError, file_errors
-from convchain.importers.caffe.caffemodel import _stored
+from convchain.importers.caffe.caffemodel import unpack
 
 
 def read_binaryproto(path: Path) -> np.ndarray:
@@ -17,7 +17,7 @@ def read_binaryproto(path: Path) -> np.ndarray:
     try:
         with file_errors("read", path):
             content = message_factory.GetMessageClass(schema).FromString(path.read_bytes()).SerializeToString()
-        blob = _stored(message_factory.GetMessageClass(packed).FromString(content), path.name)
+        blob = unpack(message_factory.GetMessageClass(packed).FromString(content), path.name)
         return blob.values.reshape([extent or 1 for extent in blob.shape])
     except (DecodeError, ValueError) as error:
         raise ConvchainError(

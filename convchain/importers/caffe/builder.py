@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from convchain.errors import ConvchainError, did_you_mean
-from convchain.importers.caffe.kinds import KINDS, Kind, layer_fields, unsupported
+from convchain.importers.caffe.kinds import KINDS, Kind, layer_fields
 from convchain.importers.caffe.layer import Context, Layer
 from convchain.importers.caffe.net import Declared
+from convchain.importers.caffe.unsupported import unsupported
 from convchain.ir import Node, ShapeError, at
 from convchain.ir.build import reshape
 
 # A layer that fails leaves its refusal in its tops, which matters only if an output needs them.
 Value = Node | ConvchainError
+
+_RENAME = "Give the top a new name, here and in the later layers that read it."
 
 
 @dataclass(eq=False)
@@ -76,11 +79,9 @@ class Builder:
             if name not in self.blobs:
                 self.blobs[name] = Blob(value, bottoms[0].memory if is_view else None)
             elif name not in declared.bottoms[index : index + 1]:
-                raise declared.message.error("top", f"an earlier layer already writes {name}. Rename this top.")
+                raise declared.message.error("top", f"an earlier layer already writes {name}. {_RENAME}")
             elif read_before[index]:
-                raise declared.message.error(
-                    "top", f"it overwrites {name}, which an earlier layer reads. Rename this top."
-                )
+                raise declared.message.error("top", f"it overwrites {name}, which an earlier layer reads. {_RENAME}")
             else:
                 self.blobs[name].overwrite(value)
         if tops and declared.name:
@@ -114,6 +115,6 @@ class Builder:
         if len(tops) != len(declared.tops):
             raise ShapeError(f"it names {len(declared.tops)} tops, but gives {len(tops)}.")
         if not (layer.may_overwrite or layer.is_view) and not set(declared.tops).isdisjoint(declared.bottoms):
-            raise ShapeError(f"{kind.name} cannot work in place: Caffe would overwrite what it reads. Rename the top.")
+            raise ShapeError(f"{kind.name} cannot work in place: Caffe would overwrite what it reads. {_RENAME}")
         self.context.weights.check_all_taken(declared, layer.blobs_taken)
         return tops, layer.is_view

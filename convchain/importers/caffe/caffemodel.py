@@ -61,14 +61,8 @@ def written_blobs(layer: Message) -> list[Stored]:
     return blobs
 
 
-def _layers(net: Any, file: str) -> dict[str, list[Stored]]:
-    records = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
-    if not records:
-        raise ConvchainError(f"{file} holds no layers. Is it empty, or a solver state in place of the caffemodel?")
-    return {decoded(record.name): [_stored(blob, file) for blob in record.blobs] for record in records if record.blobs}
-
-
-def _stored(blob: Any, file: str) -> Stored:
+def unpack(blob: Any, file: str) -> Stored:
+    """From a Blob message whose floats were parsed as bytes."""
     if blob.double_data:
         values = np.frombuffer(b"".join(blob.double_data), "<f8")
     elif blob.HasField("raw_data") and blob.raw_data_type in _RAW_DTYPES:
@@ -79,3 +73,10 @@ def _stored(blob: Any, file: str) -> Stored:
     shape = tuple(getattr(blob, axis) for axis in _LEGACY_AXES) if is_legacy else tuple(blob.shape.dim)
     with np.errstate(all="ignore"):  # what overflows is refused when a layer takes it
         return Stored(values.astype("f4", copy=False), shape, is_legacy, file)
+
+
+def _layers(net: Any, file: str) -> dict[str, list[Stored]]:
+    records = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
+    if not records:
+        raise ConvchainError(f"{file} holds no layers. Is it empty, or a solver state in place of the caffemodel?")
+    return {decoded(record.name): [unpack(blob, file) for blob in record.blobs] for record in records if record.blobs}

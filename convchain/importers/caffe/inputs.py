@@ -7,6 +7,7 @@ from pathlib import Path
 
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared, Net
+from convchain.importers.caffe.unsupported import unsupported
 from convchain.importers.files import locate
 from convchain.importers.imported import Note
 from convchain.importers.mean import read_mean
@@ -41,7 +42,8 @@ def source_nodes(root: Message, net: Net, options: Options) -> tuple[dict[str, N
     inputs = [each for each in sources.values() if each.fill is None or each.name in options.input_shapes]
     inputs = inputs or list(sources.values())
     if not inputs:
-        raise root.error(None, "the net has no input for the TEST phase. Add an Input layer.")
+        no_input = root.error(None, "the net has no input for the TEST phase. Add an Input layer.")
+        raise unsupported(net.layers) or no_input
     for source in inputs:
         if source.shape is None and source.name not in options.input_shapes:
             raise source.place.error(

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from convchain.errors import ConvchainError, did_you_mean
-from convchain.importers.caffe.net import Declared
 from convchain.ir import Node
 
 # Takes the Layer and one node for each bottom, and gives one node for each top.
@@ -19,14 +17,6 @@ _OTHER_BLOCKS = (
     "input transform loss accuracy contrastive_loss hinge_loss infogain_loss python "
     "data dummy_data hdf5_data hdf5_output image_data memory_data window_data"
 )
-_FASTER_RCNN = "the Faster R-CNN family is not supported"
-REFUSED = {
-    "Python": "its code is not part of the model",
-    "Filter": "the size of its result depends on the data",
-    "Proposal": _FASTER_RCNN,
-    "ROIPooling": _FASTER_RCNN,
-    "PSROIPooling": _FASTER_RCNN,
-}
 
 
 @dataclass(frozen=True)
@@ -65,28 +55,3 @@ def layer_fields() -> frozenset[str]:
     """What may stand directly in a layer."""
     other_blocks = (f"{name}_param" for name in _OTHER_BLOCKS.split())
     return frozenset([*_LAYER_FIELDS.split(), *other_blocks, *(each.block for each in KINDS.values() if each.block)])
-
-
-def unsupported(layers: Sequence[Declared]) -> ConvchainError | None:
-    """One refusal that lists every type that cannot be built."""
-    by_type: dict[str, list[Declared]] = {}
-    for layer in layers:
-        if layer.type not in KINDS and not layer.is_source:
-            by_type.setdefault(layer.type, []).append(layer)
-    if not by_type:
-        return None
-    lines = [
-        f"{first.origin}{f' (and {len(others)} more)' if others else ''}: {_reason(first)}"
-        for first, *others in by_type.values()
-    ]
-    return ConvchainError(
-        "\n".join([*lines, "To convert the part before such a layer, name its bottoms in --outputs."])
-    )
-
-
-def _reason(layer: Declared) -> str:
-    if layer.type in REFUSED:
-        python = layer.message.child("python_param")
-        code = f" ({python.string('module', '')}.{python.string('layer', '')})" if python.fields else ""
-        return f"a {layer.type} layer{code} cannot be converted: {REFUSED[layer.type]}."
-    return f"the layer type {layer.type} is not supported.{did_you_mean(layer.type, KINDS)}"

@@ -114,7 +114,7 @@ class Message:
 
     def _only(self, key: str, values: list[T], default: T | None) -> T:
         if len(values) > 1:
-            raise self.error(key, f"{self.name} gives {key} more than once. Keep one.")
+            raise self.error(key, f"{self.name} gives {key} more than once. Keep the one that was trained.")
         if values:
             return values[0]
         if default is None:

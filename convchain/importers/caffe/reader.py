@@ -9,11 +9,11 @@ from convchain.errors import ConvchainError
 from convchain.importers.caffe.builder import Builder
 from convchain.importers.caffe.caffemodel import read_caffemodel
 from convchain.importers.caffe.inputs import preprocessing, source_nodes
-from convchain.importers.caffe.kinds import unsupported
 from convchain.importers.caffe.layer import Context
 from convchain.importers.caffe.net import Net, inference_net
 from convchain.importers.caffe.pooling import patched_pools
 from convchain.importers.caffe.prototxt import parse
+from convchain.importers.caffe.unsupported import unsupported
 from convchain.importers.caffe.weights import SUFFIX, Weights
 from convchain.importers.files import find_weights, read_text
 from convchain.importers.imported import Imported, Note, as_outputs
@@ -27,6 +27,8 @@ from convchain.options import Options
 def read(path: Path, options: Options) -> Imported:
     options.refuse("head", "dialect", "allow_extra_weights", because="it is for Darknet models")
     options.refuse("iou", because="a Caffe net has its own NMS, or none")
+    if options.outputs:
+        options.refuse("conf", "max_det", because="--outputs gives plain tensors, not detections")
     # A byte that is not UTF-8 becomes the very escape that stands for it in a string.
     text = read_text(path, "prototxt", errors="backslashreplace")
     root = parse(text, path.name)

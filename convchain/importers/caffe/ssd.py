@@ -11,8 +11,9 @@ from convchain.importers.caffe.message import Message
 from convchain.ir import Dim, Node, ShapeError, constant, ops
 from convchain.ir.build import along, cell_grid, concat, extents, narrow, reshape, take, transpose
 from convchain.ir.detection import MAX_CANDIDATES, NmsRule, best, corners, never_inside_out, pick_rows
-from convchain.ir.dims import shape_text, static, static_volume, volume
+from convchain.ir.dims import exact_quotient, shape_text, static, static_volume, volume
 from convchain.ir.graph import LARGEST_FLOAT
+from convchain.options import MAX_DETECTIONS
 
 _UNUSED = -LARGEST_FLOAT  # the score of a slot that holds no box
 _where, _greater = ops.Where(), ops.Greater()
@@ -59,25 +60,46 @@ def detection_output(layer: Layer, offsets: Node, chances: Node, priors: Node, p
     nms.check_fields(["nms_threshold", "top_k", "eta"])
     iou, classes = nms.number("nms_threshold", 0.3), param.integer("num_classes", least=1)
     if nms.number("eta", 1) < 1 and iou > 0.5:
-        raise nms.error("eta", "adaptive NMS, with eta below 1, is not supported. Remove eta for plain NMS.")
+        raise nms.error("eta", "adaptive NMS is not supported. Remove eta for plain NMS, which keeps more boxes.")
     if priors.rank < 3 or priors.shape[1] != 2 or not offsets.rank:
         raise ShapeError(f"its third bottom must be priors of [1, 2, 4 * boxes], not {shape_text(priors.shape)}.")
     if photo:
         image(photo)  # it is only there to be drawn on
     batch, count = offsets.shape[0], priors.shape[2] // 4
+    is_shared = param.flag("share_location", True)
+    _check_counts(param, offsets, chances, count, is_shared)
     scores = transpose(reshape(chances, batch, count, classes), 0, 2, 1)
     layer.context.weights.reserve([classes])
     labels = np.setdiff1d(np.arange(classes), [param.integer("background_label_id", 0, least=-1)])
 
-    is_shared = param.flag("share_location", True)
     moves = transpose(reshape(offsets, batch, count, 1 if is_shared else classes, 4), 0, 2, 1, 3)
     boxes = _decoded(param, moves if is_shared else take(moves, 1, labels), priors)
     boxes, scores = _suppressed(layer, boxes, take(scores, 1, labels), iou)
     keep_top_k, slots = param.integer("keep_top_k", -1, least=-1), static_volume(scores.shape[1:])
-    rule = NmsRule(param.number("confidence_threshold", 0), iou, slots if keep_top_k == -1 else min(keep_top_k, slots))
-    rows = _rows(boxes, scores, labels, rule.max_det)
-    layer.context.detectors[rows] = classes, rule
+    keeps_all = not 0 <= keep_top_k < slots
+    rows = _rows(boxes, scores, labels, slots if keeps_all else keep_top_k)
+    most = MAX_DETECTIONS if keeps_all else keep_top_k
+    layer.context.detectors[rows] = classes, NmsRule(param.number("confidence_threshold", 0), iou, most)
     return rows
+
+
+def _check_counts(param: Message, offsets: Node, chances: Node, priors: Dim, is_shared: bool) -> None:
+    """The offsets tell whether the priors are wrong, or num_classes."""
+    classes, batch = param.integer("num_classes"), offsets.shape[0]
+    moves, scores = volume(offsets.shape[1:]), exact_quotient(volume(chances.shape), batch)
+    found = exact_quotient(scores, priors) if scores is not None and priors != 0 else None
+    if isinstance(found, int) and found != classes and moves == 4 * priors * (1 if is_shared else found):
+        raise param.error(
+            "num_classes",
+            f"num_classes is {classes}, but the net scores {found} classes for each prior. Write {found} here, and in "
+            "the Reshape in front of the scores' Softmax.",
+        )
+    wanted = 4 * priors * (1 if is_shared else classes)
+    if isinstance(moves - wanted, int) and moves != wanted:
+        raise ShapeError(
+            f"{priors} priors need {wanted} offsets, but its first bottom has {moves}. Check the PriorBox layers' "
+            "sizes, aspect_ratio and flip against the prototxt that trained the weights."
+        )
 
 
 def _prior_sizes(layer: Layer) -> np.ndarray:

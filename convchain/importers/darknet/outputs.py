@@ -12,8 +12,9 @@ from convchain.ir import Graph, Node, Origin, at, ops
 from convchain.ir.build import concat, extents, transpose
 from convchain.ir.detection import NmsRule, corners, detections
 from convchain.ir.graph import ancestors
-from convchain.metadata import Metadata, Preprocessing
+from convchain.metadata import Metadata
 from convchain.options import Options
+from convchain.preprocessing import Preprocessing
 
 _NMS_OPTIONS = ("conf", "iou", "max_det")
 
@@ -32,8 +33,6 @@ def check_defined(net: Network, cuts: Sequence[str]) -> None:
 
 def imported(built: Built, options: Options, files: list[Path], notes: list[Note]) -> Imported:
     net = built.net
-    if net.input.rank != 4:
-        options.refuse("letterbox", "mean", "scale", "channel_order", because="the input is flat, so it takes no photo")
     metadata = Metadata("darknet", _preprocessing(built), default_sizes=net.sizes, dialect=net.dialect or "alexeyab")
     raw_outputs, classes = {}, None
     if net.heads and not options.outputs:

@@ -6,6 +6,7 @@ import pytest
 import convchain
 from convchain import ConvchainError, Runner
 from convchain.zoo.cases import Case
+from tests.importers.caffe.nets import data, layer, load
 from tests.support import MODELS, assert_close, normal, opened
 
 RECORDED = Case(MODELS / "caffe/mean_file")
@@ -43,8 +44,17 @@ def test_a_photo_gives_what_it_gave_in_caffe(tmp_path, route):
 def test_the_mean_image_survives_a_chain_of_formats(tmp_path):
     model = RECORDED.load()
     again = convchain.load(convchain.load(model.to_caffe(tmp_path / "m.prototxt")).to_onnx(tmp_path / "m.onnx"))
+    assert "minus the mean image" in (tmp_path / "m.prototxt").read_text()
     assert again.metadata.preprocessing == model.metadata.preprocessing
     assert again.metadata.preprocessing.mean_image.shape == (3, 6, 6)
+
+
+def test_a_compiled_module_holds_a_mean_image_of_imagenets_size(tmp_path):
+    mean, photo = 100 + 20 * normal(3, 256, 256), np.tile(PHOTO, (32, 32, 1))
+    np.save(tmp_path / "mean.npy", mean)
+    model = load(tmp_path, data(1, 3, 227, 227), layer("AbsVal"), mean=tmp_path / "mean.npy")
+    want = abs(np.tile(PLANES, (1, 32, 32)) - mean)[:, 14:241, 14:241]
+    assert_close(opened(model, "tvm", tmp_path).run_photo(photo)["out"][0], want)
 
 
 @pytest.mark.parametrize("written", ["mean.binaryproto", "/home/trainer/data/mean.binaryproto"])
