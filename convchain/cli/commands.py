@@ -166,11 +166,11 @@ def zoo(
     **options: Any,
 ) -> None:
     """Check a folder of models against their recorded results. Exits 1 on any regression."""
-    from convchain.zoo import DEFAULT_ROUTES, run
+    from convchain.zoo import run
 
     options |= {"record": record, "only": only, "jobs": jobs, "timeout": timeout, "json": json, "junit": junit}
     with display.progress_bar() as progress:
-        report = run(folder, to or DEFAULT_ROUTES, progress=progress, **options)
+        report = run(folder, to or None, progress=progress, **options)
     reports.show_zoo(report)
     if report.failures:
         raise typer.Exit(1)

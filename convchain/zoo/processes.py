@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -18,14 +19,16 @@ from convchain.zoo.report import Verdict
 Job = Callable[[Path], Verdict]
 
 # A fork of the caller could inherit a thread pool without its threads. A fork server has none, and imports once.
-_CONTEXT = multiprocessing.get_context("forkserver")
+# Windows has no fork at all.
+_CONTEXT: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 
 
 def run_each(
     jobs: Sequence[Job], workers: int, timeout: float, preload: list[str]
 ) -> Generator[tuple[int, Verdict, float], None, None]:
     """Each job's index, verdict and seconds, as it ends."""
-    _CONTEXT.set_forkserver_preload(preload)
+    if _CONTEXT.get_start_method() == "forkserver":
+        _CONTEXT.set_forkserver_preload(preload)
     waiting = deque(enumerate(jobs))
     active: dict[Any, _Worker] = {}
     try:

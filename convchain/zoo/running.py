@@ -31,7 +31,7 @@ _IMPORTERS = ["convchain.importers.darknet", "convchain.importers.caffe", "convc
 
 def run(
     folder: StrPath,
-    to: str | Sequence[str] = DEFAULT_ROUTES,
+    to: str | Sequence[str] | None = None,
     *,
     record: bool = False,
     only: str = "",
@@ -47,7 +47,9 @@ def run(
 
     Each check has a process of its own, so a calling script needs `if __name__ == "__main__":`.
     """
-    folder, routes = Path(folder), _routes(to)
+    if record and to is not None:
+        raise ConvchainError("--to does not apply with --record, which writes the reference's results. Leave it out.")
+    folder, routes = Path(folder), _routes(DEFAULT_ROUTES if to is None else to)
     saving: dict[str, dict[str, Any]] = {"onnx": {"opset": opset}, "tvm": {"target": target}}
     for route, options in saving.items():
         for option, value in options.items():

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -36,3 +37,8 @@ def test_a_crash_takes_down_only_its_own_job():
 
 def test_a_hang_is_stopped():
     assert verdicts([hang], timeout=0.1) == [Verdict("crashed", "it was stopped after 0.1 s; see --timeout")]
+
+
+def test_jobs_run_where_there_is_no_fork(monkeypatch):
+    monkeypatch.setattr("convchain.zoo.processes._CONTEXT", multiprocessing.get_context("spawn"))
+    assert [verdict.status for verdict in verdicts([succeed, die])] == ["right", "crashed"]

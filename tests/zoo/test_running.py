@@ -18,8 +18,9 @@ def folder(tmp_path):
     return tmp_path / "zoo"
 
 
-def statuses(folder, to="reference", **options):
-    return {result.case: result.status for result in zoo.run(folder, to, **options).results}
+def statuses(folder, to="reference", record=False, **options):
+    report = zoo.run(folder, None if record else to, record=record, **options)
+    return {result.case: result.status for result in report.results}
 
 
 def alter_baseline(case, name, change):
@@ -122,6 +123,7 @@ def test_linked_folders_count_once_and_hidden_ones_not_at_all(folder):
         ({"to": "onxx"}, "Did you mean onnx"),
         ({"only": "nothing"}, "No case"),
         ({"target": "llvm"}, "--to tvm"),
+        ({"to": "tvm", "record": True}, "--to does not apply with --record"),
         ({"jobs": 0}, "--jobs"),
         ({"json": "missing/zoo.json"}, "no folder"),
     ],
