@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike
 
 from convchain.errors import CannotRunHere, ConvchainError
+from convchain.importers.files import without_txt
 from convchain.importers.imported import Note
 from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
@@ -188,7 +189,7 @@ class Model(Described):
         implied = formats.get(Path(path).suffix.lower()) if path else None
         to = checked_choice("to", to or implied or "onnx", list(SUFFIXES))
         if path is None:
-            stem = self.files[0].stem
+            stem = without_txt(self.files[0]).stem
             while any(is_among(Path(stem + suffix), self.files) for suffix in SUFFIXES[to]):
                 stem += ".converted"
             return to, Path(stem + SUFFIXES[to][0])

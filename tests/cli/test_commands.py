@@ -175,6 +175,7 @@ def test_a_model_that_a_browser_saved_as_text_is_read(workspace, command, shapes
     Path("shapes.cfg").rename("shapes.cfg.txt")
     assert "circle, square, triangle" in command("inspect", "shapes.cfg.txt").out
     assert command("verify", "shapes.cfg.txt", "--against", shapes_onnx).code == 0
+    assert command("darknet", "shapes.cfg.txt").out.startswith("Wrote shapes.onnx")
 
 
 def test_a_system_without_sighup_converts(workspace, command, monkeypatch):

@@ -55,8 +55,7 @@ def _introduction(metadata: Metadata) -> Iterator[str]:
     yield f"# For BVLC Caffe 1.0, from {sources}."
     yield "# Padding and slices fit this input size. For another, convert again with --size."
     if how := metadata.preprocessing:
-        mean, scale = (", ".join(f"{value:g}" for value in values) for values in (how.mean, how.scale))
-        yield f"# Input: {how.channel_order.upper()} from 0 to 255, less {mean}, times {scale}."
+        yield f"# Photos, from 0 to 255: {how.describe()}."
     if metadata.random_weights:
         yield "# The weights are random."
 
