@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any, TypeAlias
 
 from tvm.target import Target, codegen, list_tags
@@ -15,6 +16,7 @@ _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 # A module for a level runs on every processor of that level, and as fast as one built for a single model.
 _X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 _OLDEST_GPU = 75
+_BEFORE_JETPACK_7 = re.compile(r"nvidia/(tegra-|jetson-(?!agx-thor))")
 
 Option: TypeAlias = str | Mapping[str, Any] | Target
 
@@ -27,6 +29,7 @@ def parse(option: Option) -> Target:
         if config.get("kind") == "llvm":
             return Target(_completed(config), host=_completed(config))
         if config.get("kind") == "cuda":
+            _check_board(str(config.get("tag") or option))
             # TVM's own default is one that CUDA has dropped.
             config.setdefault("arch", f"sm_{cuda_toolkit.present_arch() or _OLDEST_GPU}")
         return Target(config, host=_completed(host))
@@ -55,6 +58,16 @@ def describe(target: Target) -> dict[str, Any]:
     return {"kind": target.kind.name, **device, "machine": architecture(target), "cpu": cpu, "extensions": needed}
 
 
+def _check_board(name: str) -> None:
+    """`name` may also be the text of a Target, which forgets the tag that it was made from."""
+    for tag in filter(_BEFORE_JETPACK_7.match, list_tags()):
+        if name in (tag, str(Target(tag))):
+            raise ConvchainError(
+                f"A module for {tag} would not load there: it needs TVM 0.27, which neither installs nor builds "
+                "before JetPack 7. Use --to onnx for TensorRT, or --to relay for a TVM before 0.20."
+            )
+
+
 def _config(option: Option) -> dict[str, Any]:
     if isinstance(option, Target):
         return _plain(option.export())
@@ -72,10 +85,10 @@ def _config(option: Option) -> dict[str, Any]:
         return {"kind": "cuda", "arch": gpu[1]}
     if machine := _machine_of(option):
         return {"kind": "llvm", "mtriple": _triple(machine), "mcpu": "generic" if option == machine else option}
-    choices = ["llvm", "cuda", "aarch64", *_X86_LEVELS, *list_tags()]
+    choices = ["llvm", "cuda", "aarch64", *_X86_LEVELS, *filterfalse(_BEFORE_JETPACK_7.match, list_tags())]
     raise ConvchainError(
         f"--target {option} is unknown.{did_you_mean(option, choices)} It may be llvm, an LLVM CPU name such as "
-        "x86-64-v3 or cortex-a76, aarch64, cuda, cuda:sm_87, a TVM tag or a TVM target as JSON."
+        "x86-64-v3 or cortex-a76, aarch64, cuda, cuda:sm_86, a TVM tag or a TVM target as JSON."
     )
 
 

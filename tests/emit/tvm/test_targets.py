@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from tvm.target import Target
+from tvm.target import Target, list_tags
 
 import convchain
 from convchain import processor
@@ -50,8 +50,19 @@ def test_cuda_targets_always_name_an_architecture():
     assert int(targets.describe(targets.parse("cuda"))["arch"].removeprefix("sm_")) >= 50
     assert targets.describe(targets.parse("cuda:sm_87"))["arch"] == "sm_87"
     assert targets.describe(targets.parse({"kind": "cuda", "host": "aarch64"}))["machine"] == "aarch64"
-    jetson = targets.describe(targets.parse("nvidia/jetson-orin-nano"))
-    assert (jetson["arch"], jetson["machine"]) == ("sm_87", "aarch64")
+    jetson = targets.describe(targets.parse("nvidia/jetson-agx-thor"))
+    assert (jetson["arch"], jetson["machine"]) == ("sm_110a", "aarch64")
+
+
+def test_boards_before_jetpack_7_are_refused_with_the_route_that_works():
+    # These architectures were built into Jetsons alone.
+    boards = [
+        tag for tag, config in list_tags().items() if config.attrs.get("arch") in ("sm_53", "sm_62", "sm_72", "sm_87")
+    ]
+    assert len(boards) == 8
+    for option in [*boards, Target(boards[0]), {"tag": boards[0]}]:
+        with pytest.raises(convchain.ConvchainError, match=r"JetPack 7.*--to onnx for TensorRT.*--to relay"):
+            targets.parse(option)
 
 
 @pytest.mark.parametrize(
