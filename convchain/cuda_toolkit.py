@@ -5,9 +5,12 @@ import hashlib
 import os
 import re
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,36 +21,66 @@ from tvm.support import nvcc
 
 from convchain.errors import CannotRunHere, ConvchainError
 
-_DRIVER, _RUNTIME = "libcuda.so.1", "libcudart.so.13"
+_DRIVER, _RUNTIME, _FATBIN = "libcuda.so.1", "libcudart.so.13", "libnvfatbin.so.13"
 _INSTALL = "pip install 'convchain[cuda]' brings it"
+_HOPPER = 90  # whose wgmma needs the suffix "a". Code with that suffix runs on no later GPU
+
+_wanted: ContextVar[tuple[int, bool] | None] = ContextVar("wanted", default=None)
+
+
+def set_up_tvm() -> None:
+    """Loads CUDA's libraries into TVM, and makes `compile_kernels` its CUDA compiler for the whole process.
+
+    Raises ConvchainError if there is no GPU to use.
+    """
+    if reason := why_no_gpu():
+        raise ConvchainError(f"TVM cannot use a GPU: {reason}.")
 
 
 @cache
 def why_no_gpu() -> str | None:
-    """Makes `tvm.cuda()` ready for use, or says what it lacks."""
+    """Does what `set_up_tvm` does, but gives the reason for a failure instead of raising it."""
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", compile_kernels, override=True)
     if not tvm.get_global_func("device_api.cuda", allow_missing=True):
         if not _load(_DRIVER):
             return "no NVIDIA driver is installed"
         # TVM has passed over its CUDA library in silence, since the system does not search pip's folders.
-        if not any(_load(folder / "lib" / _RUNTIME) for folder in _pip_toolkits()) and not _load(_RUNTIME):
+        if not _toolkit_library(_RUNTIME):
             return f"CUDA's runtime library {_RUNTIME} is missing; {_INSTALL}"
         if not _load(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"):
             return "this build of TVM cannot use CUDA"
     return None if tvm.cuda().exist else "the NVIDIA driver shows no GPU, or is older than 580, which CUDA 13 needs"
 
 
+def use_only(device: int) -> None:
+    """Hides all other GPUs from this process and those that it starts. CUDA must not have been used yet."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if device < 0 or (listed is not None and device >= len(listed.split(","))):
+        raise ConvchainError(f"There is no GPU {device}" + f" in CUDA_VISIBLE_DEVICES={listed}" * (device > 0) + ".")
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(device) if listed is None else listed.split(",")[device]
+    if reason := why_no_gpu():
+        raise ConvchainError(f"Cannot use GPU {device}: {reason}. GPUs are counted from 0.")
+
+
+def present_archs() -> list[int]:
+    """Such as 87, for each GPU."""
+    count = 0 if why_no_gpu() else tvm.get_global_func("runtime.GetCudaDeviceCount")()
+    return [int(tvm.cuda(device).compute_version.replace(".", "")) for device in range(count)]
+
+
 def present_arch() -> int | None:
-    """Such as 87."""
-    return None if why_no_gpu() else int(tvm.cuda().compute_version.replace(".", ""))
+    """That of the first GPU, for which conversions are made."""
+    return next(iter(present_archs()), None)
 
 
-def why_not(arch: str) -> str | None:
-    """Why a module for an architecture such as sm_87 cannot run here."""
-    present = present_arch()
-    if present and present >= arch_number(arch):
+def why_not(arch: str, device: int = 0) -> str | None:
+    """Why a module for an architecture such as sm_87 cannot run on that GPU."""
+    present = present_archs()
+    if present and device >= len(present):
+        return f"there is no GPU {device}, since the driver shows {len(present)}, counted from 0"
+    if present and present[device] >= arch_number(arch):
         return None
-    return f"it needs an NVIDIA GPU of {arch} or later, and {why_no_gpu() or f'this one is sm_{present}'}"
+    return f"it needs an NVIDIA GPU of {arch} or later, and {why_no_gpu() or f'this one is sm_{present[device]}'}"
 
 
 def arch_number(arch: str) -> int:
@@ -64,18 +97,29 @@ def compiler() -> str | None:
     return "nvcc" if shutil.which("nvcc") else None
 
 
+@contextmanager
+def compiling_for(arch: int, and_later: bool) -> Iterator[None]:
+    """Tells `compile_kernels`, to which TVM passes only the source, which GPUs the result must suit."""
+    token = _wanted.set((arch, and_later))
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+
+
 def compile_kernels(source: str) -> bytes:
-    """For the current target, or else the GPU present. It takes seconds, so the result is kept in the user's cache."""
+    """By default for the current target, or else the first GPU. It takes seconds, so the user's cache keeps it."""
     if not (tool := compiler()):
         raise CannotRunHere(Path("the module"), f"it needs NVRTC or nvcc to compile its kernels; {_INSTALL}")
-    arch = nvcc.get_target_compute_version()
-    name = hashlib.sha256(f"{tvm.__version__} {tool} {arch} {source}".encode()).hexdigest()
+    arch, and_later = _wanted.get() or (int(re.sub(r"\D", "", nvcc.get_target_compute_version())), False)
+    tool, codes = _codes(tool, arch, and_later)
+    name = hashlib.sha256(f"{tvm.__version__} {tool} {codes} {source}".encode()).hexdigest()
     kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "convchain" / "cuda" / name
     with suppress(OSError):
         digest, _, binary = kept.read_bytes().partition(b"\n")
         if digest == _digest(binary):
             return binary
-    binary = _compiled(source, tool, arch)
+    binary = _compiled(source, tool, codes)
     with suppress(OSError):  # a cache that cannot be written only costs time
         kept.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=kept.parent, delete=False) as file:
@@ -97,20 +141,87 @@ def environment(**variables: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _compiled(source: str, tool: str, arch: str) -> bytes:
-    settings, options = {}, []
-    if tool == "nvrtc" and (toolkits := _pip_toolkits()):  # whose headers TVM does not find
-        settings, options = {"CUDA_PATH": str(toolkits[0])}, [f"-I{toolkits[0] / 'include' / 'cccl'}"]
-        for library in toolkits[0].glob("lib/libnvrtc-builtins.so.*"):  # NVRTC opens it by its bare name
-            _load(library)
+def _codes(tool: str, arch: int, and_later: bool) -> tuple[str, list[str]]:
+    """The compiler to use, and what it is to make: machine code such as sm_86, PTX such as compute_86, or both."""
+    known = _known_archs(tool)
+    if arch not in known and (older := [other for other in known if other < arch]):
+        return tool, [f"compute_{max(older)}"]  # the driver compiles PTX for a GPU that is newer than the toolkit
+    machine_code, ptx = f"sm_{arch}" + "a" * (arch == _HOPPER), f"compute_{arch}"
+    if not and_later:
+        return tool, [machine_code]
+    if tool == "nvrtc" and not _toolkit_library(_FATBIN):  # so that nothing could join the two
+        return _codes("nvcc", arch, and_later) if shutil.which("nvcc") else (tool, [ptx])
+    return tool, [machine_code, ptx]
+
+
+def _known_archs(tool: str) -> list[int]:
+    """None at all if the compiler is broken, which compiling will then report."""
+    with suppress(ImportError, OSError, RuntimeError):
+        if tool == "nvrtc":
+            from cuda.bindings import nvrtc
+
+            return list(nvrtc.nvrtcGetSupportedArchs()[1])
+        listing = subprocess.run(["nvcc", "--list-gpu-arch"], capture_output=True, text=True, check=False).stdout
+        return [int(number) for number in re.findall(r"compute_(\d+)", listing)]
+    return []
+
+
+def _compiled(source: str, tool: str, codes: list[str]) -> bytes:
+    arch = int(re.sub(r"\D", "", codes[0]))
     try:
-        with environment(**settings):
-            return bytes(nvcc.compile_cuda(source, "cubin", options=options, compiler=tool))
+        return _by_nvrtc(source, codes) if tool == "nvrtc" else _by_nvcc(source, codes, tool, arch)
     except (RuntimeError, ValueError, OSError) as error:
         complaint = "\n".join(str(error).replace(source, "").strip().splitlines()[:8])
         raise ConvchainError(
-            f"{tool} could not compile the kernels for compute capability {arch}: {complaint}"
+            f"{tool} could not compile the kernels for compute capability {arch / 10}: {complaint}"
         ) from error
+
+
+def _by_nvcc(source: str, codes: list[str], tool: str, arch: int) -> bytes:
+    pairs = [f"-gencode=arch={code.replace('sm_', 'compute_')},code={code}" for code in codes]
+    kind = "fatbin" if len(codes) > 1 else _kind(codes[0])
+    options = [f"--threads={len(codes)}", "--no-compress"]
+    with tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}"}):  # without which TVM asks the first GPU
+        return bytes(nvcc.compile_cuda(source, kind, pairs, options, compiler=tool))
+
+
+def _by_nvrtc(source: str, codes: list[str]) -> bytes:
+    settings, options = {}, []
+    if toolkits := _pip_toolkits():  # whose headers TVM does not find
+        settings, options = {"CUDA_PATH": str(toolkits[0])}, [f"-I{toolkits[0] / 'include' / 'cccl'}"]
+        for library in toolkits[0].glob("lib/libnvrtc-builtins.so.*"):  # NVRTC opens it by its bare name
+            _load(library)
+    with environment(**settings), ThreadPoolExecutor(len(codes)) as pool:
+        jobs = [pool.submit(nvcc.compile_cuda, source, _kind(code), code, options) for code in codes]
+        images = [bytes(job.result()) for job in jobs]
+    return images[0] if len(codes) == 1 else _fatbin(dict(zip(codes, images, strict=True)))
+
+
+def _fatbin(images: dict[str, bytes]) -> bytes:
+    """One file of all these, from which the driver picks the best for its GPU."""
+    library, handle, size = _toolkit_library(_FATBIN), ctypes.c_void_p(), ctypes.c_size_t()
+
+    def call(function: str, *arguments: object) -> None:
+        if status := getattr(library, function)(*arguments):
+            raise RuntimeError(f"{function} failed with status {status}")
+
+    call("nvFatbinCreate", ctypes.byref(handle), (ctypes.c_char_p * 2)(b"-64", b"-compress=false"), ctypes.c_size_t(2))
+    try:
+        for code, image in images.items():
+            entry = handle, image, ctypes.c_size_t(len(image)), code.partition("_")[2].encode(), code.encode()
+            if _kind(code) == "ptx":
+                call("nvFatbinAddPTX", *entry, b"")
+            else:
+                call("nvFatbinAddCubin", *entry)
+        call("nvFatbinSize", handle, ctypes.byref(size))
+        call("nvFatbinGet", handle, fatbin := ctypes.create_string_buffer(size.value))
+        return fatbin.raw
+    finally:
+        call("nvFatbinDestroy", ctypes.byref(handle))
+
+
+def _kind(code: str) -> str:
+    return "cubin" if code.startswith("sm_") else "ptx"
 
 
 def _pip_toolkits() -> list[Path]:
@@ -119,12 +230,15 @@ def _pip_toolkits() -> list[Path]:
     return [folder for folder in folders if (folder / "lib" / _RUNTIME).exists()]
 
 
-def _load(library: str | Path) -> bool:
+def _toolkit_library(name: str) -> ctypes.CDLL | None:
+    return next(filter(None, map(_load, [*(str(folder / "lib" / name) for folder in _pip_toolkits()), name])), None)
+
+
+def _load(library: str | Path) -> ctypes.CDLL | None:
     try:
-        ctypes.CDLL(str(library))
+        return ctypes.CDLL(str(library))
     except OSError:
-        return False
-    return True
+        return None
 
 
 def _digest(content: bytes) -> bytes:

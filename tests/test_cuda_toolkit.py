@@ -1,8 +1,26 @@
+import re
+import shutil
+import struct
+from importlib.util import find_spec
+
 import pytest
 from tvm.target import Target
 
 from convchain import ConvchainError, cuda_toolkit
 from convchain.errors import CannotRunHere
+
+KNOWN = 'if [ "$1" = --list-gpu-arch ]; then echo compute_75 compute_87 compute_90 compute_120; exit; fi'
+# The constants show which branch was compiled.
+FEATURES = """
+extern "C" __global__ void kernel(int* out) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+  asm volatile("wgmma.fence.sync.aligned;");
+  *out = 0x12345678;
+#else
+  *out = 0x7654321;
+#endif
+}
+"""
 
 
 @pytest.fixture
@@ -17,7 +35,7 @@ def tools(tmp_path, monkeypatch):
 
 def install_nvcc(folder, script):
     """Its last arguments are `-o`, the output and the source."""
-    (folder / "nvcc").write_text(f'#!/bin/sh\nwhile [ "$1" != -o ]; do shift; done\n{script}\n')
+    (folder / "nvcc").write_text(f'#!/bin/sh\n{KNOWN}\nall="$*"\nwhile [ "$1" != -o ]; do shift; done\n{script}\n')
     (folder / "nvcc").chmod(0o755)
 
 
@@ -54,3 +72,57 @@ def test_a_cache_that_cannot_be_written_does_no_harm(tools):
     (tools / "convchain").write_text("a file")
     install_nvcc(tools, 'echo binary > "$2"')
     assert compiled("kernels") == b"binary\n"
+
+
+@pytest.mark.parametrize(
+    ("arch", "and_later", "wanted"),
+    [
+        (87, False, "--cubin code=sm_87"),
+        (90, False, "--cubin code=sm_90a"),
+        (90, True, "--fatbin code=sm_90a code=compute_90"),
+        (120, True, "--fatbin code=sm_120 code=compute_120"),
+        (100, False, "--ptx code=compute_90"),
+        (130, True, "--ptx code=compute_120"),
+    ],
+)
+def test_the_forms_that_are_compiled(tools, arch, and_later, wanted):
+    install_nvcc(tools, 'echo "$all" > "$2"')
+    with cuda_toolkit.compiling_for(arch, and_later):
+        command = cuda_toolkit.compile_kernels("kernels").decode()
+    assert " ".join(re.findall(r"^--\w+|code=[sc]\w+", command)) == wanted
+
+
+@pytest.fixture(params=["nvrtc", "nvcc"])
+def real_compiler(request, tmp_path, monkeypatch):
+    if not (shutil.which("nvcc") if request.param == "nvcc" else cuda_toolkit._pip_toolkits() and find_spec("cuda")):
+        pytest.skip(f"{request.param} is not installed")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("TVM_CUDA_COMPILE_MODE", request.param)
+
+
+def entries_of(fatbin):
+    """The kind, architecture and payload of each, where kind 1 is PTX and 2 is machine code."""
+    assert fatbin[:4] == struct.pack("<I", 0xBA55ED50)
+    at = 16
+    while at < len(fatbin):
+        kind, header, size, arch = struct.unpack_from("<H2xIQ12xI", fatbin, at)
+        yield kind, arch, fatbin[at + header : (at := at + header + size)]
+
+
+def test_a_module_for_hopper_holds_its_own_instructions_and_ptx_for_later_gpus(real_compiler):
+    with cuda_toolkit.compiling_for(90, and_later=True):
+        (ptx, cubin) = sorted(entries_of(cuda_toolkit.compile_kernels(FEATURES)))
+    assert (ptx[:2], cubin[:2]) == ((1, 90), (2, 90))
+    assert cubin[2].startswith(b"\x7fELF") and struct.pack("<I", 0x12345678) in cubin[2]
+    assert b".target sm_90\n" in ptx[2] and str(0x7654321).encode() in ptx[2] and b"wgmma" not in ptx[2]
+
+
+def test_a_gpu_newer_than_the_compiler_gets_ptx(real_compiler):
+    ptx = compiled(FEATURES, "sm_990")
+    assert re.search(rb"^\.target sm_1\d\d$", ptx, re.MULTILINE) and b".entry kernel" in ptx
+
+
+def test_setting_up_tvm_without_a_gpu_says_why(monkeypatch):
+    monkeypatch.setattr(cuda_toolkit, "why_no_gpu", lambda: "no NVIDIA driver is installed")
+    with pytest.raises(ConvchainError, match="no NVIDIA driver"):
+        cuda_toolkit.set_up_tvm()

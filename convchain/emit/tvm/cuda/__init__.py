@@ -14,10 +14,16 @@ from convchain.progress import Progress
 
 
 def build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:
-    """Kernels for the GPU present are compiled now. For any other the module holds their source, until it is loaded."""
+    """Kernels for the GPU present are compiled now, to machine code for it and PTX for later ones.
+
+    For any other the module holds their source, until it is loaded.
+    """
     gpu = Gpu.of(target)
     program = CudaProgram(graph, typical_sizes, gpu, progress)
     progress("Compiling", 0, 0)
-    compiles_now = gpu.arch == cuda_toolkit.present_arch() and cuda_toolkit.compiler()
-    with cuda_toolkit.environment(**({} if compiles_now else {"TVM_COMPILE_FORCE_FALLBACK": "1"})):
+    if gpu.arch == cuda_toolkit.present_arch() and cuda_toolkit.compiler():
+        compiling = cuda_toolkit.compiling_for(gpu.arch, and_later=True)
+    else:
+        compiling = cuda_toolkit.environment(TVM_COMPILE_FORCE_FALLBACK="1")
+    with compiling:
         return Compiled(module.build(program, target))
