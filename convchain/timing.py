@@ -51,6 +51,7 @@ def bench(
     artifact: StrPath,
     *,
     threads: int | None = None,
+    device: int | None = None,
     seconds: float = 2.0,
     size: Size | None = None,
     batch: int | str | None = None,
@@ -61,7 +62,7 @@ def bench(
     if not 0 <= seconds < float("inf"):
         raise ConvchainError(f"--seconds must be 0 or more, not {seconds}.")
     progress(f"Timing {artifact}", 0, 0)
-    runner = Runner(artifact, threads)
+    runner = Runner(artifact, threads, device)
     sizes = _sizes(runner, Options.parse(size=size, batch=batch))
     inputs = sample_arrays(runner.inputs, sizes)
 

@@ -49,28 +49,28 @@ def root(
 
 
 @app.command(cls=Command)
-@taking(*SAVING, *SHAPES, *DARKNET, *PHOTOS)
+@taking(*SAVING, *SHAPES, *DARKNET, *PHOTOS, "device")
 def darknet(model: Annotated[Path, argument("The .cfg file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Darknet model."""
     _convert(model, format="darknet", weights=weights, **options)
 
 
 @app.command(cls=Command)
-@taking(*SAVING, *SHAPES, "random_weights", *PHOTOS)
+@taking(*SAVING, *SHAPES, "random_weights", *PHOTOS, "device")
 def caffe(model: Annotated[Path, argument("The .prototxt file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Caffe model."""
     _convert(model, format="caffe", weights=weights, **options)
 
 
 @app.command(cls=Command)
-@taking(*SAVING, *SHAPES, *PHOTOS)
+@taking(*SAVING, *SHAPES, *PHOTOS, "device")
 def onnx(model: Annotated[Path, argument("The .onnx file.")], **options: Any) -> None:
     """Convert an ONNX model, and repair it where it has one possible meaning."""
     _convert(model, format="onnx", **options)
 
 
 @app.command(cls=Command)
-@taking(*THRESHOLDS, "letterbox")
+@taking(*THRESHOLDS, "letterbox", "device")
 def run(
     artifact: Artifact,
     inputs: Annotated[list[Path], argument("Photos, folders of photos, .npy files or one .npz.")],
@@ -108,7 +108,7 @@ def inspect(
 
 
 @app.command(cls=Command)
-@taking(*SHAPES, *DARKNET, *PHOTOS)
+@taking(*SHAPES, *DARKNET, *PHOTOS, "device")
 def verify(
     model: Annotated[Path, argument("A .cfg, .prototxt or .onnx file.")],
     against: Annotated[Path, option("A .so or .relay file, or an .onnx or .prototxt from any converter.")],
@@ -127,7 +127,7 @@ def verify(
 
 
 @app.command(cls=Command)
-@taking()
+@taking("device")
 def bench(
     artifact: Artifact,
     against: Annotated[Path | None, option("Another artifact, to compare with.")] = None,
@@ -151,7 +151,7 @@ def bench(
 
 
 @app.command(cls=Command)
-@taking("opset", "target")
+@taking("opset", "target", "device")
 def zoo(
     folder: Annotated[Path, argument("It has a folder for each model, at any depth.")],
     to: Annotated[

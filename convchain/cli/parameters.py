@@ -34,7 +34,8 @@ _SHARED = {
     "to": _shared("Output", str, "By default from -o, else onnx.", metavar="|".join(SUFFIXES)),
     "output": _shared("Output", Path, "By default the model's name, here.", "-o", "--output"),
     "opset": _shared("Output", int, "The ONNX opset, from 11. By default 13."),
-    "target": _shared("Output", str, "llvm (this CPU, the default), a CPU name, cuda, cuda:sm_87, a TVM tag or JSON."),
+    "target": _shared("Output", str, "llvm (this CPU, the default), a CPU name, cuda, cuda:sm_86, a TVM tag or JSON."),
+    "device": _shared("Options", int, "The number of the GPU to use. By default 0."),
     "precision": _shared("Output", str, "By default fp32.", default="fp32", metavar="fp32|fp16"),
     "verify": _shared("Output", bool, "Run the result against the reference. On by default.", default=True),
     "size": _shared("Network", str, "608x352 (width first), 608, or dynamic.", metavar="WxH"),
@@ -77,6 +78,10 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         def wrapper(**values: Any) -> None:
             del values["quiet"]  # its callback has acted on it
+            if (device := values.pop("device", None)) is not None:
+                from convchain import cuda_toolkit
+
+                cuda_toolkit.use_only(device)  # so that converting, verifying and worker processes all agree
             if values.get("outputs"):
                 values["outputs"] = ",".join(values["outputs"])
             if values.get("input_shapes"):

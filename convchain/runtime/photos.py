@@ -22,7 +22,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 PHOTO_SUFFIXES = (*_JPEG_SUFFIXES, ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pnm", ".tif", ".tiff", ".webp")
 
-_LETTERBOX_GREY = 127.5
+LETTERBOX_GREY = 127.5
 # Rows are resized in bands of about this many values. Temporaries then stay in the cache, which is 5 times faster.
 _BAND_VALUES = 60_000
 
@@ -49,6 +49,17 @@ class Taps:
     place: slice
     sources: np.ndarray  # [2, cells]
     shares: np.ndarray  # [2, cells]
+
+
+@dataclass(frozen=True, eq=False)
+class Fitting:
+    """How photos of one size become an input."""
+
+    shape: tuple[int, ...]  # the input's, with channels first
+    how: Preprocessing
+    rows: Taps
+    columns: Taps
+    placement: Placement
 
 
 # Takes a photo's lines of bytes, the bytes from one pixel to the next, and the taps of the rows and of the columns.
@@ -93,11 +104,23 @@ def opened_photo(path: StrPath) -> Iterator[Image.Image]:
             raise ConvchainError(f"Cannot read the photo {path}: {error}") from error
 
 
+@lru_cache(maxsize=16)
+def fitting_of(photo_size: tuple[int, ...], shape: tuple[int, ...], how: Preprocessing) -> Fitting:
+    """For a photo of that width and height, and an input whose `shape` ends in its height and width."""
+    (photo_width, photo_height), (height, width) = photo_size, shape[-2:]
+    uncropped = round(width / how.crop_fraction[0]), round(height / how.crop_fraction[1])
+    new_width, new_height = _fitted_size(photo_size, uncropped, how.fit)
+    rows = _taps(photo_height, new_height, height, how.sampling, are_rows=True)
+    columns = _taps(photo_width, new_width, width, how.sampling, are_rows=False)
+    across, down = new_width / width, new_height / height
+    return Fitting(shape, how, rows, columns, Placement((1 - across) / 2, (1 - down) / 2, across, down))
+
+
 def prepare(
     pixels: np.ndarray, shape: tuple[int, ...], how: Preprocessing, resize: Resize | None = None
 ) -> tuple[np.ndarray, Placement]:
     """The input of `shape`, [C, H, W], for what `read_photo` gave. A compiled module brings a faster `resize`."""
-    channels, height, width = shape
+    channels = shape[0]
     if channels not in (1, pixels.shape[2]):
         raise ConvchainError(f"The model takes {channels} channels, which no photo has. Give it arrays.")
     colours, alpha = min(channels, 3), pixels[..., 3:]
@@ -107,22 +130,19 @@ def prepare(
         pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     elif pixels.strides[2] < 0:  # OpenCV's frame[..., ::-1], which would be slow to copy
         pixels, reverse = pixels[..., ::-1], not reverse
-    uncropped = round(width / how.crop_fraction[0]), round(height / how.crop_fraction[1])
-    new_width, new_height = _fitted_size(pixels.shape[1::-1], uncropped, how.fit)
-    rows = _taps(len(pixels), new_height, height, how.sampling, are_rows=True)
-    columns = _taps(pixels.shape[1], new_width, width, how.sampling, are_rows=False)
+    fitting = fitting_of(pixels.shape[1::-1], shape, how)
+    rows, columns = fitting.rows, fitting.columns
 
     planes = np.empty(shape, "f4")
-    if new_width < width or new_height < height:
-        planes.fill(_LETTERBOX_GREY)
     covered = planes[:colours][:: -1 if reverse else 1, rows.place, columns.place]
+    if covered.shape[1:] != planes.shape[1:]:
+        planes.fill(LETTERBOX_GREY)
     distinct, resize = 1 if is_grey else colours, resize or _resize
-    resize(*_lines(pixels[..., :distinct]), rows, columns, covered[:distinct])
+    resize(*lines_of(pixels[..., :distinct]), rows, columns, covered[:distinct])
     covered[distinct:] = covered[0]
     if channels == 4:
-        resize(*_lines(alpha), rows, columns, planes[3:, rows.place, columns.place])
-    across, down = new_width / width, new_height / height
-    return how.normalise(planes), Placement((1 - across) / 2, (1 - down) / 2, across, down)
+        resize(*lines_of(alpha), rows, columns, planes[3:, rows.place, columns.place])
+    return how.normalise(planes), fitting.placement
 
 
 def _upright(image: Image.Image) -> np.ndarray:
@@ -148,7 +168,6 @@ def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], fit: str) -> t
     return max(1, photo_width * height // photo_height), height
 
 
-@lru_cache(maxsize=16)
 def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
     """For `old` cells resized to `new`, and centred in `room`."""
     cells, start = np.arange(min(new, room)) + max(0, (new - room) // 2), max(0, (room - new) // 2)
@@ -164,7 +183,7 @@ def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
     return Taps(slice(start, start + len(cells)), np.stack([below, np.minimum(below + 1, old - 1)]), shares)
 
 
-def _lines(pixels: np.ndarray) -> tuple[np.ndarray, int]:
+def lines_of(pixels: np.ndarray) -> tuple[np.ndarray, int]:
     """Its rows as bytes, and the step between pixels. A crop, or colours without their alpha, needs no copy."""
     (height, width, channels), (pitch, step, channel_step) = pixels.shape, pixels.strides
     if not channels <= step <= 4 or (channels > 1 and channel_step != 1):

@@ -28,27 +28,37 @@ class Detection(Prediction):
     box: tuple[float, float, float, float]  # left, top, right, bottom in the photo's pixels, not clipped
 
 
+@dataclass(frozen=True)
+class Candidates:
+    """The scores above a threshold, in the order of their anchors and then their classes."""
+
+    boxes: np.ndarray  # centre x, centre y, width, height, in the head's own unit
+    scores: np.ndarray
+    classes: np.ndarray
+    class_count: int
+
+
 def detections(
-    outputs: Arrays,
+    outputs: Arrays | Candidates,
     metadata: Metadata,
     rule: NmsRule,
-    input_size: tuple[int, int],
+    input_size: tuple[int, ...],
     placement: Placement,
     photo_size: tuple[int, ...],
 ) -> list[Detection]:
     """The first sample's detections, best first."""
     input_pixels = np.array(input_size * 2, "f4")
-    first = next(iter(outputs.values()))[0]
-    if metadata.head == "nms":
-        corners, scores, classes = placement.onto_photo(first[:, :4] / input_pixels), first[:, 4], first[:, 5]
-    elif metadata.head == "ssd":
-        rows = first[0][(first[0, :, 0] == 0) & (first[0, :, 1] >= 0)]
+    if isinstance(outputs, Candidates) or metadata.head in ("boxes", "packed"):
+        found = outputs if isinstance(outputs, Candidates) else _candidates(outputs, rule)
+        corners, scores, classes = _suppress(found, input_pixels if metadata.head == "packed" else 1, rule, placement)
+    elif metadata.head == "nms":
+        rows = next(iter(outputs.values()))[0]
+        corners, scores, classes = placement.onto_photo(rows[:, :4] / input_pixels), rows[:, 4], rows[:, 5]
+    else:  # an SSD's
+        rows = next(iter(outputs.values()))[0, 0]
+        rows = rows[(rows[:, 0] == 0) & (rows[:, 1] >= 0)]
         rows = rows[np.argsort(-rows[:, 2], kind="stable")]
         corners, scores, classes = placement.onto_photo(rows[:, 3:]), rows[:, 2], rows[:, 1]
-    elif metadata.head == "packed":
-        corners, scores, classes = _suppress(first[:4].T / input_pixels, first[4:].T, rule, placement)
-    else:
-        corners, scores, classes = _suppress(first, outputs["scores"][0], rule, placement)
     shown = np.flatnonzero(scores > np.float32(rule.conf))[: rule.max_det]
     columns = (classes[shown].astype(int), scores[shown], corners[shown] * np.array(photo_size * 2))
     return [
@@ -72,23 +82,28 @@ def is_classifier(metadata: Metadata) -> bool:
     return metadata.head is None and metadata.class_count is not None
 
 
+def _candidates(outputs: Arrays, rule: NmsRule) -> Candidates:
+    first = next(iter(outputs.values()))[0]
+    boxes, scores = (first[:4].T, first[4:].T) if len(outputs) == 1 else (first, outputs["scores"][0])
+    anchors, classes = np.divmod(np.flatnonzero(scores > np.float32(rule.conf)), scores.shape[1])
+    return Candidates(boxes.take(anchors, axis=0), scores[anchors, classes], classes, scores.shape[1])
+
+
 def _suppress(
-    boxes: np.ndarray, scores: np.ndarray, rule: NmsRule, placement: Placement
+    found: Candidates, unit: np.ndarray | int, rule: NmsRule, placement: Placement
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `ir.detection.detections`, but without its cap, and touching only the scores above the threshold."""
-    pairs = np.flatnonzero(scores > np.float32(rule.conf))
-    values = scores.flat[pairs]
-    nms = ops.Nms(scores.shape[1], rule.iou, rule.distance_power)
+    """As `ir.detection.detections`, but without its cap. `unit` is the input's size in the boxes' unit."""
+    nms = ops.Nms(found.class_count, rule.iou, rule.distance_power)
     # A box cannot remove a better one, so if the best few give `max_det` survivors, the rest do not matter.
     count = 2 * rule.max_det
     while True:
-        best = _largest(values, count)
-        anchors, classes = np.divmod(pairs[best], scores.shape[1])
-        centres, halves = boxes[anchors, :2], boxes[anchors, 2:] / 2
+        best = _largest(found.scores, count)
+        boxes, classes = found.boxes[best] / unit, found.classes[best]
+        centres, halves = boxes[:, :2], boxes[:, 2:] / 2
         corners = placement.onto_photo(np.hstack([centres - halves, centres + halves]))
         kept = nms.evaluate(corners[None], classes[None])[0]
-        if count >= len(values) or np.count_nonzero(kept) >= rule.max_det:
-            return corners[kept], values[best][kept], classes[kept]
+        if count >= len(found.scores) or np.count_nonzero(kept) >= rule.max_det:
+            return corners[kept], found.scores[best][kept], classes[kept]
         count *= 4
 
 

@@ -1,8 +1,9 @@
 """Runs an artifact on arrays or photos."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,10 +17,11 @@ from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, n
 from convchain.metadata import Described, Metadata, check_within_graph_nms
 from convchain.options import Options, Size, StrPath
 from convchain.runtime import results
-from convchain.runtime.photos import Photo, Placement, Resize, prepare, read_photo
-from convchain.runtime.results import Detection, Prediction
+from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo
+from convchain.runtime.results import Candidates, Detection, Prediction
 
 _MAX_THREADS = 1024
+_PHOTO_SIZES = 16  # for which a Runner remembers how to fit them
 
 
 class Engine(Protocol):
@@ -36,14 +38,18 @@ class Engine(Protocol):
 class Runner(Described):
     """An `.onnx` file in onnxruntime, or a `.so` in TVM. One Runner may be called from several threads.
 
-    A `.so` is code, and opening it runs that code. `threads` is by default one for each usable core.
+    A `.so` is code, and opening it runs that code. `threads` is by default one for each usable core. `device` is the
+    number of the GPU, for a module that needs one, and by default 0.
     """
 
-    def __init__(self, path: StrPath, threads: int | None = None) -> None:
+    def __init__(self, path: StrPath, threads: int | None = None, device: int | None = None) -> None:
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
             raise ConvchainError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
+        if device is not None and not (type(device) is int and device >= 0):
+            raise ConvchainError(f"--device must be the number of a GPU, counted from 0, not {device!r}.")
         self.path = Path(path)
-        self._engine = _open(self.path, threads)
+        self._engine = _open(self.path, threads, device)
+        self._fitting = lru_cache(_PHOTO_SIZES)(partial(_fitting, self._engine.metadata))
         self.metadata = self._engine.metadata
         self._accepted: list[object] | None = None
 
@@ -56,17 +62,16 @@ class Runner(Described):
         return self._engine.time_layers(self._checked(inputs))
 
     def trace(self, inputs: Mapping[str, ArrayLike], layers: Collection[str] = ()) -> Trace | None:
-        """What is computed on the way: ONNX's tensors by their names, or a CPU module's by their layers.
+        """What is computed on the way: ONNX's tensors by their names, or a module's by their layers.
 
-        `layers` keeps only those of some layers. Modules for other targets show none, and give None.
+        `layers` keeps only those of some layers. Modules from TVM's stock pipeline show none, and give None.
         """
         return self._engine.trace(self._checked(inputs), frozenset(layers))
 
     def run_photo(self, photo: Photo, *, size: Size | None = None, letterbox: bool | None = None) -> Arrays:
         """The outputs for a photo, prepared as the artifact says. `size` is for dynamic artifacts."""
         options = Options.parse(size=size, letterbox=letterbox)
-        pixels = photo_pixels(self.metadata, photo)
-        return self.run(photo_inputs(self.metadata, pixels, options, self._engine.resize)[0])
+        return cast(Arrays, self._run_photo(photo_pixels(self.metadata, photo), options)[0])
 
     def detect(
         self,
@@ -81,11 +86,9 @@ class Runner(Described):
         """The objects in a photo, best first. What is not given is as the artifact records it."""
         options = Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox)
         rule, pixels = self._nms_rule(options), photo_pixels(self.metadata, photo)
-        inputs, placement = photo_inputs(self.metadata, pixels, options, self._engine.resize)
-        height, width = next(iter(inputs.values())).shape[2:]
-        return results.detections(
-            self.run(inputs), self.metadata, rule, (width, height), placement, pixels.shape[1::-1]
-        )
+        outputs, fitting = self._run_photo(pixels, options, rule.conf)
+        input_size, photo_size = fitting.shape[:1:-1], pixels.shape[1::-1]
+        return results.detections(outputs, self.metadata, rule, input_size, fitting.placement, photo_size)
 
     def classify(
         self, photo: Photo, top: int = 5, *, size: Size | None = None, letterbox: bool | None = None
@@ -94,6 +97,17 @@ class Runner(Described):
         if not (isinstance(top, int) and top >= 1):
             raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
         return results.predictions(self.run_photo(photo, size=size, letterbox=letterbox), self.metadata, top)
+
+    def _run_photo(
+        self, pixels: np.ndarray, options: Options, conf: float | None = None
+    ) -> tuple[Arrays | Candidates, Fitting]:
+        """A GPU prepares most photos itself, and with `conf` may give only the scores above that."""
+        fitting = self._fitting(pixels.shape[1::-1], options.size, options.letterbox)
+        run_on_gpu = getattr(self._engine, "run_photo", None)
+        found = run_on_gpu and run_on_gpu(pixels, fitting, conf)
+        if isinstance(found, list):
+            found = dict(zip(self.metadata.outputs, found, strict=True))
+        return found or self.run(_fitted(self.metadata, pixels, fitting, self._engine.resize)), fitting
 
     def _checked(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """Arrays like the last ones pass at once, since checking takes as long as the smallest networks do."""
@@ -131,15 +145,25 @@ def photo_inputs(
     metadata: Metadata, pixels: np.ndarray, options: Options, resize: Resize | None = None
 ) -> tuple[Arrays, Placement]:
     """The inputs for a photo, prepared as `metadata` says. Each sample of a fixed batch gets the photo."""
+    fitting = _fitting(metadata, pixels.shape[1::-1], options.size, options.letterbox)
+    return _fitted(metadata, pixels, fitting, resize), fitting.placement
+
+
+def _fitting(metadata: Metadata, photo_size: tuple[int, ...], size: Size | None, letterbox: bool | None) -> Fitting:
     if [x.rank for x in metadata.inputs.values()] != [4]:
         raise ConvchainError("The model does not take one image of [N, C, H, W] or [N, H, W, C]. Give it arrays.")
     if metadata.preprocessing is None:
         raise ConvchainError(
             "The model does not say how to prepare a photo. Convert with --mean, --scale and --channel-order."
         )
-    ((name, declared),) = metadata.inputs.items()
-    shape = _photo_shape(metadata, channels_first(declared.shape), pixels, options)
-    planes, placement = prepare(pixels, shape[1:], metadata.preprocessing.with_letterbox(options.letterbox), resize)
+    (declared,) = metadata.inputs.values()
+    shape = _photo_shape(metadata, channels_first(declared.shape), photo_size, size)
+    return fitting_of(photo_size, shape, metadata.preprocessing.with_letterbox(letterbox))
+
+
+def _fitted(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Resize | None) -> Arrays:
+    ((name, declared),), shape = metadata.inputs.items(), fitting.shape
+    planes, _ = prepare(pixels, shape[1:], fitting.how, resize)
     batch = planes[None] if shape[0] == 1 else np.broadcast_to(planes, shape)
     if is_channels_last(declared.shape):
         batch = batch.transpose(TO_CHANNELS_LAST)
@@ -147,23 +171,25 @@ def photo_inputs(
         batch = batch.round()
         if not np.array_equal(batch, batch.astype(declared.dtype)):
             raise ConvchainError(f"Input {name!r} is {declared.dtype}, which cannot hold this --mean and --scale.")
-    return {name: batch.astype(declared.dtype, copy=False)}, placement
+    return {name: batch.astype(declared.dtype, copy=False)}
 
 
-def _photo_shape(metadata: Metadata, declared: Shape, pixels: np.ndarray, options: Options) -> tuple[int, ...]:
+def _photo_shape(
+    metadata: Metadata, declared: Shape, photo_size: tuple[int, ...], size: Size | None
+) -> tuple[int, ...]:
     """Where the artifact leaves the size open: the user's, else the model's own, else the photo's."""
-    if options.size == "dynamic":
+    if size == "dynamic":
         raise ConvchainError("--size must be numbers here, such as 608x352.")
     batch, channels, height, width = map(str, declared)
-    sizes = {channels: 3, height: len(pixels), width: pixels.shape[1], **metadata.default_sizes, batch: 1}
+    sizes = {channels: 3, height: photo_size[1], width: photo_size[0], **metadata.default_sizes, batch: 1}
     sizes = {str(dim): sizes[str(dim)] for dim in declared if not isinstance(dim, int)}
-    if isinstance(options.size, tuple):
-        sizes |= {name: size for name, size in zip((width, height), options.size, strict=True) if name in sizes}
+    if isinstance(size, tuple):
+        sizes |= {name: extent for name, extent in zip((width, height), size, strict=True) if name in sizes}
         check_sizes(sizes, metadata.size_rules)
     elif not metadata.size_rules.allow(sizes):
         sizes = nearest_allowed(sizes, metadata.size_rules) or sizes
     shape = tuple(substitute(dim, sizes) for dim in declared)
-    if options.size not in (None, (shape[3], shape[2])):
+    if size not in (None, (shape[3], shape[2])):
         raise ConvchainError(f"The model takes only {width}x{height}. Convert with another --size, or dynamic.")
     return shape
 
@@ -185,11 +211,18 @@ def _checked_suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def _open(path: Path, threads: int | None) -> Engine:
-    if _checked_suffix(path) == ".so":
-        from convchain.runtime.tvm_engine import TvmEngine
+def _open(path: Path, threads: int | None, device: int | None = None) -> Engine:
+    metadata = read_metadata(path) if _checked_suffix(path) == ".so" else None
+    if device is not None and (metadata is None or metadata.target["kind"] == "llvm"):
+        raise ConvchainError(f"--device does not apply: {path} runs on the CPU.")
+    if metadata is None:
+        from convchain.runtime.onnx_engine import OnnxEngine
 
-        return TvmEngine(path, threads)
-    from convchain.runtime.onnx_engine import OnnxEngine
+        return OnnxEngine(path, threads or 0)
+    if metadata.target["kind"] == "cuda":
+        from convchain.runtime.cuda_engine import CudaEngine
 
-    return OnnxEngine(path, threads or 0)
+        return CudaEngine(path, metadata, device or 0)
+    from convchain.runtime.tvm_engine import TvmEngine
+
+    return TvmEngine(path, threads, device or 0)

@@ -1,10 +1,12 @@
 """Runs a compiled module in TVM's virtual machine."""
 
+import ctypes
 import json
 import mmap
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,27 +33,40 @@ _loading = threading.Lock()
 
 
 class TvmEngine:
-    def __init__(self, path: Path, threads: int | None) -> None:
+    """For the CPU, and for devices of TVM's stock pipeline. NVIDIA's have `CudaEngine`."""
+
+    def __init__(self, path: Path, threads: int | None, device: int = 0) -> None:
         self._path, self.metadata = path, read_metadata(path)
-        _check_processor(path, self.metadata)
-        self._device = _device(path, self.metadata)
+        check_processor(path, self.metadata)
+        accelerator = _device(path, self.metadata, device)
         self._item = tvm_ffi.get_global_func("ffi.ArrayGetItem")  # iterating would take microseconds more
         self._threads = Threads(threads)
+        self._load()
         # A pool keeps a block for each size that it has met, and so would grow without end.
-        is_fixed = all(is_static(x.shape) for x in self.metadata.inputs.values())
-        try:
-            self._library = _load(path)
+        self._start(accelerator, pooled=all(is_static(x.shape) for x in self.metadata.inputs.values()))
+
+    def _load(self) -> None:
+        with self._loading_errors():
+            self._library = _load(self._path)
+        self.resize = _compiled_resize(self._library.module)
+
+    def _start(self, accelerator: Any, pooled: bool) -> None:
+        self._device, memory = accelerator, _POOLED_MEMORY if pooled else _FRESH_MEMORY
+        devices = [*filter(None, [accelerator]), tvm_ffi.device("cpu", 0)]
+        places = [(device.dlpack_device_type(), device.index) for device in devices]
+        with self._loading_errors():
             self._machine = self._library.module["vm_load_executable"]()
-            devices = [self._device] if self._device else []
-            places = [(device.dlpack_device_type(), device.index) for device in (*devices, tvm_ffi.device("cpu", 0))]
-            memory = _POOLED_MEMORY if is_fixed else _FRESH_MEMORY
             self._machine["vm_initialization"](*(number for place in places for number in (*place, memory)))
             self._main = self._machine["main"]
+
+    @contextmanager
+    def _loading_errors(self) -> Iterator[None]:
+        try:
+            yield
         except CannotRunHere as error:  # from compiling CUDA kernels, where the path is not known
-            raise CannotRunHere(path, error.reason) from None
+            raise CannotRunHere(self._path, error.reason) from None
         except (RuntimeError, ValueError, AttributeError) as error:
-            raise ConvchainError(f"TVM cannot load {path}: {error}") from error
-        self.resize = _compiled_resize(self._library.module)
+            raise ConvchainError(f"TVM cannot load {self._path}: {error}") from error
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         result = self._call(self._main, arrays)
@@ -70,10 +85,14 @@ class TvmEngine:
         return list(zip(json.loads(labels), np.median(seconds, axis=0).tolist(), strict=True))
 
     def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace | None:
-        """The layers' results that reach memory. Only modules with our CPU kernels show them."""
+        """The layers' results that reach memory. Only modules with our own kernels show them."""
         if not self._machine.implements_function("trace"):
             return None
-        return self._call(partial(traced, self._machine["trace"], layers), arrays)
+        return self._call(partial(traced, self._machine["trace"], layers, self._read), arrays)
+
+    def _read(self, address: int, size: int) -> np.ndarray:
+        """A view of bytes in the device's memory."""
+        return np.ctypeslib.as_array((ctypes.c_byte * size).from_address(address))
 
     def _call(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Any:
         try:
@@ -121,7 +140,7 @@ def _check_is_whole(path: Path, header: bytes, size: int) -> None:
         raise ConvchainError(f"{path} is cut short, at {size} bytes. Copy or convert it again.")
 
 
-def _check_processor(path: Path, metadata: Metadata) -> None:
+def check_processor(path: Path, metadata: Metadata) -> None:
     target = metadata.target
     if target["machine"] != processor.architecture():
         raise CannotRunHere(path, f"it is built for {target['machine']}, and this is {processor.architecture()}")
@@ -129,7 +148,7 @@ def _check_processor(path: Path, metadata: Metadata) -> None:
         raise CannotRunHere(path, f"it is built for {target['cpu']}, and this CPU lacks {', '.join(missing)}")
 
 
-def _device(path: Path, metadata: Metadata) -> Any:
+def _device(path: Path, metadata: Metadata, index: int) -> Any:
     """The accelerator that the module runs on, or None for the CPU."""
     kind = metadata.target["kind"]
     if kind == "llvm":
@@ -137,13 +156,9 @@ def _device(path: Path, metadata: Metadata) -> Any:
         return None
     import tvm
 
-    from convchain import cuda_toolkit
-
-    if kind == "cuda" and (reason := cuda_toolkit.why_not(metadata.target["arch"])):
-        raise CannotRunHere(path, reason)
-    device = tvm.device(kind)
+    device = tvm.device(kind, index)
     if not device.exist:
-        raise CannotRunHere(path, f"it needs a {kind} device and its driver, and TVM finds none")
+        raise CannotRunHere(path, f"it needs a {kind} device and its driver, and TVM finds none numbered {index}")
     return device
 
 

@@ -1,22 +1,23 @@
-"""Collects the layers' results that a CPU module's `trace` shows."""
+"""Collects the layers' results that a module's `trace` shows."""
 
-import ctypes
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 
 import numpy as np
 import tvm_ffi
-from numpy.lib.stride_tricks import as_strided
 
 from convchain.ir.signature import Trace
 
-_wish: ContextVar[tuple[Collection[str], Trace]] = ContextVar("wish")
+# Takes an address on the module's device and a size, and gives those bytes.
+Read = Callable[[int, int], np.ndarray]
+
+_wish: ContextVar[tuple[Collection[str], Read, Trace]] = ContextVar("wish")
 
 
-def traced(trace: tvm_ffi.Function, layers: Collection[str], *inputs: tvm_ffi.Tensor) -> Trace:
+def traced(trace: tvm_ffi.Function, layers: Collection[str], read: Read, *inputs: tvm_ffi.Tensor) -> Trace:
     results: Trace = []
-    token = _wish.set((layers, results))
+    token = _wish.set((layers, read, results))
     try:
         trace(*inputs)
     finally:
@@ -27,9 +28,15 @@ def traced(trace: tvm_ffi.Function, layers: Collection[str], *inputs: tvm_ffi.Te
 @tvm_ffi.register_global_func("convchain.show_result", override=True)
 def _keep(quoted_layer: str, dtype: str, address: int, *layout: int) -> None:
     """`layout` is the shape, and then the strides in elements."""
-    (layers, results), layer = _wish.get(), json.loads(quoted_layer)
-    if not layers or layer in layers:
-        rank, item_size = len(layout) // 2, np.dtype(dtype).itemsize
-        first = np.ctypeslib.as_array((ctypes.c_byte * item_size).from_address(address)).view(dtype)
-        view = as_strided(first, layout[:rank], [stride * item_size for stride in layout[rank:]])
-        results.append((layer, view.copy("K")))
+    (layers, read, results), layer = _wish.get(), json.loads(quoted_layer)
+    if layers and layer not in layers:
+        return
+    rank, item_size = len(layout) // 2, np.dtype(dtype).itemsize
+    shape, strides = layout[:rank], [stride * item_size for stride in layout[rank:]]
+    if 0 in shape:
+        results.append((layer, np.empty(shape, dtype)))
+        return
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    before = -sum(reach for reach in reaches if reach < 0)
+    content = read(address - before, sum(map(abs, reaches)) + item_size)
+    results.append((layer, np.ndarray(shape, dtype, content.data, before, strides).copy("K")))

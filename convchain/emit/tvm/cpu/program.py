@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import library, tir
+from convchain.emit.tvm import library, tir, tracing
 from convchain.emit.tvm.cpu import costs, probes
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
 from convchain.emit.tvm.cpu.kernel import CpuKernel
@@ -101,9 +101,7 @@ class CpuProgram:
 
         def probe(steps_done: int) -> None:
             probes.note_time(frame, steps_done)
-            if results := self.storage.plan.layer_results.get(steps_done):
-                for _ in tir.when(is_traced > 0):
-                    probes.show_results(frame, results)
+            tracing.show_results(frame, self.storage.plan, steps_done, is_traced)
 
         def run(number: int, call: _Call) -> None:
             probe(number)

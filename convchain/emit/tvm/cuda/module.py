@@ -1,4 +1,7 @@
-"""The Relax functions `main` and `profile`. With fixed shapes each records one CUDA graph, and then replays it."""
+"""The Relax functions `main`, `profile` and `trace`. With fixed shapes the first two each replay one CUDA graph.
+
+`Runner` records a graph of its own, from `main_launches` on the tensors that `main_tensors` gives.
+"""
 
 import io
 from collections.abc import Sequence
@@ -26,12 +29,22 @@ def build(program: CudaProgram, target: tvm.target.Target) -> tvm.runtime.Execut
             if recording:
                 clock = recording.replay(inputs, outputs)
             else:
-                callers.call(ENTRY, weights, *inputs, *outputs, clock := callers.allocate(clock_view))
+                callers.call(ENTRY, tir.index(0), weights, *inputs, *outputs, clock := callers.allocate(clock_view))
             if name == "profile":
                 host = map(tir.index, (tvm.cpu().dlpack_device_type(), 0))
                 outputs = [callers.call("vm.builtin.to_device", clock, *host), callers.labels]
             callers.give(outputs)
+    inputs = callers.parameters(callers.inputs)
+    with callers.builder.function("trace", inputs, pure=False):
+        room = [callers.allocate(_workspace(program))] if program.is_static else []
+        outputs, clock = [callers.allocate(view) for view in callers.outputs], callers.allocate(callers.clocks["main"])
+        callers.call(ENTRY, *room, tir.index(1), weights, *inputs, *outputs, clock)
+        callers.give(outputs)
     return callers.compiled(program.module(target), target)
+
+
+def _workspace(program: CudaProgram) -> View:
+    return View.dense((program.workspace_bytes,), "uint8")
 
 
 def _as_constant(weights: Constants) -> relax.Expr:
@@ -46,15 +59,14 @@ class _Recording:
     def __init__(self, callers: Callers, program: CudaProgram, weights: relax.Expr, name: str, key: int) -> None:
         self._callers, self._key = callers, tir.index(key)
         self._copies = [name for name, _ in program.copies]
-        workspace = View.dense((program.workspace_bytes,), "uint8")
-        views = [*callers.inputs, *callers.outputs, callers.clocks[name], workspace]
+        views = [*callers.inputs, *callers.outputs, callers.clocks[name], _workspace(program)]
         with callers.builder.function(f"{name}_tensors", [], pure=False):
             self._allocate = callers.give([callers.allocate(view) for view in views])
 
         # On the first call TVM runs this twice, for real and then to record it. So it must allocate nothing.
         *passed, clock, room = tensors = callers.parameters(views)
         with callers.builder.function(f"{name}_launches", tensors, pure=False):
-            callers.call(ENTRY, room, weights, *passed, clock)
+            callers.call(ENTRY, room, tir.index(0), weights, *passed, clock)
             self._launch = callers.give(tensors)  # unused, but TVM fails on an empty result
 
     def replay(self, inputs: Sequence[relax.Var], outputs: Sequence[relax.Var]) -> relax.Var:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import tvm
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
-from convchain.emit.tvm.cuda import dispatch, instructions, maps
+from convchain.emit.tvm import tir, tracing
+from convchain.emit.tvm.cuda import dispatch, instructions, maps, photos
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.kernel import INDEX_TYPE, MAX_ELEMENTS, Context, CudaKernel, Writer
 from convchain.emit.tvm.cuda.prepare import planned, prepared
@@ -18,7 +19,7 @@ from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.program import ENTRY, Functions, Storage
 from convchain.emit.tvm.views import View
 from convchain.errors import ConvchainError
-from convchain.ir import Dim, Graph, Node
+from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import ahead_of_steps
 from convchain.progress import Progress
@@ -44,7 +45,9 @@ class Launch:
 
 
 class CudaProgram:
-    """`network` takes a workspace if the shapes are fixed, and then the weights, inputs, outputs and a clock."""
+    """`network` takes a workspace if the shapes are fixed, and then whether to trace, the weights, inputs,
+    outputs and a clock.
+    """
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], gpu: Gpu, progress: Progress) -> None:
         self._rules, self.is_static = graph.size_rules, not typical_sizes
@@ -57,14 +60,21 @@ class CudaProgram:
         steps, exact = self.storage.plan.steps, ahead_of_steps(graph)
         self.launches: list[Launch] = []
         self._extents: set[Dim] = set()
+        self._steps_done: dict[int, list[int]] = {}  # by the number of launches that are done
         for number, step in enumerate(steps):
             progress("Writing kernels", number, len(steps))
+            self._steps_done.setdefault(len(self.launches), []).append(number)
             for write in dispatch.kernels(step, self._context, step.group.main in exact):
                 launch, method = self._written(step, write)
                 self.storage.use(launch.views, step.label + method)
                 self.launches.append(launch)
-        self._stamp, _ = self._written(_copy_of(next(iter(graph.outputs.values()))), _write_stamp)
+        self._steps_done.setdefault(len(self.launches), []).append(len(steps))
+        no_layer = _copy_of(ops.Constant(np.zeros((), "f4"))())
+        self._stamp, _ = self._written(no_layer, _write_stamp)
         self._define_host(ENTRY, self._write_entry)
+        if [len(view.shape) for view in inputs.values()] == [4]:
+            for name, (writer, integers) in photos.KERNELS.items():
+                self._define_launcher(name, no_layer, writer, integers)
 
         # A CUDA graph holds addresses, so it works on tensors of its own, which these fill and empty.
         self.copies: list[tuple[str, Launch]] = []
@@ -103,6 +113,7 @@ class CudaProgram:
         workspace = None
         if self.is_static:
             workspace = T.arg("workspace", T.buffer([ir.Var("room", "int64")], "uint8", layout=None)).data
+        is_traced = T.arg("is_traced", ir.Var("is_traced", "int64"))
         weights = T.arg("weights", T.buffer([tir.index(self.storage.constants.size)], "uint8", layout=None)).data
         frame = self.storage.enter(self._rules, weights, workspace=workspace)
         self.workspace_bytes = frame.end + 1
@@ -111,11 +122,26 @@ class CudaProgram:
                 T.evaluate(0)
 
         for number, launch in enumerate([*self.launches, None]):
+            for steps_done in self._steps_done.get(number, ()):
+                tracing.show_results(frame, self.storage.plan, steps_done, is_traced)
             for _ in tir.when(frame.is_profiled):
                 self._stamp.emit([(frame.clock + 2 * number).address], frame.sizes)
             if launch:
                 with T.serial(0, 1):  # a scope, since TVM would otherwise nest all that follows under each address
                     launch.emit([frame.address(view) for view in launch.views], frame.sizes)
+
+    def _define_launcher(self, name: str, step: Step, writer: Writer, integers: Sequence[str]) -> None:
+        """A function that takes a kernel's addresses and integers, and launches it."""
+        launch, _ = self._written(step, writer, Context(self._context.gpu, dict.fromkeys(integers, 1)))
+
+        def write() -> None:
+            names = [*(f"address_{number}" for number in range(len(launch.views))), *integers]
+            values = [T.arg(name, ir.Var(name, "int64")) for name in names]
+            pairs = zip(values, launch.views, strict=False)
+            addresses = [tirx.reinterpret(tir.address_parameter("", view.dtype).ty, value) for value, view in pairs]
+            launch.emit(addresses, dict(zip(integers, values[len(addresses) :], strict=True)))
+
+        self._define_host(name, write)
 
     def _define_copy(self, node: Node) -> None:
         step, name = _copy_of(node), f"copy_{len(self.copies)}"

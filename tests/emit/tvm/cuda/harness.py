@@ -1,5 +1,6 @@
 """Builds a graph for a GPU, and runs the module on the emulator under AddressSanitizer."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,7 +44,7 @@ class Built:
         }
 
     def run(self, emulator, folder, samples, edit=str):
-        """The outputs for each sample. `edit` changes the kernels' source."""
+        """The outputs for each sample. `edit` changes the kernels' source. The file `log` lists the launches."""
         path = folder / "module.so"
         self.executable.export_library(str(path))
         (folder / "image").write_bytes(nvcc.compiled(edit(self.source), self.arch, nvcc.SANITIZED, folder))
@@ -52,12 +53,13 @@ class Built:
             np.savez(file, *sample.values())
         (folder / "extents").write_text("".join(line for sample in samples for line in self._extents(sample)))
 
-        settings = {"EMULATOR_EXTENTS": str(folder / "extents"), "EMULATOR_LOG": str(folder / "log")}
+        settings = {"EMULATOR_EXTENTS": str(folder / "extents"), "EMULATOR_LOG": str(folder / "events")}
         environment = emulator.environment(self.arch, sanitized=True) | settings
         command = [sys.executable, Path(__file__).with_name("caller.py"), path, folder / "image", *files]
         process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if process.returncode:
             raise DeviceFault(process.stderr[:6000])
+        (folder / "log").write_text("".join(re.findall(r"(?:kernel|graph)\n", (folder / "events").read_text())))
         return [list(np.load(file.with_suffix(".out.npz")).values()) for file in files]
 
     def check(self, emulator, folder, samples=None, edit=str):

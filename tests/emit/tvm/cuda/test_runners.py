@@ -1,28 +1,55 @@
-"""Several Runners on one module for a GPU."""
+"""Runners and commands on emulated GPUs."""
 
 import subprocess
 import sys
 
-from tests.support import model_of, placeholder
+import pytest
 
-DROPPING_ONE = """
-import sys
-import numpy as np
-from convchain import Runner
-
-ones = {"x": np.ones(4, "f4")}
-first, second = Runner(sys.argv[1]), Runner(sys.argv[1])
-del second
-print(first.run(ones)["y0"][0], flush=True)
-third = Runner(sys.argv[1])
-del first
-print(third.run(ones)["y0"][0])
-"""
+from convchain import ConvchainError, Runner
+from convchain.runtime.runner import read_metadata
+from tests.support import ROOT, write_classifier
 
 
-def test_a_runner_outlives_the_others_on_its_file(emulator, tmp_path):
-    x = placeholder(4)
-    path = model_of([x], [x * 3]).to_tvm(tmp_path / "m.so", target="cuda:sm_87", verify=False)
-    environment = emulator.environment(87, sanitized=False) | {"EMULATOR_FLAGS": "-O0", "MALLOC_PERTURB_": "165"}
-    printed = subprocess.check_output([sys.executable, "-c", DROPPING_ONE, path], env=environment, text=True)
-    assert printed.split() == ["3.0", "3.0"]
+@pytest.fixture
+def python(emulator, tmp_path):
+    def run(archs, *arguments, **variables):
+        settings = {"EMULATOR_FLAGS": "-O0", "EMULATOR_LOG": "log", "MALLOC_PERTURB_": "165", "PYTHONPATH": str(ROOT)}
+        environment = emulator.environment(archs, sanitized=False) | settings | variables
+        command = [sys.executable, "-m", *arguments]
+        return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("check", "archs"),
+    [
+        ("threads", "86"),
+        ("lifetimes", "86"),
+        ("steady_calls", "90"),
+        ("photos", "90"),
+        ("candidates", "86"),
+        ("layers", "86"),
+        ("two_gpus", "86,90"),
+        ("later_gpu", "90,130"),
+    ],
+)
+def test_runner(python, check, archs):
+    process = python(archs, "tests.emit.tvm.cuda.runner_checks", check)
+    assert not process.returncode and not process.stderr, process.stderr
+
+
+def test_a_command_converts_for_the_chosen_gpu_and_verifies_there(python, tmp_path):
+    command = ["convchain", "darknet", write_classifier(tmp_path), "--target", "cuda", "-o", "m.so", "--device"]
+    process = python("75,80,86", *command, "1", CUDA_VISIBLE_DEVICES="0,2")
+    assert "Verified" in process.stdout + process.stderr
+    assert read_metadata(tmp_path / "m.so").target["arch"] == "sm_86"
+
+    process = python("75", *command, "1")
+    assert process.returncode and "Cannot use GPU 1" in process.stderr
+
+
+@pytest.mark.parametrize(("device", "words"), [(0, "runs on the CPU"), (-1, "counted from 0"), ("cuda:0", "number")])
+def test_a_device_that_cannot_be_meant_is_refused(shapes_artifact, device, words):
+    with pytest.raises(ConvchainError, match=words):
+        Runner(shapes_artifact, device=device)

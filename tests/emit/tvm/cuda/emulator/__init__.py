@@ -9,6 +9,15 @@ from pathlib import Path
 from tests.emit.tvm.cuda.emulator import nvcc
 
 _SOURCES = Path(__file__).parent
+# It ends the image with what that was compiled for, which the driver checks.
+_NVCC = """#!/bin/sh
+if [ "$1" = --list-gpu-arch ]; then exec printf 'compute_%s\\n' 75 80 86 87 89 90 100 120; fi
+export LD_PRELOAD=
+{compiler} "$@" || exit
+codes=$(echo "$*" | grep -o 'code=[sc][a-z]*_[0-9a-z]*')
+while [ "$1" != -o ]; do shift; done
+echo $codes >> "$2"
+"""
 
 
 class Emulator:
@@ -21,11 +30,11 @@ class Emulator:
         subprocess.run(["g++", *flags, *sources, "-ldl", "-o", "libcudart.so.13"], cwd=folder, check=True)
         (folder / "libcuda.so.1").symlink_to("libcudart.so.13")
         compiler = shlex.join([sys.executable, str(_SOURCES / "nvcc.py")])
-        (folder / "nvcc").write_text(f'#!/bin/sh\nLD_PRELOAD= exec {compiler} "$@"\n')
+        (folder / "nvcc").write_text(_NVCC.format(compiler=compiler))
         (folder / "nvcc").chmod(0o755)
 
-    def environment(self, arch: int, sanitized: bool) -> dict[str, str]:
-        """For a process that is to find this GPU."""
+    def environment(self, arch: int | str, sanitized: bool) -> dict[str, str]:
+        """For a process that is to find this GPU, or several such as "86,90"."""
         preloaded = [*map(_system_library, ["libasan.so", "libstdc++.so"] * sanitized), self.folder / "libcudart.so.13"]
         return os.environ | {
             "PATH": f"{self.folder}:{os.environ['PATH']}",

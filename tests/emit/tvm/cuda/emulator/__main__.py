@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.emit.tvm.cuda.emulator import Emulator
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--arch", type=int, default=90)
+parser.add_argument("--arch", default="90", help="or several GPUs, such as 86,90")
 parser.add_argument("--sanitize", action="store_true", help="run under AddressSanitizer, which is far slower")
 parser.add_argument("command", nargs=argparse.REMAINDER)
 options = parser.parse_args()
