@@ -48,12 +48,20 @@ _power = device_function(
     "float32",
 )
 
-# Unlike CUDA's own max and min, these keep a NaN in `b`, as the shared epilogue expects.
-_OPERATORS = {
-    tirx.Div: _builtin("__fdiv_rn"),
-    tirx.Max: device_function("max", "float a, float b", "\n  return a > b ? a : b;", "float32"),
-    tirx.Min: device_function("min", "float a, float b", "\n  return a < b ? a : b;", "float32"),
-}
+
+def _keeping_nan(name: str, comparison: str) -> Callable[..., Value]:
+    """Unlike CUDA's own max and min, it keeps a NaN in `b`, as the shared epilogue expects."""
+    body = f"""
+#if __CUDA_ARCH__ >= 800
+  asm("{name}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a {comparison} b ? a : b;
+#endif"""
+    return device_function(name, "float a, float b", body, "float32")
+
+
+_OPERATORS = {tirx.Div: _builtin("__fdiv_rn"), tirx.Max: _keeping_nan("max", ">"), tirx.Min: _keeping_nan("min", "<")}
 # By name and result. TVM would reinterpret a number through its address, which a literal lacks.
 _FUNCTIONS = {
     ("sqrt", "float32"): _builtin("__fsqrt_rn"),

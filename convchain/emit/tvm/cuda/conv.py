@@ -11,16 +11,26 @@ from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.fetching import RowFetcher, WeightFetcher
-from convchain.emit.tvm.cuda.kernel import Context, CudaKernel, Vectors, Writer, rolled, unrolled
-from convchain.emit.tvm.cuda.multipliers import Multiplier, ScalarMultiplier, TensorMultiplier, sum_offset
-from convchain.emit.tvm.cuda.tiles import Product, Tile
-from convchain.emit.tvm.tir import Index, Pointer, Tensor
+from convchain.emit.tvm.cuda.kernel import Context, CudaKernel, Vectors, Writer, holding, rolled, unrolled, zeros
+from convchain.emit.tvm.cuda.multipliers import Multiplier, ScalarMultiplier
+from convchain.emit.tvm.cuda.tensor_cores import MmaMultiplier, Tf32Multiplier, WgmmaMultiplier, WgmmaTf32Multiplier
+from convchain.emit.tvm.cuda.tiles import Product, Tile, Unit, X
+from convchain.emit.tvm.tir import Condition, Index, Pointer, Tensor
 from convchain.emit.tvm.views import View, merged
 from convchain.ir import ops
 from convchain.ir.dims import Shape, ceil_div, static, substitute, volume
 
-RUN = 4  # sums that a thread finishes together
-_ROWS_TOGETHER = 4  # for which it loads operands before it stores any result
+_FLOATS = 4  # in a vector
+_LOADS_TOGETHER = 8  # of the epilogue's operands, before any result is stored
+_TENSOR_MULTIPLIERS = {
+    Unit.MMA: MmaMultiplier,
+    Unit.TF32: Tf32Multiplier,
+    Unit.WGMMA: WgmmaMultiplier,
+    Unit.WG_TF32: WgmmaTf32Multiplier,
+}
+
+# Takes a row, a group and a column, and gives what to call with the run of sums there.
+_Begin = Callable[[Index, Index, Index], Callable[[Pointer], None]]
 
 
 @dataclass(frozen=True)
@@ -36,11 +46,12 @@ class Layer:
         conv, channels = self.conv, self.conv.weight.shape[1]
         rows = substitute(volume(self.pixels), context.typical_sizes)
         run = math.gcd(context.widest(self.x), channels)
-        return Product(conv.groups, rows, conv.filters // conv.groups, channels * conv.window.taps, self.x.dtype, run)
+        taps = conv.window.taps
+        return Product(conv.groups, rows, conv.filters // conv.groups, channels * taps, self.x.dtype, run, taps)
 
     def room_for_sums(self, splits: int) -> View:
-        """[splits, rows, groups, columns], with whole runs of columns."""
-        columns = ceil_div(self.conv.filters // self.conv.groups, RUN) * RUN
+        """[splits, rows, groups, columns], with whole vectors of columns."""
+        columns = ceil_div(self.conv.filters // self.conv.groups, _FLOATS) * _FLOATS
         return View.dense((splits, volume(self.pixels), self.conv.groups, columns), "float32")
 
 
@@ -53,24 +64,28 @@ def kernels(layer: Layer, tile: Tile) -> list[Writer]:
 
 def multiply(kernel: CudaKernel, layer: Layer, tile: Tile, sums: View | None = None) -> None:
     """Finishes the step, or with `sums` leaves them there for another kernel."""
-    block = _Block(kernel, layer, tile)
+    block = _Block(kernel, layer, tile, 2 * _FLOATS if (sums or kernel.step.out).dtype == "float16" else _FLOATS)
+    run = block.multiplier.run
     if sums:
-        target = Vectors(kernel, sums, RUN)
-        block.finish(lambda *place: partial(target.write, [block.split, *place]))
+        target = Vectors(kernel, sums, run)
+        block.finish(lambda *place: partial(target.write, [block.split, *place]), operands=0)
     else:
-        block.finish(_Results(kernel, layer.conv).begin)
+        block.finish(_results(kernel, layer.conv, run), len(kernel.step.operands))
 
 
 class _Block:
-    def __init__(self, kernel: CudaKernel, layer: Layer, tile: Tile) -> None:
+    """Works out one tile, and leaves it in its multiplier's accumulators."""
+
+    def __init__(self, kernel: CudaKernel, layer: Layer, tile: Tile, run: int) -> None:
+        """`run` results fill a vector."""
         self.kernel, self.tile, self.product = kernel, tile, layer.product(kernel.context)
         product, rows = self.product, volume(layer.pixels)
-        down, (across,) = ceil_div(rows, tile.rows), static([ceil_div(product.columns, tile.columns)])
+        down, across = ceil_div(rows, tile.rows), ceil_div(product.columns, tile.columns)
         kernel.blocks, kernel.threads = product.groups * tile.splits * down * across, tile.threads
         kernel.resident_blocks, kernel.method = tile.resident, f" {tile}"
 
         # Blocks that run together share the larger operand, so that it is read from memory only once.
-        if product.columns * layer.conv.window.taps > product.rows:
+        if product.columns * product.taps > product.rows:
             extents = [product.groups, tile.splits, across, kernel.dim(down)]
             self.group, self.split, column, row = tir.unravel(kernel.block, extents)
         else:
@@ -79,109 +94,183 @@ class _Block:
         self.first_row, self.first_column = tir.let(row * tile.rows), tir.let(column * tile.columns)
         self.last_row = kernel.dim(rows - 1)
 
-        kind = TensorMultiplier if tile.on_tensor_cores else ScalarMultiplier
-        self.all_turns = math.ceil(product.depth / tile.depth)
-        panel = self.all_turns * tile.depth * tile.columns
-        weights = kernel.constant(_packed(layer.conv, tile, kind)) + (self.group * across + column) * panel
+        self.multiplier: Multiplier = (
+            ScalarMultiplier(tile, kernel.thread)
+            if tile.unit == Unit.FMA
+            else _TENSOR_MULTIPLIERS[tile.unit](tile, kernel.thread, run)
+        )
+        self._start_from(layer.conv.bias)
+
+        all_iterations = ceil_div(product.depth, tile.depth)
+        self._first = tir.let(self.split * tile.iterations(product))
+        self._iterations = tile.iterations(product)
+        if self._iterations * tile.splits > all_iterations:
+            self._iterations = tir.let(tir.smaller(self._iterations, all_iterations - self._first))
+        panel = (self.group * across + column) * all_iterations + self._first
+        weights = self._constant(self.multiplier.packed(_by_iteration(layer.conv, tile)))
+        self._weights = WeightFetcher(kernel, tile, weights + panel * tile.weight_lines * tile.depth)
+
         x = kernel.tensor(layer.x)
         x = Tensor(x.pointer + self.group * layer.conv.weight.shape[1] * x.strides[-1], x.shape, x.strides)
-        pixels = [kernel.dim(extent) for extent in layer.pixels]
-        self.rows = RowFetcher(kernel, tile, product, x, layer.conv.window, pixels)
-        self.rows.aim(self.first_row, self.last_row)
-        self.weights = WeightFetcher(kernel, tile, weights)
-        self._multiply(kind(tile, kernel.thread))
+        self._rows = RowFetcher(kernel, tile, product, x, layer.conv.window)
+        self._rows.aim(self.first_row, self.last_row, [kernel.dim(extent) for extent in layer.pixels])
+        self._main_loop()
+        if X["admit"] == 1:
+            instructions.admit_next_kernel()
+        if tile.slices > 1:
+            self._add_slices()
 
-    def _multiply(self, multiplier: Multiplier) -> None:
-        """Leaves the sums in shared memory, from where threads can take them in the order that suits the output."""
-        tile, is_asynchronous = self.tile, self.kernel.gpu.copies_asynchronously
-        most = tile.turns(self.product.depth)
-        first = tir.let(self.split * most)
-        turns = most if most * tile.splits == self.all_turns else tir.let(tir.smaller(most, self.all_turns - first))
-        stage_size, ahead = (tile.rows + tile.columns) * tile.depth, tile.stages - 1
-        memory = self.kernel.shared(min(tile.stages, most) * stage_size, self.product.dtype)
+    def _start_from(self, bias: np.ndarray) -> None:
+        """The accumulators of the first split and slice start at the bias, and the others at a row of zeros."""
+        multiplier, groups = self.multiplier, self.product.groups
+        table = np.zeros((groups + 1, ceil_div(self.product.columns, self.tile.columns) * self.tile.columns), "float32")
+        table[:groups, : self.product.columns] = bias.reshape(groups, -1)
+        biases = Vectors.of_table(self.kernel, table, multiplier.run)
+        line = tir.select(self.split + multiplier.slice < 1, tir.index(self.group), tir.index(groups))
+        for run in unrolled(multiplier.runs):
+            values = biases.read([line, self.first_column + multiplier.column(run)])
+            for row in unrolled(multiplier.rows):
+                for at, accumulator in multiplier.each_of_run(row, run):
+                    accumulator.store((values + at).load())
 
-        def stage(turn: Index) -> tuple[Pointer, Pointer]:
-            rows = memory + tir.let(tir.unravel(turn, [most, tile.stages])[1] * stage_size)
+    def _constant(self, weights: np.ndarray) -> Pointer:
+        """Blocks that start while the kernel before still runs bring the weights into the cache meanwhile."""
+        kernel, first = self.kernel, self.kernel.constant(weights)
+        if kernel.gpu.overlaps_kernels and weights.nbytes < kernel.gpu.cache / 2 and X["prefetch"]:
+            sharers = min(self.tile.blocks(self.product), kernel.gpu.multiprocessors)
+            share = ceil_div(weights.size, sharers * self.tile.depth) * self.tile.depth
+            for _ in tir.when(tir.both(kernel.thread < 1, kernel.block < ceil_div(weights.size, share))):
+                start = tir.let(kernel.block * share)
+                instructions.prefetch(first + start, tir.smaller(share, weights.size - start) * weights.itemsize)
+        return first
+
+    def _main_loop(self) -> None:
+        """The stages of shared memory form a ring. One is multiplied while the others are being filled."""
+        tile, multiplier, is_asynchronous = self.tile, self.multiplier, self.kernel.gpu.copies_asynchronously
+        lag = X["lag"] if tile.unit == Unit.WGMMA and tile.stages > 2 else 0
+        most = tile.iterations(self.product)
+        stages, ahead = min(tile.stages, most), min(tile.stages - 1 - lag, most)
+        stage_size, dtype = tile.stage_bytes, self.product.dtype
+        memory = self.kernel.shared(stages * stage_size, "uint8")
+
+        def stage(offset: Index) -> tuple[Pointer, Pointer]:
+            rows = Pointer.to(tir.byte_address(memory.address, offset, dtype), dtype)
             return rows, rows + tile.rows * tile.depth
 
-        def fetch(turn: Index, meanwhile: Callable[[], None]) -> None:
-            rows, weights = stage(turn)
-            for _ in tir.when(turn < turns):
-                self.rows.start(tir.let(first + turn), rows)
-                self.weights.start(tir.let(first + turn), weights)
+        def close_batch() -> None:
             if is_asynchronous:
-                instructions.close_batch_of_copies()  # even an empty one, to keep the count
-            meanwhile()
-            for _ in tir.when(turn < turns):
-                self.rows.finish(rows)
-                self.weights.finish(weights)
+                instructions.close_batch_of_copies()
 
-        for turn in rolled(ahead):
-            fetch(turn, lambda: None)
-        for turn in rolled(turns):
+        def exists(iteration: Index) -> Condition:
+            return isinstance(self._iterations, int) or iteration < self._iterations
+
+        for iteration in rolled(ahead):
+            self._weights.start(iteration, stage(iteration * stage_size)[1], exists(iteration))
+        self.kernel.await_inputs()
+        for iteration in rolled(ahead):
+            self._rows.start(tir.let(self._first + iteration), stage(iteration * stage_size)[0], exists(iteration))
+            close_batch()
+
+        current, free = holding(tir.index(0)), holding(tir.index(ahead * stage_size))
+        for iteration in rolled(self._iterations):
+            rows, weights = stage(offset := current.load())
+            self._rows.finish(rows)
+            self._weights.finish(weights)
             if is_asynchronous:
                 instructions.await_copies(ahead - 1)
-            instructions.barrier()  # this turn has arrived, and all are done with the stage of the one before
-            fetch(turn + ahead, partial(multiplier.multiply, *stage(turn)))
+            multiplier.publish()
+            instructions.barrier()  # this stage has arrived, and all are done with the one before
+            multiplier.begin(rows, weights)
+            if ahead < most:  # past the end this fetches zeros, since a branch would keep it from overlapping
+                coming, (new_rows, new_weights) = tir.let(iteration + ahead), stage(free.load())
+                self._rows.start(tir.let(self._first + coming), new_rows, coming < self._iterations)
+                self._weights.start(coming, new_weights, coming < self._iterations)
+            close_batch()
+            multiplier.multiply(rows, weights)
+            free.store(
+                tir.select(free.load() < (stages - 1) * stage_size, free.load() + stage_size, tir.index(0))
+                if lag
+                else offset
+            )
+            current.store(tir.select(offset < (stages - 1) * stage_size, offset + stage_size, tir.index(0)))
+        multiplier.finish()
+        if is_asynchronous:
+            instructions.await_copies(0)
+
+    def _add_slices(self) -> None:
+        """Into the first slice's accumulators, by way of shared memory."""
+        tile, own = self.tile, self.multiplier.accumulators
+        threads, size = tile.threads // tile.slices, tile.rows * tile.columns
+        _, member = tir.unravel(self.kernel.thread, [tile.slices, threads])
+        memory = self.kernel.shared((tile.slices - 1) * size, "float32", reuse=True) + member * _FLOATS
         instructions.barrier()
-        self.sums = self.kernel.shared(tile.slices * tile.rows * tile.columns, "float32", reuse=True)
-        multiplier.store(self.sums)
+        for _ in tir.when(self.multiplier.slice > 0):
+            for vector in unrolled(tile.accumulators // _FLOATS):
+                place = memory + (self.multiplier.slice - 1) * size + vector * threads * _FLOATS
+                instructions.store(own + vector * _FLOATS, place, _FLOATS)
         instructions.barrier()
+        for _ in tir.when(self.multiplier.slice < 1):
+            for vector in unrolled(tile.accumulators // _FLOATS):
+                _add_vectors(own + vector * _FLOATS, memory + vector * threads * _FLOATS, tile.slices - 1, size)
 
-    def finish(self, begin: Callable[[Index, Index, Index], Callable[[Pointer], None]]) -> None:
-        """`begin` takes a row, a group and a column, and gives what to call with the run of sums there."""
-        tile, spacing = self.tile, self.tile.threads * RUN // self.tile.columns
-        own_row, run = tir.unravel(self.kernel.thread, [spacing, tile.columns // RUN])
-        column = tir.let(self.first_column + run * RUN)
-        together = min(_ROWS_TOGETHER, tile.rows // spacing)
-        for _ in tir.when(column < self.product.columns):
-            for turn in rolled(tile.rows // spacing // together):
-                rows = [tir.let(own_row + (turn * together + number) * spacing) for number in range(together)]
-                places = [tir.let(tir.smaller(self.first_row + row, self.last_row)) for row in rows]
-                for row, finish in zip(rows, [begin(place, self.group, column) for place in places], strict=True):
-                    for _ in tir.when(self.first_row + row <= self.last_row):
-                        first = self.sums + sum_offset(tile, row, run * RUN)
-                        finish(_total(first, tile.slices, tile.rows * tile.columns))
+    def finish(self, begin: _Begin, operands: int) -> None:
+        """Hands each run of sums on, straight from its registers. `begin` loads so many operands."""
+        multiplier, columns = self.multiplier, self.product.columns
+        count, last_column = multiplier.rows * multiplier.runs, (columns - 1) // multiplier.run * multiplier.run
+        together = math.gcd(count, max(_LOADS_TOGETHER // operands, 1)) if operands else 1
+        fills_tiles = columns % self.tile.columns == 0
+
+        def begun(number: Index) -> Callable[[], None]:
+            own_row, run = tir.unravel(number, [multiplier.rows, multiplier.runs])
+            row, column = (
+                tir.let(self.first_row + multiplier.row(own_row)),
+                tir.let(self.first_column + multiplier.column(run)),
+            )
+            finish = begin(
+                tir.let(tir.smaller(row, self.last_row)),
+                self.group,
+                column if fills_tiles else tir.let(tir.smaller(column, last_column)),
+            )
+
+            def end() -> None:
+                sums = Pointer.local(multiplier.run)
+                for at, accumulator in multiplier.each_of_run(own_row, run):
+                    (sums + at).store(accumulator.load())
+                for _ in tir.when(tir.both(row <= self.last_row, fills_tiles or column <= last_column)):
+                    finish(sums)
+
+            return end
+
+        for _ in tir.when(multiplier.slice < 1):
+            for batch in unrolled(count // together):
+                for end in [begun(batch * together + member) for member in range(together)]:
+                    end()
 
 
-class _Results:
-    """Adds the bias to a run of sums, and hands it to the epilogue."""
-
-    def __init__(self, kernel: CudaKernel, conv: ops.Conv) -> None:
-        views = merged([view.channels_last() for view in kernel.step.results], conv.window.rank + 1)
-        self._pixels = [kernel.dim(extent) for extent in views[0].shape[:-1]]
-        self._epilogue = VectorEpilogue(kernel, [_by_group(view, conv) for view in views], RUN)
-        self._bias = Vectors.of_table(kernel, conv.bias.astype("float32").reshape(conv.groups, -1), RUN)
-
-    def begin(self, row: Index, group: Index, column: Index) -> Callable[[Pointer], None]:
-        finish = self._epilogue.begin([*tir.unravel(row, self._pixels), group, column])
-        bias = self._bias.read([group, column])
-        return lambda sums: finish(_added(sums, bias))
+def _results(kernel: CudaKernel, conv: ops.Conv, run: int) -> _Begin:
+    """Hands runs of sums to the epilogue."""
+    views = merged([view.channels_last() for view in kernel.step.results], conv.window.rank + 1)
+    pixels = [kernel.dim(extent) for extent in views[0].shape[:-1]]
+    epilogue = VectorEpilogue(kernel, [_by_group(view, conv) for view in views], run)
+    return lambda row, group, column: epilogue.begin([*tir.unravel(row, pixels), group, column])
 
 
 def _add_splits(kernel: CudaKernel, conv: ops.Conv, sums: View) -> None:
     """In a fixed order, so that results are the same on every run."""
     kernel.method = " sums"
-    source, results = kernel.tensor(sums), _Results(kernel, conv)
+    source, begin = kernel.tensor(sums), _results(kernel, conv, _FLOATS)
     (splits,), (*others, columns) = static(sums.shape[:1]), sums.shape[1:]
-    for row, group, run in kernel.each([*others, columns // RUN]):
-        finish = results.begin(row, group, run * RUN)
-        finish(_total(source.at([0, row, group, run * RUN]), splits, source.strides[0]))
+    for row, group, run in kernel.each([*others, columns // _FLOATS]):
+        finish, total = begin(row, group, run * _FLOATS), zeros(_FLOATS)
+        _add_vectors(total, source.at([0, row, group, run * _FLOATS]), splits, source.strides[0])
+        finish(total)
 
 
-def _total(first: Pointer, count: int, spacing: Index) -> Pointer:
-    total, term = Pointer.local(RUN), Pointer.local(RUN)
-    instructions.load(total, first, RUN)
-    for number in unrolled(count - 1):
-        instructions.load(term, first + (number + 1) * spacing, RUN)
-        _added(total, term)
-    return total
-
-
-def _added(total: Pointer, term: Pointer) -> Pointer:
-    for lane in unrolled(RUN):
-        (total + lane).store((total + lane).load() + (term + lane).load())
-    return total
+def _add_vectors(total: Pointer, first: Pointer, count: int, spacing: Index) -> None:
+    for number in unrolled(count):
+        instructions.load(term := Pointer.local(_FLOATS), first + number * spacing, _FLOATS)
+        for at in unrolled(_FLOATS):
+            (total + at).store((total + at).load() + (term + at).load())
 
 
 def _by_group(view: View, conv: ops.Conv) -> View:
@@ -190,11 +279,17 @@ def _by_group(view: View, conv: ops.Conv) -> View:
     return View(view.buffer, shape, strides, view.offset)
 
 
-def _packed(conv: ops.Conv, tile: Tile, kind: type[Multiplier]) -> np.ndarray:
-    """By group, column of tiles and turn, with zeros to fill the last of each."""
+def _by_iteration(conv: ops.Conv, tile: Tile) -> np.ndarray:
+    """[iterations, columns, depth] for each group and column of tiles in turn, with zeros to fill the last of each."""
     matrices = np.moveaxis(conv.weight, 1, -1).reshape(conv.groups, conv.filters // conv.groups, -1)
     _, columns, depth = matrices.shape
+    if X["inner"] and conv.weight.shape[1] % tile.depth == 0:
+        matrices = (
+            matrices.reshape(conv.groups, columns, conv.window.taps, -1, tile.depth)
+            .swapaxes(2, 3)
+            .reshape(matrices.shape)
+        )
     if columns % tile.columns or depth % tile.depth:
         matrices = np.pad(matrices, [(0, 0), (0, -columns % tile.columns), (0, -depth % tile.depth)])
-    turns = matrices.reshape(-1, tile.columns, matrices.shape[2] // tile.depth, tile.depth)
-    return kind.packed(turns.transpose(0, 2, 3, 1))
+    panels = matrices.reshape(-1, tile.columns, matrices.shape[2] // tile.depth, tile.depth)
+    return panels.swapaxes(1, 2).reshape(-1, tile.columns, tile.depth)

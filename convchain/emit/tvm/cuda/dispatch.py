@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from convchain.emit.tvm.cuda import conv, maps, nms, sliding, tiles, top_k
+from convchain.emit.tvm.cuda import conv, costs, maps, nms, sliding, top_k
 from convchain.emit.tvm.cuda.kernel import Context, Writer
 from convchain.emit.tvm.cuda.winograd import Winograd
 from convchain.emit.tvm.plan import Step
@@ -28,7 +28,7 @@ def kernels(step: Step, context: Context, exact: bool) -> list[Writer]:
 
 
 def _convolution(layer: conv.Layer, context: Context, exact: bool) -> list[Writer]:
-    cycles, tile = tiles.choose(layer.product(context), context.gpu)
+    cycles, tile = costs.choose(layer.product(context), context.gpu, exact=exact)
     options = [(cycles * (1 - _WORTHWHILE), partial(conv.kernels, layer, tile))]
     for winograd in () if exact else Winograd.options(layer):
         cycles, tile = winograd.choose(context)

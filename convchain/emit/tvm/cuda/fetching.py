@@ -1,35 +1,61 @@
-"""Brings each turn's rows and weights into shared memory, while the turn before is being multiplied."""
+"""Brings each iteration's rows and weights into shared memory, while earlier ones are being multiplied."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tvm import tirx
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda import instructions
-from convchain.emit.tvm.cuda.kernel import CudaKernel, pinned, unrolled
+from convchain.emit.tvm.cuda.gpu import WARP
+from convchain.emit.tvm.cuda.kernel import CudaKernel, holding, unrolled
 from convchain.emit.tvm.cuda.multipliers import chunk_offset
-from convchain.emit.tvm.cuda.sliding import cells_under, is_real
-from convchain.emit.tvm.cuda.tiles import Product, Tile
-from convchain.emit.tvm.tir import Condition, Index, Pointer, Tensor
+from convchain.emit.tvm.cuda.sliding import cells_under
+from convchain.emit.tvm.cuda.tiles import Product, Tile, X
+from convchain.emit.tvm.tir import Condition, Index, Pointer, Tensor, Value
+from convchain.ir import Node, ops
+from convchain.ir.dims import ceil_div
+from convchain.ir.rewrites.driver import Uses
 from convchain.ir.window import Window
+
+# A row's padding mask has a bit for each tap along each padded axis, and then this one, which is always set.
+_PAST_THE_END = 30
+
+
+def pad_first(node: Node, uses: Uses) -> Node | None:
+    """A window too large for a padding mask gets an input with the padding in it."""
+    conv = node.op
+    if not isinstance(conv, ops.Conv) or sum(_mask_widths(conv.window)) <= _PAST_THE_END:
+        return None
+    return replace(conv, window=conv.window.unpadded)(ops.Pad(((0, 0), (0, 0), *conv.window.pads), 0)(*node.inputs))
+
+
+def _mask_widths(window: Window) -> list[int]:
+    return [taps if any(pads) else 0 for taps, pads in zip(window.kernel, window.pads, strict=True)]
 
 
 class _Fetcher:
-    """Each thread moves `count` chunks in a turn: straight to shared memory if it can, or else by way of registers."""
+    """Each thread moves `count` chunks in an iteration: straight to shared memory if it can, or else by registers."""
 
     def __init__(self, tile: Tile, count: int, dtype: str, is_direct: bool, place: Callable[[Index], Index]) -> None:
         self.tile, self.count, self._place = tile, count, place
         self._held = None if is_direct else Pointer.local(count * tile.chunk, dtype)
+        self.cached = False
 
     def finish(self, stage: Pointer) -> None:
         if self._held:
             for number in unrolled(self.count):
-                instructions.store(self._held + number * self.tile.chunk, stage + self._place(number), self.tile.chunk)
+                for _ in tir.when(self._has(number)):
+                    chunk = self._held + number * self.tile.chunk
+                    instructions.store(chunk, stage + self._place(number), self.tile.chunk)
+
+    def _has(self, number: Index) -> Condition:
+        return True
 
     def _fetch(self, stage: Pointer, number: Index, at: Index, run: int, source: Pointer, real: Condition) -> None:
-        """`run` elements, from `at` on in chunk `number`. They are zeros unless `real`."""
+        """`run` elements, from `at` on in chunk `number`. Unless `real` they are zeros, and `source` is not read."""
         if not self._held:
-            # The address of padding is never read, but should still be one that may be.
-            safe = Pointer(source.buffer, source.dtype, tir.select(real, tir.index(source.offset), tir.index(0)))
-            instructions.start_copy(stage + self._place(number), safe, real)
+            instructions.start_copy(stage + self._place(number), source, real, self.cached)
             return
         registers = self._held + number * self.tile.chunk + at
         if real is not True:
@@ -40,63 +66,107 @@ class _Fetcher:
 
 
 class WeightFetcher(_Fetcher):
-    """Packed weights are an image of shared memory."""
+    """Packed weights are an image of shared memory, so one running pointer reads them all."""
 
     def __init__(self, kernel: CudaKernel, tile: Tile, weights: Pointer) -> None:
-        def place(number: Index) -> Index:
-            return (number * tile.threads + kernel.thread) * tile.chunk
+        # A warp's chunks lie together, so that their distances fit in the instructions.
+        count = ceil_div(tile.weight_lines * tile.chunks, tile.threads)
+        warp, lane = tir.unravel(kernel.thread, [tile.threads // WARP, WARP])
+        first = tir.let((warp * count * WARP + lane) * tile.chunk)
+        is_direct = kernel.gpu.copies_asynchronously
+        super().__init__(tile, count, weights.dtype, is_direct, lambda number: first + number * WARP * tile.chunk)
+        self._own = instructions.held_pointer(weights + first)
 
-        count = tile.columns * tile.chunks // tile.threads
-        super().__init__(tile, count, weights.dtype, kernel.gpu.copies_asynchronously, place)
-        self._weights = pinned(weights)
-
-    def start(self, turn: Index, stage: Pointer) -> None:
-        source = pinned(self._weights + turn * self.tile.columns * self.tile.depth)
+    def start(self, iteration: Index, stage: Pointer, exists: Condition) -> None:
+        """`iteration` counts from the first of `weights`."""
+        tile = self.tile
+        source = instructions.held_pointer(self._own + iteration * tile.weight_lines * tile.depth)
         for number in unrolled(self.count):
-            self._fetch(stage, number, 0, self.tile.chunk, source + self._place(number), True)
+            for _ in tir.when(self._has(number)):
+                self._fetch(stage, number, 0, tile.chunk, source + number * WARP * tile.chunk, exists)
+
+    def _has(self, number: Index) -> Condition:
+        tile = self.tile
+        return (
+            tile.weight_lines * tile.chunks % tile.threads == 0 or self._place(number) < tile.weight_lines * tile.depth
+        )
 
 
 class RowFetcher(_Fetcher):
-    """A row is what one window sees, tap after tap. A thread fetches the same chunk of several rows."""
+    """A row is what one window sees, tap after tap. A thread fetches the same chunk of several rows.
 
-    def __init__(
-        self, kernel: CudaKernel, tile: Tile, product: Product, x: Tensor, window: Window, pixels: Sequence[Index]
-    ) -> None:
-        """`x` is one group's input, channels last. `pixels` is the batch and the size of the output."""
+    It works out each row's address and padding mask once. An iteration adds one offset to all, and tests one mask.
+    """
+
+    def __init__(self, kernel: CudaKernel, tile: Tile, product: Product, x: Tensor, window: Window) -> None:
+        """`x` is one group's input, channels last."""
         self._spacing = tile.threads // tile.chunks
         self._row, self._chunk = tir.unravel(kernel.thread, [self._spacing, tile.chunks])
         first = tir.let(chunk_offset(tile, self._row, self._chunk))
         is_direct = kernel.gpu.copies_asynchronously and product.run == tile.chunk
         count = tile.rows // self._spacing
         super().__init__(tile, count, product.dtype, is_direct, lambda n: first + n * self._spacing * tile.depth)
-        self._product, self._x, self._window, self._pixels = product, x, window, pixels
-        # For each row, the offset and the cells of its first tap.
-        self._offsets, *self._cells = (Pointer.local(count, "int32") for _ in range(1 + window.rank))
+        self._product, self._x, self._window = product, x, window
+        self._channels = product.depth // window.taps
+        self._rows: list[tuple[Pointer, Value]] = []
+        self.cached = bool(X["ca"]) and window.taps > 1
 
-    def aim(self, first_row: Index, last_row: Index) -> None:
-        """Rows past the last repeat it."""
-        for number in unrolled(self.count):
+    def aim(self, first_row: Index, last_row: Index, pixels: Sequence[Index]) -> None:
+        """`pixels` is the batch and the size of the output. Rows past the last repeat it."""
+        for number in range(self.count):
             row = tir.let(tir.smaller(first_row + self._row + number * self._spacing, last_row))
-            batch, *place = tir.unravel(row, self._pixels)
+            batch, *place = tir.unravel(row, pixels)
             cells = cells_under(self._window, place, [0] * len(place))
-            (self._offsets + number).store(tir.index(tir.dot([batch, *cells], self._x.strides[:-1])))
-            for registers, cell in zip(self._cells, cells, strict=True):
-                (registers + number).store(tir.index(cell))
+            channel = self._chunk * self.tile.chunk if self._is_within_one_tap else 0
+            self._rows.append(
+                (instructions.held_pointer(self._x.at([batch, *cells, channel])), self._padding_mask(cells))
+            )
 
-    def start(self, turn: Index, stage: Pointer) -> None:
-        tile, window, x, run = self.tile, self._window, self._x, self._product.run
-        channels = self._product.depth // window.taps
+    def start(self, iteration: Index, stage: Pointer, exists: Condition) -> None:
+        """`iteration` counts from the start of the whole depth."""
+        tile, window, run = self.tile, self._window, self._product.run
         for part in unrolled(tile.chunk // run):
-            within = self._chunk * tile.chunk + part * run
-            if channels % tile.depth == 0:  # the whole block is then in one tap, and can work that out once
-                *tap, block = tir.unravel(turn, [*window.kernel, channels // tile.depth])
-                channel = block * tile.depth + within
+            is_inside = exists
+            if self._is_within_one_tap:
+                if X["inner"]:
+                    block, *tap = tir.unravel(iteration, [self._channels // tile.depth, *window.kernel])
+                else:
+                    *tap, block = tir.unravel(iteration, [*window.kernel, self._channels // tile.depth])
+                channel = block * tile.depth + part * run
             else:
-                *tap, channel = tir.unravel(tir.let(turn * tile.depth + within), [*window.kernel, channels])
-            has_depth = self._product.depth % tile.depth == 0 or turn * tile.depth + within < self._product.depth
-            moves = [tir.let(step * dilation) for step, dilation in zip(tap, window.dilations, strict=True)]
-            source = pinned(x.at([0, *moves, channel]))
-            for number in unrolled(self.count):
-                cells = [(first + number).load() + move for first, move in zip(self._cells, moves, strict=True)]
-                real = tir.let(tir.both(has_depth, is_real(window, cells, x.shape[1:-1])))
-                self._fetch(stage, number, part * run, run, source + (self._offsets + number).load(), real)
+                depth = tir.let(iteration * tile.depth + self._chunk * tile.chunk + part * run)
+                *tap, channel = tir.unravel(depth, [*window.kernel, self._channels])
+                is_inside = tir.both(exists, self._product.depth % tile.depth == 0 or depth < self._product.depth)
+            moves = [step * dilation for step, dilation in zip(tap, window.dilations, strict=True)]
+            offset = tir.let(tir.dot([*moves, channel], self._x.strides[1:]))
+            if window.is_padded:
+                bits = sum(_bit(self._first_bit(axis)) << tap[axis] for axis in self._padded_axes)
+                bits = tir.let(tir.select(is_inside, bits, _bit(_PAST_THE_END)))
+            for number, (row, mask) in enumerate(self._rows):
+                real = tirx.EQ(mask & bits, 0) if window.is_padded else is_inside
+                self._fetch(stage, number, part * run, run, row + offset, real)
+
+    @property
+    def _is_within_one_tap(self) -> bool:
+        """Whether each iteration is. All threads then add the same offset."""
+        return self._channels % self.tile.depth == 0
+
+    @property
+    def _padded_axes(self) -> list[int]:
+        return [axis for axis, width in enumerate(_mask_widths(self._window)) if width]
+
+    def _first_bit(self, axis: int) -> int:
+        return sum(_mask_widths(self._window)[:axis])
+
+    def _padding_mask(self, cells: Sequence[Index]) -> Value:
+        """For the window whose first tap lies on `cells`."""
+        mask = holding(_bit(_PAST_THE_END))
+        for axis in self._padded_axes:
+            for step in unrolled(self._window.kernel[axis]):
+                is_real = tir.within(cells[axis] + step * self._window.dilations[axis], self._x.shape[1 + axis])
+                mask.store(mask.load() | tir.select(is_real, tir.index(0), _bit(self._first_bit(axis) + step)))
+        return tir.let(instructions.in_register(mask.load()))
+
+
+def _bit(number: Index) -> Value:
+    return tir.index(1) << number

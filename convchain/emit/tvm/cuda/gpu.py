@@ -24,7 +24,7 @@ class Gpu:
     arch: int
     multiprocessors: int
     multiply_adds: int  # float32, for each multiprocessor
-    tensor_multiply_adds: int  # float16 through `mma.sync`; 0 before that instruction
+    tensor_multiply_adds: int  # float16 with float32 sums, through `mma.sync`; 0 before that instruction
     shared_memory: int
     shared_per_block: int
     cache: int
@@ -58,8 +58,9 @@ class Gpu:
         """About how many keep it busy."""
         return 1024 * self.multiprocessors
 
-    def has_tensor_cores_for(self, dtype: str) -> bool:
-        return dtype == "float16" and self.tensor_multiply_adds > 0
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == 90
 
     def cycles_to_pass_on(self, size: float) -> float:
         """For one kernel to write so many bytes, and the next to read them."""
@@ -75,14 +76,14 @@ _KNOWN = {
         Gpu(61, 20, 128, 0, 96 * KIB, 48 * KIB, 2 * MIB, 190),  # GTX 1080
         Gpu(62, 2, 128, 0, 64 * KIB, 48 * KIB, MIB // 2, 45),  # Jetson TX2
         Gpu(72, 8, 64, 0, 96 * KIB, 48 * KIB, MIB // 2, 100),  # Jetson Xavier
-        Gpu(75, 68, 64, 512, 64 * KIB, 64 * KIB, 5 * MIB, 380),  # RTX 2080 Ti
+        Gpu(75, 68, 64, 256, 64 * KIB, 64 * KIB, 5 * MIB, 380),  # RTX 2080 Ti
         Gpu(80, 108, 64, 1024, 164 * KIB, 99 * KIB, 40 * MIB, 1100),  # A100
-        Gpu(86, 68, 128, 512, 100 * KIB, 99 * KIB, 5 * MIB, 440),  # RTX 3080
+        Gpu(86, 68, 128, 256, 100 * KIB, 99 * KIB, 5 * MIB, 440),  # RTX 3080
         Gpu(87, 8, 128, 1024, 164 * KIB, 99 * KIB, 2 * MIB, 100),  # Jetson Orin Nano
-        Gpu(89, 76, 128, 512, 100 * KIB, 99 * KIB, 48 * MIB, 290),  # RTX 4080
+        Gpu(89, 76, 128, 256, 100 * KIB, 99 * KIB, 48 * MIB, 290),  # RTX 4080
         Gpu(90, 132, 128, 1280, 228 * KIB, 99 * KIB, 50 * MIB, 1700),  # H100
         Gpu(100, 148, 128, 1024, 228 * KIB, 99 * KIB, 126 * MIB, 4000),  # B200
         Gpu(110, 20, 128, 1024, 228 * KIB, 99 * KIB, 32 * MIB, 170),  # Jetson Thor
-        Gpu(120, 84, 128, 512, 100 * KIB, 99 * KIB, 64 * MIB, 360),  # RTX 5080
+        Gpu(120, 84, 128, 256, 100 * KIB, 99 * KIB, 64 * MIB, 360),  # RTX 5080
     )
 }

@@ -12,7 +12,7 @@ from convchain.emit.tvm import tir
 from convchain.emit.tvm.tir import Condition, Index, Pointer, Value
 
 _WORDS = {4: "unsigned", 8: "uint2", 16: "uint4"}
-_C_TYPES = {"void": "void", "float32": "float", "int64": "long long"}
+_C_TYPES = {"void": "void", "float32": "float", "handle": "void*", "int32": "int", "int64": "long long"}
 
 
 def device_function(name: str, parameters: str, body: str, returns: str = "void") -> Callable[..., Any]:
@@ -58,9 +58,9 @@ def _one_by_one(target: Pointer, source: Pointer, count: int) -> None:
         (target + at).store((source + at).live)
 
 
-def start_copy(shared: Pointer, memory: Pointer, is_real: Condition) -> None:
+def start_copy(shared: Pointer, memory: Pointer, is_real: Condition, cached: bool) -> None:
     """From sm_80 on: 16 bytes, or zeros in their place. They arrive by the `await_copies` that covers them."""
-    _start_copy(shared, memory, tir.select(is_real, tir.index(16), tir.index(0)))
+    _start_copy[cached](shared, memory, tir.select(is_real, tir.index(16), tir.index(0)))
 
 
 def await_copies(batches_left: int) -> None:
@@ -69,13 +69,18 @@ def await_copies(batches_left: int) -> None:
     device_function(f"await_copies_{batches_left}", "", body)()
 
 
-_start_copy = device_function(
-    "start_copy",
-    "void* shared, const void* memory, int size",
-    """
+_start_copy = [
+    device_function(
+        "start_copy" + c,
+        "void* shared, const void* memory, int size",
+        """
   unsigned address = (unsigned)__cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(address), "l"(memory), "r"(size) : "memory");""",
-)
+  asm volatile("cp.async.CC.shared.global [%0], [%1], 16, %2;" :: "r"(address), "l"(memory), "r"(size) : "memory");""".replace(
+            "CC", c
+        ),
+    )
+    for c in ("cg", "ca")
+]
 
 close_batch_of_copies = device_function("close_batch", "", '\n  asm volatile("cp.async.commit_group;" ::: "memory");')
 
@@ -83,35 +88,35 @@ close_batch_of_copies = device_function("close_batch", "", '\n  asm volatile("cp
 await_previous_kernel = device_function("await_kernel", "", '\n  asm volatile("griddepcontrol.wait;" ::: "memory");')
 admit_next_kernel = device_function("admit_kernel", "", '\n  asm volatile("griddepcontrol.launch_dependents;");')
 
-# Each run of 8 lanes names the rows of one 8 by 8 matrix of halves, and each lane gets two halves of each matrix.
-load_matrices = device_function(
-    "load_matrices",
-    "unsigned* a, const void* row",
-    """
-  unsigned address = (unsigned)__cvta_generic_to_shared(row);
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(address) : "memory");""",
+# From sm_90 on. It asks for a multiple of 16 bytes, and does not wait.
+prefetch = device_function(
+    "prefetch",
+    "const void* memory, int size",
+    '\n  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(memory), "r"(size));',
 )
 
-# A warp adds the product of 16 by 16 and 16 by 8 halves to 16 by 8 floats.
-multiply_matrices = device_function(
-    "multiply_matrices",
-    "float* c, const unsigned* a, const void* halves",
-    """
-  unsigned b[2];
-  memcpy(b, halves, 8);
-#if __CUDA_ARCH__ >= 800
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#else
-#pragma unroll
-  for (int k = 0; k < 2; ++k)
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(b[k]));
-#endif""",
+# These give their argument back. The compiler cannot see through them, so it keeps the value in a register instead of
+# working it out again wherever it is used.
+in_register = device_function(
+    "in_register", "int x", '\n  asm volatile("mov.b32 %0, %0;" : "+r"(x));\n  return x;', "int32"
 )
+_address_in_register = device_function(
+    "address_in_register",
+    "void* x",
+    '\n  asm volatile("mov.b64 %0, %0;" : "+l"(x));\n  __builtin_assume(__isGlobal(x));\n  return x;',
+    "handle",
+)
+
+
+def held_pointer(memory: Pointer) -> Pointer:
+    """The same place in global memory as a whole address, to which the GPU adds an offset in one instruction."""
+    return Pointer.to(tirx.reinterpret(memory.address.ty, _address_in_register(memory)), memory.dtype)
+
+
+# For a number that all lanes share. The compiler then knows so, and uses the warp's uniform registers.
+uniform = device_function("uniform", "int x", "\n  return __shfl_sync(0xffffffffu, x, 0);", "int32")
+# It saves the correction that dividing a negative number needs.
+assume_not_negative = device_function("assume_not_negative", "int x", "\n  __builtin_assume(x >= 0);")
 
 nanoseconds = device_function(
     "nanoseconds",

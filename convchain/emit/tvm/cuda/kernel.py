@@ -10,6 +10,7 @@ from tvm.tirx.script.builder import ir as T
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda import arithmetic, instructions
 from convchain.emit.tvm.cuda.gpu import VECTOR_BYTES, Gpu
+from convchain.emit.tvm.cuda.tiles import X
 from convchain.emit.tvm.kernel import Kernel
 from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.tir import Index, Pointer, Value
@@ -21,6 +22,7 @@ from convchain.ir.dims import ceil_div, exact_quotient, volume
 INDEX_TYPE = "int32"
 MAX_ELEMENTS = 2**31 - 2**20  # with room for the threads past the end
 BLOCK = 256  # threads, for kernels with no reason to choose
+_SWIZZLE_SPAN = 1024  # bytes; `wgmma` swizzles by address, so shared memory must start on a multiple
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,12 @@ class CudaKernel(Kernel):
         self._has_awaited = False
 
     def written_by(self, write: "Writer") -> tirx.PrimFunc:
-        body = arithmetic.made_strict(tir.function(lambda: write(self), INDEX_TYPE).body)
+        def write_body() -> None:
+            instructions.assume_not_negative(self.block)
+            instructions.assume_not_negative(self.thread)
+            write(self)
+
+        body = arithmetic.made_strict(tir.function(write_body, INDEX_TYPE).body)
         if self.gpu.overlaps_kernels and not self._has_awaited:
             body = tirx.SeqStmt([tir.function(self.await_inputs).body, body])
         # The host passes the real number of blocks at each launch.
@@ -76,12 +83,13 @@ class CudaKernel(Kernel):
         self._has_awaited = True
         if self.gpu.overlaps_kernels:
             instructions.await_previous_kernel()
-            instructions.admit_next_kernel()
+            if X["admit"] == 0 or (X["admit"] == 1 and not self.method.startswith((" mma", " wg", " tf", " fma"))):
+                instructions.admit_next_kernel()
 
     def shared(self, count: int, dtype: str, reuse: bool = False) -> Pointer:
         """Shared memory, after all that was asked for before, or with `reuse` in its place."""
         if self._shared is None:
-            self._shared = T.alloc_buffer((1,), "uint8", scope="shared.dyn", align=VECTOR_BYTES, layout=None).data
+            self._shared = T.alloc_buffer((1,), "uint8", scope="shared.dyn", align=_SWIZZLE_SPAN, layout=None).data
         start = 0 if reuse else self.shared_bytes + -self.shared_bytes % VECTOR_BYTES
         self.shared_bytes = max(self.shared_bytes, start + count * np.dtype(dtype).itemsize)
         return Pointer.to(tir.byte_address(self._shared, start, dtype), dtype)

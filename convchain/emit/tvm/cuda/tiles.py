@@ -1,39 +1,101 @@
-"""How a matrix product is cut into blocks and warps, and which cut a model of the GPU expects to be fastest."""
+"""The ways to cut a matrix product into blocks and warps that stay within a GPU's limits."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from enum import StrEnum
 
 import numpy as np
 
-from convchain.emit.tvm.cuda.gpu import CACHE_BYTES_PER_CYCLE, KIB, LATENCY, LAUNCH, VECTOR_BYTES, WARP, Gpu
+from convchain.emit.tvm.cuda.gpu import KIB, VECTOR_BYTES, WARP, Gpu
+from convchain.ir.dims import ceil_div
 
-_REGISTERS, _REGISTERS_PER_THREAD = 65536, 255  # on one multiprocessor
-_SCHEDULERS, _SHARED_BYTES_PER_CYCLE = 4, 128
+X = {"lag": 0, "ca": 0, "inner": 0, "fence": 1, "round": 1, "prefetch": 1, "admit": 0}
+_REGISTERS, _REGISTERS_PER_THREAD, _THREADS = 65536, 255, 1024  # on one multiprocessor
+_STAGES = (2, 3, 4, 6, 8)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
 
+
+class Unit(StrEnum):
+    """The instruction that multiplies."""
+
+    FMA = "fma"  # scalar
+    MMA = "mma"  # float16 on tensor cores, by one warp
+    WGMMA = "wgmma"  # the same by four warps, straight from shared memory
+    TF32 = "tf32"  # float32 on tensor cores, with a second product for the bits that TF32 drops
+    WG_TF32 = "wgmma tf32"  # the same by four warps. Both forms of the weights are stored
+
+
 # Rows and columns of the block, rows and columns of each warp, and slices.
-_SCALAR_SHAPES = (
-    (128, 128, 32, 64, 1),
-    (128, 64, 32, 64, 1),
-    (128, 32, 32, 32, 1),
-    (64, 64, 32, 64, 2),
-    (32, 64, 32, 64, 4),
-    (32, 32, 32, 32, 4),
-    (16, 32, 16, 32, 4),
-)
-_TENSOR_SHAPES = (
-    (128, 128, 64, 64, 1),
-    (128, 64, 64, 32, 1),
-    (128, 32, 32, 32, 1),
-    (64, 128, 32, 64, 1),
-    (64, 64, 32, 32, 2),
-    (32, 64, 32, 32, 2),
-    (16, 32, 16, 32, 4),
-)
+_SHAPES = {
+    Unit.FMA: (
+        (128, 128, 32, 64, 1),
+        (128, 64, 32, 64, 1),
+        (128, 32, 32, 32, 1),
+        (64, 64, 32, 64, 2),
+        (32, 64, 32, 64, 4),
+        (32, 32, 32, 32, 4),
+        (16, 32, 16, 32, 4),
+    ),
+    Unit.MMA: (
+        (128, 128, 64, 64, 1),
+        (128, 64, 64, 32, 1),
+        (128, 32, 32, 32, 1),
+        (64, 128, 32, 64, 1),
+        (64, 64, 32, 32, 1),
+        (64, 64, 32, 32, 2),
+        (64, 32, 32, 32, 2),
+        (32, 64, 32, 32, 2),
+        (32, 32, 16, 32, 2),
+        (32, 32, 32, 32, 4),
+        (16, 32, 16, 32, 4),
+    ),
+    Unit.WGMMA: (
+        (128, 256, 16, 256, 1),
+        (256, 128, 32, 128, 1),
+        (192, 128, 16, 128, 1),
+        (128, 128, 16, 128, 1),
+        (128, 128, 32, 128, 1),
+        (256, 64, 32, 64, 1),
+        (192, 64, 16, 64, 1),
+        (128, 64, 16, 64, 1),
+        (128, 64, 32, 64, 1),
+        (128, 32, 32, 32, 1),
+        (64, 128, 16, 128, 1),
+        (64, 128, 16, 64, 1),
+        (64, 64, 16, 64, 1),
+        (64, 64, 16, 32, 1),
+        (64, 32, 16, 32, 1),
+    ),
+    Unit.WG_TF32: (
+        (128, 128, 16, 128, 1),
+        (256, 64, 32, 64, 1),
+        (256, 64, 16, 64, 1),
+        (192, 64, 16, 64, 1),
+        (128, 64, 16, 64, 1),
+        (128, 64, 32, 64, 1),
+        (128, 32, 32, 32, 1),
+        (128, 32, 16, 32, 1),
+        (64, 128, 16, 128, 1),
+        (64, 64, 16, 64, 1),
+        (64, 32, 16, 32, 1),
+    ),
+    Unit.TF32: (
+        (128, 128, 64, 32, 1),
+        (128, 64, 32, 32, 1),
+        (128, 32, 32, 32, 1),
+        (64, 128, 32, 32, 1),
+        (64, 64, 32, 32, 1),
+        (64, 64, 32, 32, 2),
+        (64, 32, 32, 32, 2),
+        (32, 64, 32, 32, 2),
+        (32, 32, 32, 32, 4),
+        (16, 32, 16, 32, 4),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +108,7 @@ class Product:
     depth: int
     dtype: str
     run: int  # how many elements of a row one load can fetch
+    taps: int = 1
 
     @property
     def item_size(self) -> int:
@@ -54,27 +117,33 @@ class Product:
 
 @dataclass(frozen=True)
 class Tile:
-    """One block's part of the product. Each turn of its loop takes `chunks` vectors of depth from every row."""
+    """One block's part of the product. Each iteration of its loop takes `chunks` vectors of depth from every row."""
 
+    unit: Unit
     rows: int
     columns: int
     warp_rows: int
     warp_columns: int
-    slices: int  # sets of warps that share out each turn's depth, and add their sums at the end
+    slices: int  # sets of warps that share out each iteration's depth, and add their sums at the end
     chunks: int
     item_size: int
-    on_tensor_cores: bool
-    stages: int = 2  # turns that shared memory holds at once
+    stages: int = 2  # iterations that shared memory holds at once
     splits: int = 1  # blocks that share out the whole depth, and leave their sums for another kernel to add
     resident: int = 1  # blocks that fit one multiprocessor
 
     @property
     def warps(self) -> tuple[int, int, int]:
-        return self.slices, self.rows // self.warp_rows, self.columns // self.warp_columns
+        """In depth, across and down."""
+        return self.slices, self.columns // self.warp_columns, self.rows // self.warp_rows
 
     @property
     def threads(self) -> int:
         return math.prod(self.warps) * WARP
+
+    @property
+    def accumulators(self) -> int:
+        """Of one thread."""
+        return self.warp_rows * self.warp_columns // WARP
 
     @property
     def chunk(self) -> int:
@@ -85,104 +154,90 @@ class Tile:
         return self.chunks * self.chunk
 
     @property
-    def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * self.chunks * VECTOR_BYTES
+    def weight_lines(self) -> int:
+        """In a stage."""
+        return 2 * self.columns if self.unit == Unit.WG_TF32 else self.columns
 
     @property
-    def shared_bytes(self) -> int:
-        return max(self.stages * self.stage_bytes, self.slices * self.rows * self.columns * 4)
+    def stage_bytes(self) -> int:
+        return (self.rows + self.weight_lines) * self.chunks * VECTOR_BYTES
 
-    def turns(self, depth: int) -> int:
-        """For each split."""
-        return math.ceil(math.ceil(depth / self.depth) / self.splits)
+    def iterations(self, product: Product) -> int:
+        """Of each split."""
+        return ceil_div(ceil_div(product.depth, self.depth), self.splits)
+
+    def blocks(self, product: Product) -> int:
+        tiles = ceil_div(product.rows, self.rows) * ceil_div(product.columns, self.columns)
+        return product.groups * tiles * self.splits
+
+    def shared_bytes(self, product: Product) -> int:
+        sums_of_slices = (self.slices - 1) * self.rows * self.columns * 4
+        return max(min(self.stages, self.iterations(product)) * self.stage_bytes, sums_of_slices)
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth}" + f"/{self.splits}" * (self.splits > 1)
+        return f"{self.unit} {self.rows}x{self.columns}x{self.depth}" + f"/{self.splits}" * (self.splits > 1)
 
 
-def shapes(dtype: str, gpu: Gpu) -> Iterator[Tile]:
-    on_tensor_cores = gpu.has_tensor_cores_for(dtype)
-    for shape in _TENSOR_SHAPES if on_tensor_cores else _SCALAR_SHAPES:
-        for chunks in (4, 8):
-            tile = Tile(*shape, chunks, np.dtype(dtype).itemsize, on_tensor_cores)
-            loads_evenly = min(tile.rows, tile.columns) * chunks % tile.threads == 0
-            if loads_evenly and chunks >= tile.slices * (2 if on_tensor_cores else 1):
-                yield tile
+def units(dtype: str, gpu: Gpu) -> list[Unit]:
+    if dtype == "float16" and gpu.tensor_multiply_adds:
+        return [Unit.MMA, Unit.WGMMA] if gpu.has_wgmma else [Unit.MMA]
+    # A corrected TF32 product takes as long as four of float16.
+    return (
+        [Unit.FMA, Unit.TF32, *[Unit.WG_TF32] * gpu.has_wgmma]
+        if gpu.tensor_multiply_adds > 4 * gpu.multiply_adds and gpu.arch >= 80
+        else [Unit.FMA]
+    )
+
+
+def shapes(unit: Unit, dtype: str) -> Iterator[Tile]:
+    # A warp needs one chunk for a scalar step and two for a tensor step, and takes two of those to overlap its loads.
+    least = 1 if unit == Unit.FMA else 4
+    for shape, chunks in itertools.product(_SHAPES[unit], (4, 8, 16) if unit in (Unit.MMA, Unit.TF32) else (4, 8)):
+        tile = Tile(unit, *shape, chunks, np.dtype(dtype).itemsize)
+        if tile.rows * chunks % tile.threads == 0 and chunks >= least * tile.slices:
+            yield tile
 
 
 def fitted(shape: Tile, product: Product, gpu: Gpu) -> Iterator[Tile]:
     """The ways to run a shape that stay within the GPU's registers and shared memory."""
     is_asynchronous = gpu.copies_asynchronously and product.run == shape.chunk
     registers = _registers(shape, product, gpu)
-    for stages in (2, 3, 4) if is_asynchronous else (2,):
+    for stages in _STAGES if is_asynchronous else (2,):
         tile = replace(shape, stages=stages)
-        if registers <= _REGISTERS_PER_THREAD and tile.shared_bytes <= gpu.shared_per_block:
+        shared = tile.shared_bytes(product)
+        if registers <= _REGISTERS_PER_THREAD and shared <= gpu.shared_per_block:
             reserved = KIB * gpu.copies_asynchronously  # by the driver, from sm_80 on
-            by_memory = gpu.shared_memory // (tile.shared_bytes + reserved)
-            if resident := min(by_memory, _REGISTERS // (registers * tile.threads), 1024 // tile.threads):
+            by_memory = gpu.shared_memory // (shared + reserved)
+            if resident := min(by_memory, _REGISTERS // (registers * tile.threads), _THREADS // tile.threads):
                 yield replace(tile, resident=resident)
+        if stages > tile.iterations(product):
+            return
 
 
-@cache
-def choose(product: Product, gpu: Gpu, may_split: bool = True) -> tuple[float, Tile]:
-    """The expected cycles, and the tile."""
-    candidates = (
-        replace(tile, splits=splits)
-        for shape in shapes(product.dtype, gpu)
-        for tile in fitted(shape, product, gpu)
-        for splits in (_SPLITS if may_split else (1,))
-    )
-    # No split may be left without work.
-    useful = (tile for tile in candidates if (tile.splits - 1) * tile.turns(product.depth) * tile.depth < product.depth)
-    return min(((_cycles(product, tile, gpu), tile) for tile in useful), key=lambda pair: pair[0])
+def candidates(product: Product, gpu: Gpu, unit: Unit, may_split: bool = True) -> Iterator[Tile]:
+    for shape, splits in itertools.product(shapes(unit, product.dtype), _SPLITS if may_split else (1,)):
+        tile = replace(shape, splits=splits)
+        has_work = (splits - 1) * tile.iterations(product) * tile.depth < product.depth
+        if splits == 1 or (has_work and tile.blocks(product) <= 8 * gpu.multiprocessors):
+            yield from fitted(tile, product, gpu)
 
 
 def _registers(tile: Tile, product: Product, gpu: Gpu) -> int:
     """An upper estimate for one thread."""
-    sums = tile.warp_rows * tile.warp_columns // WARP
-    operands = (tile.warp_rows + tile.warp_columns) // 4 if tile.on_tensor_cores else tile.warp_rows + 8
-    row_loads, weight_loads = (extent * tile.chunks // tile.threads for extent in (tile.rows, tile.columns))
+    fragments = (tile.warp_rows + tile.warp_columns) // 4
+    operands = {
+        Unit.FMA: tile.warp_rows + 8,
+        Unit.MMA: 2 * fragments,
+        Unit.WGMMA: 8,
+        Unit.WG_TF32: tile.accumulators + tile.warp_rows * tile.chunks // 4 - 12,
+        Unit.TF32: 2 * fragments + 24 + tile.accumulators,
+    }
+    row_loads, weight_loads = (
+        ceil_div(extent * tile.chunks, tile.threads) for extent in (tile.rows, tile.weight_lines)
+    )
     in_flight = 0
     if not gpu.copies_asynchronously:
         in_flight += 4 * weight_loads
     if not gpu.copies_asynchronously or product.run < tile.chunk:
         in_flight += row_loads * max(4, 2 * tile.chunk // product.run)
-    return -(-(sums + operands + 4 * row_loads + in_flight + 40) // 8) * 8
-
-
-def _cycles(product: Product, tile: Tile, gpu: Gpu) -> float:
-    tiles = product.groups * math.ceil(product.rows / tile.rows) * math.ceil(product.columns / tile.columns)
-    in_line = math.ceil(tiles * tile.splits / gpu.multiprocessors)  # on the busiest multiprocessor
-    together = min(in_line, tile.resident)
-
-    warps_per_scheduler = together * tile.threads / WARP / _SCHEDULERS
-    busy = _turn_cycles(product, tile, gpu) * (1 + 0.3 / warps_per_scheduler)  # few warps cannot hide their stalls
-    turn = _overlapped(together * busy, LATENCY / (tile.stages - 1))
-    ending = 2 * LATENCY + together * tile.rows * tile.columns * (tile.slices + 2) / 16
-    cycles = in_line / together * (tile.turns(product.depth) * turn + ending)
-
-    from_memory = product.groups * product.columns * product.depth * product.item_size / gpu.memory_bytes
-    cycles = _overlapped(cycles, from_memory)
-    if tile.splits > 1:
-        cycles += LAUNCH + gpu.cycles_to_pass_on(4 * tile.splits * product.groups * product.rows * product.columns)
-    return cycles
-
-
-def _turn_cycles(product: Product, tile: Tile, gpu: Gpu) -> float:
-    """What a multiprocessor needs for one turn of one block."""
-    multiply_adds = tile.rows * tile.columns * tile.depth
-    reads = multiply_adds * (1 / tile.warp_rows + 1 / tile.warp_columns)  # elements, from shared memory
-    fetching = (8 * tile.rows * tile.depth / product.run + 2 * tile.columns * tile.chunks + 30 * tile.threads) / 128
-    if tile.on_tensor_cores:
-        arithmetic = multiply_adds / gpu.tensor_multiply_adds + fetching / 2
-        shared = reads * tile.item_size
-    else:
-        arithmetic = multiply_adds / gpu.multiply_adds + reads / 32 + fetching
-        shared = reads * 12  # each is sent to several lanes
-    moved = (shared + tile.stage_bytes) / _SHARED_BYTES_PER_CYCLE
-    return _overlapped(arithmetic, moved, tile.stage_bytes / CACHE_BYTES_PER_CYCLE)
-
-
-def _overlapped(*cycles: float) -> float:
-    """Things that go on at once never hide one another entirely."""
-    return 0.85 * max(cycles) + 0.15 * sum(cycles)
+    return ceil_div(tile.accumulators + operands[tile.unit] + 3 * row_loads + in_flight + 32, 8) * 8

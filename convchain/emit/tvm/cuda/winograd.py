@@ -10,7 +10,7 @@ import numpy as np
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.bilinear import Algorithm, algorithm, transformed
-from convchain.emit.tvm.cuda import conv, tiles
+from convchain.emit.tvm.cuda import conv, costs, tiles
 from convchain.emit.tvm.cuda.conv import Layer
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.gpu import LAUNCH, MIB
@@ -55,7 +55,7 @@ class Winograd:
         filters, channels = self.layer.conv.weight.shape[:2]
         no_weights = np.broadcast_to(np.float32(0), (self.points * filters, channels))
         product, gpu = self._products(no_weights).product(context), context.gpu
-        cycles, tile = tiles.choose(product, gpu, may_split=False)
+        cycles, tile = costs.choose(product, gpu, may_split=False)
         values = self.points * product.rows * (channels + filters)
         transforms = gpu.cycles_to_pass_on(4 * values) + values * _CYCLES_PER_VALUE / gpu.multiprocessors
         return cycles + 2 * LAUNCH + transforms, tile
@@ -74,7 +74,9 @@ class Winograd:
     def _products(self, weights: np.ndarray) -> Layer:
         """Together they are a convolution of size 1 over the patches, with a group for each point."""
         x = View.dense((1, volume(self.patches), self.points * weights.shape[1]), "float32")
-        return Layer(ops.Conv(weights[:, :, None], weights[:, 0], Window.square(1, rank=1), self.points), x)
+        return Layer(
+            ops.Conv(weights[:, :, None], np.zeros(len(weights), "float32"), Window.square(1, rank=1), self.points), x
+        )
 
     def _transform_input(self, kernel: CudaKernel, out: View) -> None:
         kernel.method = f" F({self.algorithm.outputs}) in"

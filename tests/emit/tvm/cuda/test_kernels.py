@@ -10,11 +10,19 @@ from tests.support import SHAPES
 
 
 @pytest.mark.parametrize(
-    ("arch", "precision", "channels"),
-    [(90, "fp32", 40), (90, "fp16", 40), (75, "fp32", 5), (75, "fp16", 40), (87, "fp16", 5)],
+    ("arch", "unit", "channels"),
+    [
+        (86, "fma", 40),
+        (75, "fma", 5),
+        (75, "mma", 40),
+        (87, "mma", 5),
+        (90, "wgmma", 64),
+        (90, "tf32", 40),
+        (90, "wgmma tf32", 40),
+    ],
 )
-def test_every_tile(emulator, tmp_path, arch, precision, channels):
-    built = variants.every_tile(arch, precision, channels)
+def test_every_tile(emulator, tmp_path, arch, unit, channels):
+    built = variants.every_tile(arch, unit, channels)
     assert any(label.endswith("sums") for label in built.labels)
     built.check(emulator, tmp_path)
 

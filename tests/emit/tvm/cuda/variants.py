@@ -31,17 +31,19 @@ def built_with(choices, graph, *arguments):
 
 
 @cache
-def every_tile(arch, precision, channels):
-    """One layer for each tile that fits the GPU. 40 channels load as vectors, and 5 one by one."""
-    gpu, dtype = tiles.Gpu.typical(arch), {"fp32": "float32", "fp16": "float16"}[precision]
-    x = placeholder(2, channels, 7, 10)
+def every_tile(arch, unit, channels):
+    """One layer for each of a unit's tiles that fits the GPU. 64 channels fill iterations, 40 do not, and 5 load singly."""
+    gpu, precision = tiles.Gpu.typical(arch), "fp16" if unit in ("mma", "wgmma") else "fp32"
+    dtype, x = {"fp32": "float32", "fp16": "float16"}[precision], placeholder(2, channels, 7, 10)
+    window = Window.square(3, pad=1) if channels > 8 else Window((4, 5), (1, 1), (1, 1), ((1, 2), (2, 2)))
     run = 1 if channels % 2 else 16 // np.dtype(dtype).itemsize
+    product = tiles.Product(1, 1, 1, channels * window.taps, dtype, run)
     choices, outputs = [], []
-    for number, shape in enumerate(tiles.shapes(dtype, gpu)):
-        if fitting := list(tiles.fitted(shape, tiles.Product(1, 1, 1, 1, dtype, run), gpu)):
-            tile = replace(fitting[number % len(fitting)], splits=2 if number % 4 == 3 else 1)
+    for number, shape in enumerate(tiles.shapes(tiles.Unit(unit), dtype)):
+        shape = replace(shape, splits=2 if number % 4 == 3 and shape.depth < product.depth else 1)
+        if fitting := list(tiles.fitted(shape, product, gpu)):
+            tile = fitting[number % len(fitting)]
             choices.append(lambda layer, context, tile=tile: conv.kernels(layer, tile))
-            window = Window.square(3, pad=1) if channels > 8 else Window((4, 5), (1, 1), (1, 1), ((1, 2), (2, 2)))
             y = convolution(x, tile.columns + 3, window)
             outputs.append(ops.LeakyRelu(0.1)(y + normal(*y.shape)))
     return built_with(choices, graph_of([x], outputs), arch, precision)

@@ -13,6 +13,9 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) alignas(bytes)
 #define __syncthreads emulator_barrier
+#define __builtin_assume(claim) ((claim) ? void() : emulator_fail("a false assumption"))
+#define __isGlobal(address) true
+#define __shfl_sync(lanes, value, source) (value)  // only of values that the lanes share
 #define memcpy __builtin_memcpy
 #define fabsf __builtin_fabsf
 #define floorf __builtin_floorf
@@ -74,20 +77,52 @@ inline void ldmatrix_sync_aligned_m8n8_x4_shared_b16(unsigned& r0, unsigned& r1,
   r0 = words[0], r1 = words[1], r2 = words[2], r3 = words[3];
 }
 
-inline void multiply(int depth, float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2,
+inline void multiply(Operands operands, float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2,
                      unsigned a3, unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
+  if (__CUDA_ARCH__ < 800 && operands != kEightHalves) emulator_fail("this mma does not exist");
   float c[] = {c0, c1, c2, c3};
   unsigned a[] = {a0, a1, a2, a3}, b[] = {b0, b1};
-  emulator_multiply(c, a, b, depth);
+  emulator_multiply(c, a, b, operands);
   d0 = c[0], d1 = c[1], d2 = c[2], d3 = c[3];
 }
 
-inline void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(auto&&... operands) { multiply(16, operands...); }
+inline void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(auto&&... operands) { multiply(kHalves, operands...); }
+inline void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(auto&&... operands) { multiply(kBfloat16, operands...); }
+inline void mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32(auto&&... operands) { multiply(kTf32, operands...); }
 
 inline void mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(float& d0, float& d1, float& d2, float& d3, unsigned a0,
                                                              unsigned a1, unsigned b0, auto... c) {
-  multiply(8, d0, d1, d2, d3, a0, a1, 0, 0, b0, 0, c...);
+  multiply(kEightHalves, d0, d1, d2, d3, a0, a1, 0, 0, b0, 0, c...);
 }
+
+inline void cvt_rn_bf16x2_f32(unsigned& pair, float upper, float lower) {
+  auto rounded = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+  pair = rounded(__float_as_int(upper)) << 16 | rounded(__float_as_int(lower));
+}
+
+// A wgmma is given the first register of each list, since the others follow it.
+inline void wgmma(Operands operands, int columns, float& sums, unsigned long long rows, uint64_t weights, bool adds) {
+  emulator_start_product({operands, columns, adds, &sums, weights, rows, nullptr});
+}
+
+inline void wgmma(Operands operands, int columns, float& sums, const unsigned& rows, uint64_t weights, bool adds) {
+  emulator_start_product({operands, columns, adds, &sums, weights, 0, &rows});
+}
+
+inline void wgmma_fence_sync_aligned() {}
+inline void wgmma_commit_group_sync_aligned() { emulator_close_products(); }
+inline void wgmma_wait_group_sync_aligned(int left) { emulator_await_products(left); }
+inline void fence_proxy_async_shared_cta() {}
+
+inline void cp_async_bulk_prefetch_L2_global(const void* source, int size) {
+  if (__CUDA_ARCH__ < 900 || size <= 0 || size % 16) emulator_fail("this prefetch does not exist");
+  uint4 first = *(const uint4*)source, last = ((const uint4*)source)[size / 16 - 1];
+}
+
+inline void mov_b32(int& target, int source) { target = source; }
+inline void mov_b64(void*& target, void* source) { target = source; }
+inline void max_NaN_f32(float& result, float a, float b) { result = a > b || a != a ? a : b; }
+inline void min_NaN_f32(float& result, float a, float b) { result = a < b || a != a ? a : b; }
 
 inline long long globaltimer() {
   timespec now;

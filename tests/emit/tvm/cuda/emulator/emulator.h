@@ -4,6 +4,17 @@
 #include <cstdint>
 
 struct Index { unsigned x; };
+enum Operands { kEightHalves, kHalves, kBfloat16, kTf32 };  // of an mma
+
+// A wgmma. Its rows are either in shared memory, or in `registers`.
+struct WarpgroupProduct {
+  Operands operands;
+  int columns;
+  bool adds;
+  float* sums;
+  uint64_t weights, rows;
+  const unsigned* registers;
+};
 
 // A kernel with its arguments, which are copied at the launch, as CUDA does.
 struct BoundKernel {
@@ -26,5 +37,8 @@ void emulator_start_copy(unsigned shared_address, const void* source, int size);
 void emulator_close_batch();
 void emulator_await_batches(size_t left);
 void emulator_load_matrices(unsigned* four_words, unsigned shared_address);
-void emulator_multiply(float* c, const unsigned* a, const unsigned* b, int depth);
+void emulator_multiply(float* c, const unsigned* a, const unsigned* b, Operands operands);
+void emulator_start_product(const WarpgroupProduct& product);
+void emulator_close_products();
+void emulator_await_products(size_t left);
 }

@@ -27,6 +27,8 @@ constexpr size_t kStackBytes = 256 << 10;
 constexpr int kPoison = 0xff;  // NaN as a float and as a half
 
 struct Copy { unsigned address; unsigned char bytes[16]; };
+using Line = std::array<unsigned, 8>;  // 32 bytes of depth
+struct Product : WarpgroupProduct { Line own_rows[2]; };
 struct Access { size_t address, size; };
 
 struct Thread {
@@ -34,7 +36,8 @@ struct Thread {
   void* resume_at[5];
   bool has_stack = false;
   std::deque<std::vector<Copy>> batches;  // the last is still open
-  std::vector<Access> accesses;           // of shared memory, since the last barrier
+  std::deque<std::vector<Product>> products;  // likewise
+  std::vector<Access> accesses;  // of shared memory, since the last barrier
   // The operands of an instruction that the whole warp executes.
   void (*instruction)(Thread* lanes);
   void* result;
@@ -125,7 +128,9 @@ void run_block(unsigned count, bool backwards) {
   for (unsigned number = 0; number < count; ++number) {
     for (auto& batch : threads[number].batches)
       if (!batch.empty()) emulator_fail("a thread ended with copies under way");
-    threads[number].batches.clear();
+    for (auto& batch : threads[number].products)
+      if (!batch.empty()) emulator_fail("a thread ended with products under way");
+    threads[number].batches.clear(), threads[number].products.clear();
   }
 }
 
@@ -158,20 +163,77 @@ void load_matrices(Thread* lanes) {
     }
 }
 
+// The element of this number in some registers.
+float element(const unsigned* words, int number, Operands operands) {
+  if (operands == kTf32) return __builtin_bit_cast(float, words[number] & 0xffffe000);
+  if (operands == kBfloat16) return __builtin_bit_cast(float, words[number / 2] >> (number % 2 * 16) << 16);
+  return half_of(words, number);
+}
+
+// Tensor cores round their sums toward zero.
+float truncated(double sum) {
+  float nearest = sum;
+  return std::abs(nearest) > std::abs(sum) && std::isfinite(nearest) ? std::nextafter(nearest, 0.0f) : nearest;
+}
+
 void multiply(Thread* lanes) {
-  int depth = lanes[0].number;
-  float a[16][16], b[16][8], product[16][8] = {};
-  for (unsigned lane = 0; lane < kWarp; ++lane) {
-    int g = lane / 4, t = lane % 4;
-    for (int i = 0; i < depth / 2; ++i) a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] = half_of(lanes[lane].a, i);
-    for (int i = 0; i < depth / 4; ++i) b[2 * t + i % 2 + i / 2 * 8][g] = half_of(lanes[lane].b, i);
-  }
+  auto operands = Operands(lanes[0].number);
+  int in_word = operands == kTf32 ? 1 : 2, words = operands == kEightHalves ? 1 : 2, depth = 4 * in_word * words;
+  float a[16][16], b[16][8];
+  double product[16][8] = {};
+  for (unsigned lane = 0; lane < kWarp; ++lane)
+    for (int word = 0; word < words; ++word)
+      for (int i = 0; i < in_word; ++i) {
+        int g = lane / 4, k = (4 * word + lane % 4) * in_word + i;
+        for (int lower : {0, 1}) a[g + 8 * lower][k] = element(lanes[lane].a + 2 * word + lower, i, operands);
+        b[k][g] = element(lanes[lane].b + word, i, operands);
+      }
   for (int row = 0; row < 16; ++row)
     for (int k = 0; k < depth; ++k)
-      for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
+      for (int column = 0; column < 8; ++column) product[row][column] += double(a[row][k]) * b[k][column];
   for (unsigned lane = 0; lane < kWarp; ++lane)
-    for (int i = 0; i < 4; ++i)
-      static_cast<float*>(lanes[lane].result)[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    for (int i = 0; i < 4; ++i) {
+      float& sum = static_cast<float*>(lanes[lane].result)[i];
+      sum = truncated(sum + product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]);
+    }
+}
+
+// Of the swizzled matrix that a descriptor names.
+Line line_of(uint64_t descriptor, unsigned line) {
+  unsigned start = (descriptor & 0x3fff) << 4, eight_lines = (descriptor >> 32 & 0x3fff) << 4, mode = descriptor >> 62;
+  if (mode != 1 && mode != 2) emulator_fail("this layout of a matrix is not emulated");
+  unsigned pitch = 256 >> mode;
+  Line words;
+  for (unsigned chunk = 0; chunk < 2; ++chunk) {
+    unsigned address = start + line / 8 * eight_lines + line % 8 * pitch + 16 * chunk;
+    address ^= address >> 3 & (pitch - 16);
+    if (address + 16 > shared_size) emulator_fail("an address outside shared memory");
+    memcpy(&words[4 * chunk], emulator_shared + address, 16);
+  }
+  return words;
+}
+
+void gather_rows(Thread* lanes) {
+  for (unsigned lane = 0; lane < kWarp; ++lane)
+    for (int lower : {0, 1})
+      for (int word = 0; word < 8; ++word)
+        static_cast<Line*>(lanes[lane].result)[lower][word] = lanes[lane / 4 * 4 + word % 4].a[word / 4 * 2 + lower];
+}
+
+// The current thread's part: each of the four warps has 16 rows, laid out as for mma.
+void multiply(Product& product) {
+  unsigned warp = threadIdx.x / kWarp % 4, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  for (int lower : {0, 1}) {
+    Line row = product.registers ? product.own_rows[lower] : line_of(product.rows, 16 * warp + g + 8 * lower);
+    for (int column = 0; column < product.columns / 4; ++column) {
+      Line weights = line_of(product.weights, column / 2 * 8 + 2 * t + column % 2);
+      float& result = product.sums[column / 2 * 4 + 2 * lower + column % 2];
+      double sum = product.adds ? result : 0;
+      for (int k = 0; k < (product.operands == kTf32 ? 8 : 16); ++k)
+        sum += double(element(row.data(), k, product.operands)) * element(weights.data(), k, product.operands);
+      result = truncated(sum);
+    }
+  }
 }
 
 }  // namespace
@@ -223,7 +285,25 @@ void emulator_load_matrices(unsigned* four_words, unsigned address) {
   pause(Thread::kWithWarp);
 }
 
-void emulator_multiply(float* c, const unsigned* a, const unsigned* b, int depth) {
-  current->instruction = multiply, current->result = c, current->a = a, current->b = b, current->number = depth;
+void emulator_multiply(float* c, const unsigned* a, const unsigned* b, Operands operands) {
+  current->instruction = multiply, current->result = c, current->a = a, current->b = b, current->number = operands;
   pause(Thread::kWithWarp);
+}
+
+// A product may read shared memory at any time until it is awaited, so it does so at the last moment.
+void emulator_start_product(const WarpgroupProduct& started) {
+  Product product = {started, {}};
+  if (product.registers) {
+    current->instruction = gather_rows, current->result = product.own_rows, current->a = product.registers;
+    pause(Thread::kWithWarp);
+  }
+  if (current->products.empty()) current->products.emplace_back();
+  current->products.back().push_back(product);
+}
+
+void emulator_close_products() { current->products.resize(std::max<size_t>(current->products.size(), 1) + 1); }
+
+void emulator_await_products(size_t left) {
+  for (auto& batches = current->products; batches.size() > left + 1; batches.pop_front())
+    for (Product& product : batches.front()) multiply(product);
 }
