@@ -1,124 +1,158 @@
-"""Non-maximum suppression. A block takes some classes of one picture, and settles its candidates 32 at a time."""
+"""Non-maximum suppression. A block takes some classes of one picture, and settles their candidates a tile at a time."""
 
 from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
 from convchain.emit.tvm import selection, tir
+from convchain.emit.tvm.cuda.block import MAX_THREADS, WORD, BitSet, bit, prefetched, scratch
 from convchain.emit.tvm.cuda.instructions import atomic, barrier
-from convchain.emit.tvm.cuda.kernel import CudaKernel, rolled, unrolled, zeros
-from convchain.emit.tvm.tir import Condition, Index, Pointer, Value
+from convchain.emit.tvm.cuda.kernel import BLOCK, CudaKernel, unrolled, zeros
+from convchain.emit.tvm.tir import Index, Pointer, Value
 from convchain.ir import ops
+from convchain.ir.dims import ceil_div, static
 
-_BATCH = 32  # the bits in a mask
-_MAX_SHARES = 16  # of the classes
+_TILE = BLOCK  # candidates, with a thread for each
+_WORDS = _TILE // WORD
+_MIN_SHARES, _MAX_SHARES = 8, 32  # of the classes
+_LOADS_TOGETHER = 4
 
 
 def write(kernel: CudaKernel, op: ops.Nms) -> None:
     block = _Block(kernel, op)
-    end = block.mark_used()
-    for number in rolled(tir.let(tir.ceil_quotient(end, _BATCH))):
-        first = tir.let(number * _BATCH)
-        block.stage(first, end)
+    total = block.list_candidates()
+    for first in tir.loop(0, total, _TILE):
+        count = tir.let(tir.smaller(total - first, _TILE))
+        block.stage(first, count)
         barrier()
-        block.compare_staged()
+        block.compare_staged(count)
         barrier()
-        block.suppress(block.staged_survivors(), first, end)
+        block.settle_staged(first, count)
+        block.suppress_later(first, total)
         barrier()
 
 
 class _Block:
-    """Until a candidate's batch comes, `survives` says that nothing has suppressed it yet."""
+    """A candidate that is suppressed has the place -1 in the list, or once it is staged the label -1."""
 
     def __init__(self, kernel: CudaKernel, op: ops.Nms) -> None:
-        self.op, self.shares = op, min(op.classes, _MAX_SHARES)
+        pictures, (self.slots,) = kernel.step.out.shape[0], static(kernel.step.out.shape[1:])
+        room = kernel.gpu.multiprocessors // kernel.typical(pictures)
+        self.op, self.shares = op, min(max(room, _MIN_SHARES), _MAX_SHARES, op.classes)
+        kernel.blocks = pictures * self.shares
+        if self.slots > _TILE or self.shares <= room:
+            kernel.threads, kernel.resident_blocks = MAX_THREADS, 1
+        self.kernel, self.thread, self.threads = kernel, kernel.thread, kernel.threads
         self.boxes, self.labels, self.survives = map(kernel.tensor, (*kernel.step.main_inputs, kernel.step.out))
-        kernel.blocks, kernel.threads = kernel.step.out.shape[0] * self.shares, 512
-        self.thread, self.threads = kernel.thread, kernel.threads
         self.picture, self.share = tir.unravel(kernel.block, [self.labels.shape[0], self.shares])
-        self.staged_boxes, self.staged_labels = kernel.shared(4 * _BATCH, "float32"), kernel.shared(_BATCH, "float32")
-        self.overlapped, self.end = kernel.shared(_BATCH, "int32"), kernel.shared(1, "int32")
+        self.places = scratch(kernel, self.slots, "int32")
+        self.staged_boxes, self.staged_labels = kernel.shared(4 * _TILE, "float32"), kernel.shared(_TILE, "float32")
+        # Sets of staged candidates, as bits. Each has its own set of the better ones that overlap it.
+        self.rivals = kernel.shared(_WORDS * _TILE, "int32")
+        self.kept, self.removed = kernel.shared(_WORDS, "int32"), kernel.shared(_WORDS, "int32")
+        self.settled = kernel.shared(1, "int32")
 
-    def mark_used(self) -> Value:
-        """Gives the end of this block's used slots."""
+    def list_candidates(self) -> Value:
+        """Those of this block's classes, best first. Gives their number."""
+        own = BitSet(self.kernel, self.slots)
+        barrier()
+        together = min(ceil_div(self.slots, self.threads), _LOADS_TOGETHER)
+        for place, label in prefetched(self.thread, self.slots, self.threads, self._label, together):
+            for _ in tir.when(label >= 0.0):
+                for _ in tir.when(tirx.EQ(tirx.truncmod(tir.cast(label, "int32"), self.shares), tir.index(self.share))):
+                    own.add(place)
+            for _ in tir.when(tir.both(self.share < 1, tirx.Not(label >= 0.0))):
+                self.survives.store([self.picture, place], False)
+        total = own.close()
+        for place in tir.loop(self.thread, self.slots, self.threads):
+            for _ in tir.when(own.has(place)):
+                (self.places + own.members_before(place)).store(place)
+        barrier()
+        return total
+
+    def stage(self, first: Index, count: Index) -> None:
+        for _ in tir.when(self.thread < _WORDS):
+            (self.kept + self.thread).store(0)
+            (self.removed + self.thread).store(0)
         for _ in tir.when(self.thread < 1):
-            self.end.store(0)
-        barrier()
-        end = zeros(1, "int32")
-        for place in tir.loop(self.thread, self.labels.shape[1], self.threads):
-            for label in self._if_own(place):
-                self.survives.store([self.picture, place], label >= 0.0)
-                end.store(tirx.Select(label >= 0.0, place + 1, end.load()))
-        for _ in tir.when(end.load() > 0):
-            atomic("Max", self.end, end.load())
-        barrier()
-        return self.end.load()
-
-    def stage(self, first: Index, end: Index) -> None:
-        for _ in tir.when(self.thread < _BATCH):
-            (self.overlapped + self.thread).store(0)
+            self.settled.store(0)
+        for _ in tir.when(self.thread < count):
+            for word in unrolled(_WORDS):
+                (self.rivals + word * _TILE + self.thread).store(0)
             (self.staged_labels + self.thread).store(-1)
-            for _ in tir.when(first + self.thread < end):
-                for label in self._if_standing(first + self.thread):
-                    (self.staged_labels + self.thread).store(label)
-                    for edge, value in enumerate(self._box(first + self.thread)):
-                        (self.staged_boxes + edge * _BATCH + self.thread).store(value)
+            for place in self._if_standing(first + self.thread):
+                label, box = self._label(place), self._box(place)
+                (self.staged_labels + self.thread).store(label)
+                for edge, value in enumerate(box):
+                    (self.staged_boxes + edge * _TILE + self.thread).store(value)
 
-    def compare_staged(self) -> None:
-        for pair in tir.loop(self.thread, _BATCH * _BATCH, self.threads):
-            better, worse = tir.unravel(pair, [_BATCH, _BATCH])
+    def compare_staged(self, count: Index) -> None:
+        warp, lane = tir.unravel(self.thread, [self.threads // WORD, WORD])
+        for worse in tir.loop(warp, count, self.threads // WORD):
             label = (self.staged_labels + worse).load()
-            for _ in tir.when(tir.both(better < worse, label >= 0.0)):
-                for _ in self._if_overlapped(better, label, self._staged_box(worse)):
-                    atomic("Or", self.overlapped + better, _bit(worse))
+            for _ in tir.when(label >= 0.0):
+                box = self._staged_box(worse)
+                for better in tir.loop(lane, worse, WORD):
+                    for _ in self._if_overlapped(better, label, box):
+                        atomic("Or", self.rivals + tir.quotient(better, WORD) * _TILE + worse, bit(lane))
 
-    def staged_survivors(self) -> Value:
-        """As a mask. Every thread works it out, which is quicker than passing it on."""
-        standing, suppressed = zeros(1, "int32"), zeros(1, "int32")
-        for member in unrolled(_BATCH):
-            for _ in tir.when(tir.both((self.staged_labels + member).load() >= 0.0, _lacks(suppressed.load(), member))):
-                standing.store(standing.load() | _bit(member))
-                suppressed.store(suppressed.load() | (self.overlapped + member).load())
-        return standing.load()
+    def settle_staged(self, first: Index, count: Index) -> None:
+        """In each round a candidate is removed if a rival is kept, and kept if all rivals are removed."""
+        is_open = Pointer.local(1, "bool")
+        is_open.store(self.thread < count)
+        with tir.repeat_while(self.settled.live < count):
+            kept_rivals, remaining_rivals = zeros(1, "int32"), zeros(1, "int32")
+            for _ in tir.when(is_open.load()):
+                for word in unrolled(_WORDS):
+                    rivals = (self.rivals + word * _TILE + self.thread).load()
+                    kept_rivals.store(kept_rivals.load() | (rivals & (self.kept + word).load()))
+                    remaining_rivals.store(remaining_rivals.load() | (rivals & ~(self.removed + word).load()))
+            barrier()
+            for condition, survives in (
+                (tirx.NE(kept_rivals.load(), 0), False),
+                (tirx.EQ(remaining_rivals.load(), 0), True),
+            ):
+                for _ in tir.when(tir.both(is_open.load(), condition)):
+                    self._settle(first, survives)
+                    is_open.store(False)
+            barrier()
 
-    def suppress(self, survivors: Value, first: Index, end: Index) -> None:
-        for place in tir.loop(first + self.thread, end, self.threads):
-            for label in self._if_standing(place):
-                stands = Pointer.filled(True, dtype="bool")
-                for _ in tir.when(place < first + _BATCH):
-                    stands.store(tirx.Not(_lacks(survivors, place - first)))
-                for _ in tir.when(place >= first + _BATCH):
-                    box = self._box(place)
-                    for member in rolled(_BATCH):
-                        for _ in tir.when(tirx.Not(_lacks(survivors, member))):
-                            for _ in self._if_overlapped(member, label, box):
-                                stands.store(False)
-                self.survives.store([self.picture, place], stands.load())
+    def suppress_later(self, first: Index, total: Index) -> None:
+        for later in tir.loop(first + _TILE + self.thread, total, self.threads):
+            for place in self._if_standing(later):
+                label, box, stands = self._label(place), self._box(place), Pointer.filled(True, dtype="bool")
+                for member in tir.loop(_TILE):
+                    for _ in self._if_overlapped(member, label, box):
+                        stands.store(False)
+                for _ in tir.when(tirx.Not(stands.load())):
+                    (self.places + later).store(-1)
+                    self.survives.store([self.picture, place], False)
 
-    def _if_own(self, place: Index) -> Iterator[Value]:
-        """Gives the label. Unused slots go with class 0."""
-        label = self.labels.load([self.picture, place])
-        whole = tir.cast(tirx.Select(label >= 0.0, label, tir.splat(0.0, 1)), "int32")
-        return (label for _ in tir.when(tirx.EQ(tirx.truncmod(whole, self.shares), tir.index(self.share))))
+    def _settle(self, first: Index, survives: bool) -> None:
+        atomic("Or", (self.kept if survives else self.removed) + tir.quotient(self.thread, WORD), bit(self.thread))
+        atomic("Add", self.settled, 1)
+        if not survives:
+            (self.staged_labels + self.thread).store(-1)
+        for place in self._if_standing(first + self.thread):
+            self.survives.store([self.picture, place], survives)
 
-    def _if_standing(self, place: Index) -> Iterator[Value]:
-        for label in self._if_own(place):
-            yield from (label for _ in tir.when(self.survives.load([self.picture, place])))
+    def _if_standing(self, number: Index) -> Iterator[Value]:
+        """Gives the place."""
+        place = (self.places + number).load()
+        return (place for _ in tir.when(place >= 0))
 
     def _if_overlapped(self, member: Index, label: Value, box: Sequence[Value]) -> Iterator[None]:
+        """Most boxes do not even touch, which is seen without a division."""
         for _ in tir.when(tirx.EQ((self.staged_labels + member).load(), label)):
-            yield from tir.when(selection.suppresses(self.op, self._staged_box(member), box))
+            other = self._staged_box(member)
+            for _ in tir.when(tir.both(*(a[i] <= b[i + 2] for a, b in ((box, other), (other, box)) for i in (0, 1)))):
+                yield from tir.when(selection.suppresses(self.op, other, box))
+
+    def _label(self, place: Index) -> Value:
+        return self.labels.load([self.picture, place])
 
     def _box(self, place: Index) -> list[Value]:
         return [self.boxes.load([self.picture, place, edge]) for edge in range(4)]
 
     def _staged_box(self, member: Index) -> list[Value]:
-        return [(self.staged_boxes + edge * _BATCH + member).load() for edge in range(4)]
-
-
-def _bit(number: Index) -> Value:
-    return tir.index(1) << number
-
-
-def _lacks(mask: Value, number: Index) -> Condition:
-    return tirx.EQ(mask & _bit(number), 0)
+        return [(self.staged_boxes + edge * _TILE + member).load() for edge in range(4)]

@@ -22,6 +22,7 @@
 #define exp2f __builtin_exp2f
 #define log2f __builtin_log2f
 #define __expf __builtin_expf
+#define __popc __builtin_popcount
 #define __fsqrt_rn __builtin_sqrtf
 #define CUDART_INF_F __builtin_inff()
 #define CUDART_NAN_F __builtin_nanf("")
