@@ -29,10 +29,11 @@ class Sources:
 class Pointwise:
     """Says what to walk and what to do at each place. The target chooses who walks where."""
 
-    def __init__(self, kernel: Kernel, lanes: int) -> None:
+    def __init__(self, kernel: Kernel, lanes: int, order: Sequence[int] | None = None) -> None:
+        """The output's axes are walked in `order`, or else in the one that suits vectors."""
         self._op, self._lanes, sources = kernel.step.op, lanes, _sources(kernel.step)
         views = [*sources.views, *kernel.step.results]
-        order = _walking_order(views, sources, kernel, lanes)
+        order = order or _walking_order(views, sources, kernel, lanes)
         views = merged([view.transposed(order) for view in views])
         self._sources = [kernel.tensor(view) for view in views[: len(sources.views)]]
         self.results = views[len(sources.views) :]  # the step's, arranged as they are to be walked

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from convchain.emit.tvm.cuda import conv, costs, maps, nms, sliding, top_k
+from convchain.emit.tvm.cuda import bundles, conv, costs, maps, nms, sliding, top_k
 from convchain.emit.tvm.cuda.kernel import Context, Writer
+from convchain.emit.tvm.cuda.schedule import Bundle
 from convchain.emit.tvm.cuda.winograd import Winograd
 from convchain.emit.tvm.plan import Step
 from convchain.emit.tvm.prepare import is_depthwise
@@ -15,6 +16,8 @@ _WORTHWHILE = 0.1
 
 def kernels(step: Step, context: Context, exact: bool) -> list[Writer]:
     """`exact` rules out Winograd's form, for a layer whose rounding a threshold would magnify."""
+    if isinstance(step, Bundle):
+        return [bundles.writer(step, context)]
     match op := step.op:
         case ops.Conv() if not is_depthwise(op):
             return _convolution(conv.Layer(op, step.main_inputs[0].channels_last()), context, exact)

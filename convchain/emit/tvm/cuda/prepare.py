@@ -1,7 +1,9 @@
 """From a graph to the steps that a GPU runs."""
 
+from collections.abc import Mapping
 from functools import partial
 
+from convchain.emit.tvm.cuda.schedule import scheduled
 from convchain.emit.tvm.plan import FEW_CHANNELS, Plan, plan
 from convchain.emit.tvm.prepare import merge_groups, separate_pool, trim_pool_padding
 from convchain.emit.tvm.program import in_kernel_ops
@@ -17,8 +19,8 @@ def prepared(graph: Graph) -> Graph:
     return rewrite(in_kernel_ops(graph), [trim_pool_padding, separate_pool, fill_tiles])
 
 
-def planned(graph: Graph) -> Plan:
-    return plan(graph, _pitch)
+def planned(graph: Graph, typical_sizes: Mapping[str, int]) -> Plan:
+    return scheduled(plan(graph, _pitch), typical_sizes)
 
 
 def _pitch(channels: int) -> int:

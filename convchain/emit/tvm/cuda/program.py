@@ -52,7 +52,7 @@ class CudaProgram:
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], gpu: Gpu, progress: Progress) -> None:
         self._rules, self.is_static = graph.size_rules, not typical_sizes
         graph = prepared(graph)
-        self.storage = Storage(planned(graph), typical_sizes)
+        self.storage = Storage(planned(graph, typical_sizes), typical_sizes)
         inputs, outputs = self.storage.plan.inputs, self.storage.plan.outputs
         self._context = Context(gpu, typical_sizes, {view.buffer for view in inputs.values()})
         self._kernels, self._hosts = Functions(), dict[str, tirx.PrimFunc]()
