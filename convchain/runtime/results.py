@@ -11,6 +11,8 @@ from convchain.ir.signature import Arrays
 from convchain.metadata import Metadata
 from convchain.runtime.photos import Placement
 
+_FEW_BOXES = 100
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -53,17 +55,17 @@ def detections(
         corners, scores, classes = _suppress(found, input_pixels if metadata.head == "packed" else 1, rule, placement)
     elif metadata.head == "nms":
         rows = next(iter(outputs.values()))[0]
+        rows = rows[rows[:, 4] > np.float32(rule.conf)]
         corners, scores, classes = placement.onto_photo(rows[:, :4] / input_pixels), rows[:, 4], rows[:, 5]
     else:  # an SSD's
         rows = next(iter(outputs.values()))[0, 0]
-        rows = rows[(rows[:, 0] == 0) & (rows[:, 1] >= 0)]
+        rows = rows[(rows[:, 0] == 0) & (rows[:, 1] >= 0) & (rows[:, 2] > np.float32(rule.conf))]
         rows = rows[np.argsort(-rows[:, 2], kind="stable")]
         corners, scores, classes = placement.onto_photo(rows[:, 3:]), rows[:, 2], rows[:, 1]
-    shown = np.flatnonzero(scores > np.float32(rule.conf))[: rule.max_det]
-    columns = (classes[shown].astype(int), scores[shown], corners[shown] * np.array(photo_size * 2))
+    columns = (classes.astype(int), scores, corners * np.array(photo_size * 2))
     return [
         Detection(_label(metadata, class_id), class_id, score, tuple(box))
-        for class_id, score, box in zip(*(column.tolist() for column in columns), strict=True)
+        for class_id, score, box in zip(*(column[: rule.max_det].tolist() for column in columns), strict=True)
     ]
 
 
@@ -100,17 +102,33 @@ def _suppress(
         best = _largest(found.scores, count)
         boxes, classes = found.boxes[best] / unit, found.classes[best]
         centres, halves = boxes[:, :2], boxes[:, 2:] / 2
-        corners = placement.onto_photo(np.hstack([centres - halves, centres + halves]))
-        kept = nms.evaluate(corners[None], classes[None])[0]
+        corners = placement.onto_photo(np.concatenate([centres - halves, centres + halves], 1))
+        kept = _survivors(nms, corners, classes)
         if count >= len(found.scores) or np.count_nonzero(kept) >= rule.max_det:
             return corners[kept], found.scores[best][kept], classes[kept]
         count *= 4
 
 
+def _survivors(nms: ops.Nms, corners: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """A few boxes are compared all with all, since `evaluate` takes half as long as a GPU takes for the network."""
+    if len(classes) > _FEW_BOXES:
+        return nms.evaluate(corners[None], classes[None])[0]
+    edges = np.ascontiguousarray(corners.T)
+    with np.errstate(all="ignore"):
+        overlaps = nms.overlap(edges[:, :, None], edges[:, None], np.maximum, np.minimum, np.power)
+    is_apart = ~(overlaps > np.float32(nms.threshold)) | (classes[:, None] != classes)
+    alive = np.ones(len(classes), bool)
+    for best in range(len(classes) - 1):
+        if alive[best]:
+            alive[best + 1 :] &= is_apart[best, best + 1 :]
+    return alive
+
+
 def _largest(values: np.ndarray, count: int) -> np.ndarray:
     """The places of up to `count` values, best first. Of equals the earliest wins."""
-    floor = np.partition(values, -count)[-count] if count < len(values) else -np.inf
-    places = np.flatnonzero(values >= floor)
+    if count >= len(values):
+        return (-values).argsort(kind="stable")
+    places = np.flatnonzero(values >= np.partition(values, -count)[-count])
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 

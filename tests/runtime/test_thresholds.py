@@ -12,7 +12,7 @@ from convchain.ir import ops
 from convchain.ir.detection import NmsRule
 from convchain.metadata import Metadata
 from convchain.runtime.photos import Placement
-from convchain.runtime.results import detections
+from convchain.runtime.results import _survivors, detections
 from tests.support import MODELS, SAMPLE
 
 
@@ -40,6 +40,9 @@ def test_nms_keeps_what_comparing_all_pairs_keeps(threshold, distance_power):
         if want[index]:
             want[index + 1 :] &= ~(removes[index] & (labels == labels[index]))[index + 1 :]
     np.testing.assert_array_equal(op.evaluate(boxes[None], labels[None])[0], want)
+
+    few = np.flatnonzero(labels >= 0)[:100]  # which `detect` compares in a way of its own
+    np.testing.assert_array_equal(_survivors(op, boxes[few], labels[few]), want[few])
 
 
 @pytest.fixture
