@@ -85,8 +85,11 @@ class _Planner:
         whole: dict[int, list[tuple[str, View]]] = {}
         for node in self.nodes:
             self.views[node] = self._realise(node)
-            if node in results and not self._is_constant(node):
-                whole.setdefault(len(self.steps), []).append((node.origin.layer, self.views[node]))
+            # A layer's result in float16 may reach memory only as the float32 that a head reads.
+            is_widened = node.op == ops.Cast("float32") and node.inputs[0] not in self.views
+            shown = node.inputs[0] if is_widened and node not in results else node
+            if shown in results and not self._is_constant(node):
+                whole.setdefault(len(self.steps), []).append((shown.origin.layer, self.views[node]))
         for name, node in self.graph.outputs.items():
             self._copy(node, outputs[name])
         inputs = {name: self.natural[node] for name, node in self.graph.inputs.items()}

@@ -206,6 +206,13 @@ def layers():
         convchain.audit("net.cfg", against="m.so", random_weights=True)
 
 
+def heads():
+    Path("net.cfg").write_text(DETECTOR)
+    model = convchain.load("net.cfg", random_weights=True, head="nms", conf=0.6, max_det=10)
+    verification = str(model.save("m.so", target="cuda", precision="fp16").verification)
+    assert "before the NMS" in verification and "Not checked" not in verification, verification
+
+
 def two_gpus():
     """An sm_86, on which modules are made, and an sm_90."""
     own, source, newer = tripling("own.so"), tripling("source.so", "cuda:sm_80"), tripling("newer.so", "cuda:sm_90")

@@ -30,6 +30,7 @@ def python(emulator, tmp_path):
         ("photos", "90"),
         ("candidates", "86"),
         ("layers", "86"),
+        ("heads", "86"),
         ("two_gpus", "86,90"),
         ("later_gpu", "90,130"),
     ],

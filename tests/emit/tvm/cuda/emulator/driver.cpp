@@ -337,9 +337,11 @@ const char* cudaGetErrorName(int status) {
   if (status == kNoBinaryForGpu) return "CUDA_ERROR_NO_BINARY_FOR_GPU";
   return status >= kWhileCapturing ? "not allowed while capturing" : "refused";
 }
-const char* cudaGetErrorString(int status) { return cudaGetErrorName(status); }
+const char* cudaGetErrorString(int status) {
+  return status == kNoBinaryForGpu ? "no kernel image is available for execution on the device" : cudaGetErrorName(status);
+}
 int cuGetErrorName(int status, const char** name) { return *name = cudaGetErrorName(status), kOk; }
-int cuGetErrorString(int status, const char** name) { return cuGetErrorName(status, name); }
+int cuGetErrorString(int status, const char** text) { return *text = cudaGetErrorString(status), kOk; }
 
 // The driver's own interface, which Runner uses. A context is its device's number plus 1.
 int cuInit(unsigned) { return archs().empty() ? kNoDevice : kOk; }
