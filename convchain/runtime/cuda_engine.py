@@ -20,7 +20,7 @@ from convchain.runtime.results import Candidates
 from convchain.runtime.tvm_engine import TvmEngine, check_processor
 
 # Held while TVM launches a network's kernels or uses the default stream. Runners on one file share their kernels,
-# which TVM sets up without a lock, and the default stream is out of bounds while `profile` records its graph.
+# which TVM sets up without a lock, and the default stream is out of bounds while TVM records a graph.
 _in_tvm = threading.RLock()
 
 _UNLOADABLE = {
@@ -43,9 +43,10 @@ class CudaEngine(TvmEngine):
             with _in_tvm:
                 self._start(tvm.cuda(device), pooled=True)
                 is_fixed = self._machine.implements_function("main_launches")
-                self._network = (_Replayed if is_fixed else _Launched)(self._machine, self._device, metadata)
-                Stream(device, is_default=True).synchronise()  # on which the weights are still on their way
-            self._stream = self._network.stream
+                # With a stream of its own, a Runner overlaps with others.
+                self._stream = Stream(device, is_default=not is_fixed)
+                self._lock = threading.RLock() if is_fixed else _in_tvm
+                self._network = self._replayed("main") if is_fixed else _Launched(self._main, self._device, metadata)
             self._uploads, self._downloads = (
                 [Pinned(device) for _ in xs] for xs in (metadata.inputs, metadata.outputs)
             )
@@ -56,17 +57,13 @@ class CudaEngine(TvmEngine):
     def __del__(self) -> None:
         """TVM would keep the memory in its pool, and leave the thread on this GPU."""
         if "_library" in vars(self):
-            with suppress(RuntimeError), Current(self._index):
-                index = self._index
+            with suppress(RuntimeError), Current(index := self._index):
                 vars(self).clear()
                 _empty_pools(index)
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with self._turn():
-            addresses = self._network.inputs([x.shape for x in arrays])
-            for array, pinned, address in zip(arrays, self._uploads, addresses, strict=True):
-                np.copyto(pinned.array(array.shape, array.dtype, array.nbytes), array)
-                self._stream.upload(address, pinned, array.nbytes)
+            self._upload(arrays, self._network.inputs([x.shape for x in arrays]))
             return self._downloaded(self._network.launch())
 
     def run_photo(
@@ -82,6 +79,29 @@ class CudaEngine(TvmEngine):
                 outputs
             )
 
+    def _profile(self, arrays: Sequence[np.ndarray], runs: int) -> tuple[list[np.ndarray], str]:
+        if not self._machine.implements_function("labels"):  # a dynamic module, or one from convchain 0.1
+            return super()._profile(arrays, runs)
+        with self._turn():
+            network, clocks = self._replayed("profile"), []
+            self._upload(arrays, network.inputs([]))
+            for _ in range(runs):
+                network.launch()
+                clock = self._stream.fetch(network.clock.data_ptr(), 8 * network.clock.numel())
+                clocks.append(clock.view(np.int64).reshape(-1, 2))
+            return clocks, self._machine["labels"]()
+
+    def _replayed(self, function: str) -> "_Replayed":
+        with _in_tvm:
+            network = _Replayed(self._machine, function, self._stream, self.metadata)
+            Stream(self._index, is_default=True).synchronise()  # on which the weights may still be on their way
+        return network
+
+    def _upload(self, arrays: Sequence[np.ndarray], addresses: Sequence[int]) -> None:
+        for array, pinned, address in zip(arrays, self._uploads, addresses, strict=True):
+            np.copyto(pinned.array(array.shape, array.dtype, array.nbytes), array)
+            self._stream.upload(address, pinned, array.nbytes)
+
     def _downloaded(self, tensors: Sequence[tvm_ffi.Tensor]) -> list[np.ndarray]:
         views = []
         for tensor, pinned, dtype in zip(tensors, self._downloads, self._dtypes, strict=True):
@@ -95,7 +115,7 @@ class CudaEngine(TvmEngine):
     def _turn(self) -> Iterator[None]:
         """The caller's own thread does the work, one call at a time."""
         stream = tvm_ffi.use_raw_stream(self._device, self._stream.handle)
-        with self._network.lock, self._refusing(), Current(self._index), stream:
+        with self._lock, self._refusing(), Current(self._index), stream:
             yield
 
     def _call(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Any:
@@ -121,16 +141,17 @@ class CudaEngine(TvmEngine):
 
 
 class _Replayed:
-    """Fixed shapes: one graph, on a stream of its own, so that Runners overlap.
+    """Fixed shapes: the kernels of `main` or `profile`, as one graph.
 
-    The module's `main` has a graph too, but TVM records that in a mode that makes other threads' CUDA calls fail.
+    Those functions have graphs too, but TVM records them in a mode that makes other threads' CUDA calls fail.
     """
 
-    def __init__(self, machine: tvm_ffi.Module, device: tvm_ffi.Device, metadata: Metadata) -> None:
-        self.stream, self.lock = Stream(device.index), threading.Lock()
-        self._launch, self._tensors = machine["main_launches"], list(machine["main_tensors"]())
-        self._addresses = [x.data_ptr() for x in self._tensors[: len(metadata.inputs)]]
-        self._outputs = self._tensors[len(metadata.inputs) :][: len(metadata.outputs)]
+    def __init__(self, machine: tvm_ffi.Module, function: str, stream: Stream, metadata: Metadata) -> None:
+        self._launch, self._tensors = machine[f"{function}_launches"], list(machine[f"{function}_tensors"]())
+        *passed, self.clock, _ = self._tensors
+        self._addresses = [x.data_ptr() for x in passed[: len(metadata.inputs)]]
+        self._outputs = passed[len(metadata.inputs) :]
+        self._stream = stream
         self._graph: Graph | None = None
 
     def inputs(self, _: Sequence[tuple[int, ...]]) -> list[int]:
@@ -142,16 +163,15 @@ class _Replayed:
             return self._outputs
         with _in_tvm:
             self._launch(*self._tensors)  # which loads the kernels
-            self._graph = Graph(self.stream, lambda: self._launch(*self._tensors))
+            self._graph = Graph(self._stream, lambda: self._launch(*self._tensors))
         return self._outputs
 
 
 class _Launched:
     """Dynamic shapes: `main` launches the kernels one by one. TVM's pools are safe only on one stream, the default."""
 
-    def __init__(self, machine: tvm_ffi.Module, device: tvm_ffi.Device, metadata: Metadata) -> None:
-        self.stream, self.lock = Stream(device.index, is_default=True), _in_tvm
-        self._main, self._device, self._types = machine["main"], device, list(metadata.inputs.values())
+    def __init__(self, main: tvm_ffi.Function, device: tvm_ffi.Device, metadata: Metadata) -> None:
+        self._main, self._device, self._types = main, device, list(metadata.inputs.values())
         self._tensors: list[tvm_ffi.Tensor] = []
 
     def inputs(self, shapes: Sequence[tuple[int, ...]]) -> list[int]:

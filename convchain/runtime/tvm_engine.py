@@ -78,11 +78,14 @@ class TvmEngine:
         """What each kernel computes, and the median of its seconds."""
         if not self._machine.implements_function("profile"):
             raise ConvchainError(f"{self._path} was built by TVM's stock pipeline, which does not time layers.")
-        seconds = []
-        for _ in range(_PROFILE_RUNS):
-            clock, labels = self._call(self._machine["profile"], arrays)
-            seconds.append(np.diff(np.from_dlpack(clock), axis=0) @ [1, 1e-9])
+        clocks, labels = self._profile(arrays, _PROFILE_RUNS)
+        seconds = np.diff(clocks, axis=1) @ [1, 1e-9]
         return list(zip(json.loads(labels), np.median(seconds, axis=0).tolist(), strict=True))
+
+    def _profile(self, arrays: Sequence[np.ndarray], runs: int) -> tuple[list[np.ndarray], str]:
+        """Each run's clock, and the kernels' labels as JSON."""
+        results = [self._call(self._machine["profile"], arrays) for _ in range(runs)]
+        return [np.from_dlpack(clock) for clock, _ in results], results[0][1]
 
     def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace | None:
         """The layers' results that reach memory. Only modules with our own kernels show them."""

@@ -1,6 +1,7 @@
 """The Relax functions `main`, `profile` and `trace`. With fixed shapes the first two each replay one CUDA graph.
 
-`Runner` records a graph of its own, from `main_launches` on the tensors that `main_tensors` gives.
+`Runner` records graphs of its own: `main_launches` on what `main_tensors` gives, and likewise for `profile`, whose
+kernels `labels` names.
 """
 
 import io
@@ -34,6 +35,9 @@ def build(program: CudaProgram, target: tvm.target.Target) -> tvm.runtime.Execut
                 host = map(tir.index, (tvm.cpu().dlpack_device_type(), 0))
                 outputs = [callers.call("vm.builtin.to_device", clock, *host), callers.labels]
             callers.give(outputs)
+    if program.is_static:
+        with callers.builder.function("labels", []):
+            callers.give([callers.labels])
     inputs = callers.parameters(callers.inputs)
     with callers.builder.function("trace", inputs, pure=False):
         room = [callers.allocate(_workspace(program))] if program.is_static else []

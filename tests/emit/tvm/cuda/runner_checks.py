@@ -91,24 +91,22 @@ def threads():
     os.environ["EMULATOR_RECORDING_MS"] = "50"
     shared = Runner(fixed)
 
-    def work(number, profiles=False):
-        x = np.full(4, number, "f4")
-        for runner in (shared, Runner(fixed), Runner(dynamic)):
-            assert runner.run({"x": x})["y0"].tolist() == [3 * number] * 4
-            assert not profiles or runner.time_layers({"x": x})
-
-    with ThreadPoolExecutor(4) as pool:
-        with another_user_of_cuda() as errors:
-            list(pool.map(work, range(12)))
-        assert not errors
-        list(pool.map(work, range(12), [True, False, False] * 4))
-
-    # The emulator does hold NVIDIA's rule: TVM's own way to record fails beside that thread, and makes it fail.
-    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(fixed)), tvm.cuda())["main"]
+    # The emulator does hold NVIDIA's rule: TVM's own way to record fails beside such a thread, and makes it fail.
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(tripling("stock.so"))), tvm.cuda())["main"]
     x = tvm.runtime.tensor(ONES["x"], tvm.cuda())
     with another_user_of_cuda() as errors, pytest.raises(RuntimeError, match="while capturing"):
         main(x)
     assert errors
+
+    def work(number):
+        inputs = {"x": np.full(4, number, "f4")}
+        for runner in (shared, Runner(fixed), Runner(dynamic)):
+            assert runner.run(inputs)["y0"].tolist() == [3 * number] * 4
+            assert number % 3 or all(0 < seconds < 60 for _, seconds in runner.time_layers(inputs))
+
+    with another_user_of_cuda() as errors, ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(12)))
+    assert not errors
 
 
 def lifetimes():
