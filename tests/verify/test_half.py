@@ -52,6 +52,12 @@ def test_layers_beyond_the_range_stay_in_fp32(tmp_path, gain, options, verify):
     assert len(conversion.kept_in_fp32) == 2
 
 
+def test_the_command_names_the_layers_that_stay_in_fp32(command, tmp_path):
+    source = amplifier(tmp_path, 300).files[0]
+    ending = command("onnx", source, "--precision", "fp16", "-o", tmp_path / "m.onnx")
+    assert "values of big, small; kept in fp32" in " ".join(ending.err.split())
+
+
 def test_a_stated_range_lets_all_layers_be_halved(tmp_path):
     conversion = amplifier(tmp_path, 300, scale=1 / 255).save(tmp_path / "m.onnx", precision="fp16")
     assert (weight_types(conversion.path), conversion.kept_in_fp32) == ([FLOAT16] * 3, ())

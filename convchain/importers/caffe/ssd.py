@@ -79,7 +79,8 @@ def detection_output(layer: Layer, offsets: Node, chances: Node, priors: Node, p
     keeps_all = not 0 <= keep_top_k < slots
     rows = _rows(boxes, scores, labels, slots if keeps_all else keep_top_k)
     most = MAX_DETECTIONS if keeps_all else keep_top_k
-    layer.context.detectors[rows] = classes, NmsRule(param.number("confidence_threshold", 0), iou, most)
+    conf = float(str(np.float32(param.number("confidence_threshold", 0))))  # 0.3 as written, not 0.30000001
+    layer.context.detectors[rows] = classes, NmsRule(conf, iou, most)
     return rows
 
 
