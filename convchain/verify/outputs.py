@@ -15,6 +15,8 @@ from convchain.verify.samples import Sample, is_telling
 TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 # What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
 _ROUNDING = 1e-5
+# Runtimes approximate sigmoid to about this, however small its result. The order of smaller scores is chance.
+_SIGMOID_ERROR = 1e-7
 
 Run = Callable[[Arrays], Arrays]
 
@@ -74,6 +76,10 @@ def _shake(graph: Graph, strength: float) -> reference.Observer:
         typical = np.abs(value).mean()
         # Results of exp span many magnitudes, and each is rounded on its own scale.
         scale = typical if isinstance(node.op, ops.Linear | ops.MatMul) else value
-        return (value + rng.uniform(-1, 1, value.shape) * strength * scale).astype(value.dtype)
+        noise = rng.uniform(-1, 1, value.shape)
+        shaken = value + noise * strength * scale
+        if isinstance(node.op, ops.Sigmoid):
+            shaken = (shaken + (1 + noise) * np.copysign(_SIGMOID_ERROR, strength)).clip(0)
+        return shaken.astype(value.dtype)
 
     return observe

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import convchain
 from convchain import comparison
 from convchain.comparison import output_errors, own_scale_errors
+from tests.support import SHAPES
 
 INPUTS = {"input": np.zeros((1, 3, 1, 1))}
 
@@ -45,3 +47,9 @@ def test_the_work_grows_about_as_the_rows_do(monkeypatch, shift):
         return sum(sizes)
 
     assert values_compared(8000) < 12 * values_compared(1000)
+
+
+@pytest.mark.parametrize("max_det", [1824, 3000])
+def test_scores_that_sigmoid_cannot_tell_apart_raise_no_alarm(tmp_path, max_det):
+    model = convchain.load(SHAPES / "shapes.cfg", head="nms", conf=0, iou=1, max_det=max_det, size=256)
+    assert model.save(tmp_path / "m.onnx").verification.errors["detections"] < 1e-3
