@@ -43,7 +43,7 @@ def source_nodes(root: Message, net: Net, options: Options) -> tuple[dict[str, N
     inputs = inputs or list(sources.values())
     if not inputs:
         no_input = root.error(None, "the net has no input for the TEST phase. Add an Input layer.")
-        raise unsupported(net.layers) or no_input
+        raise unsupported([layer for layer in net.layers if not layer.bottoms]) or no_input
     for source in inputs:
         if source.shape is None and source.name not in options.input_shapes:
             raise source.place.error(

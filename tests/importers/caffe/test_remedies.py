@@ -43,6 +43,7 @@ def renaming(advice, front, kind, rest=""):
 
 
 LOADER = layer("Python", "", "data")
+CUT = {"outputs": "out"}
 REMEDIES = [
     Remedy("Did you mean ReLU?", SOURCE + layer("Relu"), [0, 2], ("Relu", "ReLU")),
     Remedy("Did you mean data?", SOURCE + layer("ReLU", "date"), [0, 2], ("date", "data")),
@@ -60,8 +61,9 @@ REMEDIES = [
     ),
     Remedy("Remove that field", SOURCE + layer("Dropout", rest="phase: TRAIN"), [-1, 2], ("phase: TRAIN", "")),
     Remedy("put an Input layer with the same tops", LOADER + layer("ReLU"), [0, 2], (LOADER, SOURCE)),
-    Remedy("put an Input layer", LOADER + layer("ReLU"), [0, 2], (LOADER, SOURCE), first={"outputs": "out"}),
+    Remedy("put an Input layer", LOADER + layer("ReLU"), [0, 2], (LOADER, SOURCE), first=CUT),
     Remedy("Add an Input layer", "#\n" + layer("ReLU"), [0, 2], ("#", SOURCE)),
+    Remedy("Add an Input", "#\n" + layer("ReLU") + layer("Flip", "out", "f"), [0, 2], ("#", SOURCE), CUT, CUT),
     Remedy("Remove one declaration", 'input: "data"' + SOURCE + layer("ReLU"), [0, 2], ('input: "data"', "")),
     Remedy("Pass --input-shape data=", 'input: "data"' + layer("ReLU"), [0, 2], then={"input_shapes": {"data": "1x2"}}),
     Remedy(
