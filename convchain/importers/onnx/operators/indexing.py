@@ -69,9 +69,10 @@ def split(call: Call) -> list[Value]:
         lengths.append(extent - sum(lengths))
     if (isinstance(excess := sum(lengths) - extent, int) and excess) or any(map(is_negative, lengths)):
         raise ConvchainError(f"parts of {shape_text(lengths)} do not add up to {extent}.")
+    parts = [_cells(x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
     require(excess)
     require(-excess)
-    return [_cells(x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
+    return parts
 
 
 @operator("Gather")
