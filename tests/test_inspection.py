@@ -76,7 +76,7 @@ def test_every_format_of_a_model_costs_the_same(shapes, shapes_onnx, tmp_path):
 def test_every_recorded_model_can_be_inspected():
     for case in convchain.zoo.cases.find_cases(MODELS):
         if "refuse" not in case.info and not case.may_refuse("reference"):
-            inspection = convchain.inspect(case.model_file, **case.info.get("options", {}))
+            inspection = convchain.inspect(case.model_file, **case.options)
             assert json.loads(inspection.to_json())["totals"]["peak_activation_bytes"] > 0, case
 
 

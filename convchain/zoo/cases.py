@@ -90,13 +90,17 @@ class Case:
         """One that must give the expected outputs too."""
         return self.folder / self.info["run_photo"] if "run_photo" in self.info else None
 
-    def load(self, **options: Any) -> Model:
+    @property
+    def options(self) -> dict[str, Any]:
         own = Options.parse(**self.info.get("options", {})).given()
         own = {name: self.folder / value if isinstance(value, Path) else value for name, value in own.items()}
         # Cases of earlier releases hold thresholds that have no NMS to apply to.
         if (own.get("head") == "raw" or "outputs" in own) and "refuse" not in self.info:
             own |= dict.fromkeys(NMS_OPTIONS)
-        return load(self.model_file, **own | options)
+        return own
+
+    def load(self, **options: Any) -> Model:
+        return load(self.model_file, **self.options | options)
 
     def may_refuse(self, route: str) -> bool:
         allowed = self.info.get("may_refuse", False)
