@@ -2,20 +2,35 @@
 
     python -m benchmarks.cuda_compile yolov3.cfg yolov4.cfg yolov4-tiny.cfg
 
-Weights are seeded. The exit status is 1 if a kernel takes too many threads or too much shared memory, or uses local
-memory, as it does to spill registers.
+It needs nvcc and nvdisasm. For each convolution's main loop it prints the SASS instructions that multiply, and the
+others. Weights are seeded. The exit status is 1 if a kernel takes too many threads or too much shared memory, or uses
+local memory, as it does to spill registers.
 """
 
 import argparse
 import itertools
+import re
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import convchain
 from tests.emit.tvm.cuda import resources
 from tests.emit.tvm.cuda.harness import Built
+
+
+def print_loops(program, loops):
+    """Layers with the same tile and the same counts share a line."""
+    pairs = zip(program.storage.labels, program.launches, strict=True)
+    tiles = ((re.search(r"[a-z][a-z0-9 ]* \d+x\d+x\d+|\d+x\d+x\d+", label), launch) for label, launch in pairs)
+    layers = Counter((tile[0], loops[launch.name]) for tile, launch in tiles if tile and launch.name in loops)
+    for (tile, loop), count in layers.most_common():
+        print(
+            f"    {count:3} layers, {tile:22} {loop.multiplies:4} {loop.multiplier:5} and {loop.others:3} others: "
+            f"{loop.others / loop.multiplies:5.2f} for each"
+        )
 
 
 def main():
@@ -34,6 +49,7 @@ def main():
             built, start = Built(model.graph, arch, precision, sizes), time.perf_counter()
             with tempfile.TemporaryDirectory() as folder:
                 usages = resources.compile_with_nvcc(built.source, arch, Path(folder))
+                loops = resources.main_loops(Path(folder))
             launches, faults = built.program.launches, resources.faults(built.program, usages, arch)
             print(
                 f"{path} sm_{arch} {precision}: {len(launches)} launches of {len(usages)} kernels, "
@@ -44,6 +60,7 @@ def main():
                 sep="\n    ",
                 flush=True,
             )
+            print_loops(built.program, loops)
             failed |= bool(faults)
     sys.exit(failed)
 

@@ -11,7 +11,17 @@ from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.fetching import RowFetcher, WeightFetcher
-from convchain.emit.tvm.cuda.kernel import Context, CudaKernel, Vectors, Writer, holding, rolled, unrolled, zeros
+from convchain.emit.tvm.cuda.kernel import (
+    Context,
+    CudaKernel,
+    Vectors,
+    Writer,
+    at_byte,
+    holding,
+    rolled,
+    unrolled,
+    zeros,
+)
 from convchain.emit.tvm.cuda.multipliers import Multiplier, ScalarMultiplier
 from convchain.emit.tvm.cuda.tensor_cores import MmaMultiplier, Tf32Multiplier, WgmmaMultiplier, WgmmaTf32Multiplier
 from convchain.emit.tvm.cuda.tiles import Product, Tile, Unit, X
@@ -22,7 +32,8 @@ from convchain.ir.dims import Shape, ceil_div, static, substitute, volume
 
 _FLOATS = 4  # in a vector
 _LOADS_TOGETHER = 8  # of the epilogue's operands, before any result is stored
-_TENSOR_MULTIPLIERS = {
+_MULTIPLIERS: dict[Unit, Callable[[Tile, Index, int], Multiplier]] = {
+    Unit.FMA: ScalarMultiplier,
     Unit.MMA: MmaMultiplier,
     Unit.TF32: Tf32Multiplier,
     Unit.WGMMA: WgmmaMultiplier,
@@ -94,11 +105,7 @@ class _Block:
         self.first_row, self.first_column = tir.let(row * tile.rows), tir.let(column * tile.columns)
         self.last_row = kernel.dim(rows - 1)
 
-        self.multiplier: Multiplier = (
-            ScalarMultiplier(tile, kernel.thread)
-            if tile.unit == Unit.FMA
-            else _TENSOR_MULTIPLIERS[tile.unit](tile, kernel.thread, run)
-        )
+        self.multiplier = _MULTIPLIERS[tile.unit](tile, kernel.thread, run)
         self._start_from(layer.conv.bias)
 
         all_iterations = ceil_div(product.depth, tile.depth)
@@ -154,7 +161,7 @@ class _Block:
         memory = self.kernel.shared(stages * stage_size, "uint8")
 
         def stage(offset: Index) -> tuple[Pointer, Pointer]:
-            rows = Pointer.to(tir.byte_address(memory.address, offset, dtype), dtype)
+            rows = at_byte(memory, offset, dtype)
             return rows, rows + tile.rows * tile.depth
 
         def close_batch() -> None:
@@ -172,7 +179,7 @@ class _Block:
             close_batch()
 
         current, free = holding(tir.index(0)), holding(tir.index(ahead * stage_size))
-        for iteration in rolled(self._iterations):
+        for coming in rolled(self._iterations, start=ahead):
             rows, weights = stage(offset := current.load())
             self._rows.finish(rows)
             self._weights.finish(weights)
@@ -182,7 +189,7 @@ class _Block:
             instructions.barrier()  # this stage has arrived, and all are done with the one before
             multiplier.begin(rows, weights)
             if ahead < most:  # past the end this fetches zeros, since a branch would keep it from overlapping
-                coming, (new_rows, new_weights) = tir.let(iteration + ahead), stage(free.load())
+                new_rows, new_weights = stage(free.load())
                 self._rows.start(tir.let(self._first + coming), new_rows, coming < self._iterations)
                 self._weights.start(coming, new_weights, coming < self._iterations)
             close_batch()

@@ -1,17 +1,20 @@
 """Brings each iteration's rows and weights into shared memory, while earlier ones are being multiplied."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from operator import mul
 
 from tvm import tirx
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.gpu import WARP
-from convchain.emit.tvm.cuda.kernel import CudaKernel, holding, unrolled
+from convchain.emit.tvm.cuda.kernel import CudaKernel, at_byte, holding, unrolled
 from convchain.emit.tvm.cuda.multipliers import chunk_offset
 from convchain.emit.tvm.cuda.sliding import cells_under
 from convchain.emit.tvm.cuda.tiles import Product, Tile, X
+from convchain.emit.tvm.prepare import is_depthwise
 from convchain.emit.tvm.tir import Condition, Index, Pointer, Tensor, Value
 from convchain.ir import Node, ops
 from convchain.ir.dims import ceil_div
@@ -25,9 +28,10 @@ _PAST_THE_END = 30
 def pad_first(node: Node, uses: Uses) -> Node | None:
     """A window too large for a padding mask gets an input with the padding in it."""
     conv = node.op
-    if not isinstance(conv, ops.Conv) or sum(_mask_widths(conv.window)) <= _PAST_THE_END:
+    if not isinstance(conv, ops.Conv) or is_depthwise(conv) or sum(_mask_widths(conv.window)) <= _PAST_THE_END:
         return None
-    return replace(conv, window=conv.window.unpadded)(ops.Pad(((0, 0), (0, 0), *conv.window.pads), 0)(*node.inputs))
+    padded = ops.Pad(((0, 0), (0, 0), *conv.window.pads), 0)(*node.inputs)
+    return replace(conv, window=conv.window.unpadded)(padded)
 
 
 def _mask_widths(window: Window) -> list[int]:
@@ -37,17 +41,22 @@ def _mask_widths(window: Window) -> list[int]:
 class _Fetcher:
     """Each thread moves `count` chunks in an iteration: straight to shared memory if it can, or else by registers."""
 
-    def __init__(self, tile: Tile, count: int, dtype: str, is_direct: bool, place: Callable[[Index], Index]) -> None:
-        self.tile, self.count, self._place = tile, count, place
+    def __init__(self, tile: Tile, count: int, dtype: str, is_direct: bool, first: Index, spacing: int) -> None:
+        """Its chunks lie `spacing` elements apart in a stage, from `first` on."""
+        self.tile, self.count, self._distance = tile, count, spacing
+        self._first_byte = tir.let(instructions.in_register(first * tile.item_size))
         self._held = None if is_direct else Pointer.local(count * tile.chunk, dtype)
         self.cached = False
+
+    def _place(self, stage: Pointer, number: Index) -> Pointer:
+        return at_byte(stage, self._first_byte) + number * self._distance
 
     def finish(self, stage: Pointer) -> None:
         if self._held:
             for number in unrolled(self.count):
                 for _ in tir.when(self._has(number)):
                     chunk = self._held + number * self.tile.chunk
-                    instructions.store(chunk, stage + self._place(number), self.tile.chunk)
+                    instructions.store(chunk, self._place(stage, number), self.tile.chunk)
 
     def _has(self, number: Index) -> Condition:
         return True
@@ -55,7 +64,7 @@ class _Fetcher:
     def _fetch(self, stage: Pointer, number: Index, at: Index, run: int, source: Pointer, real: Condition) -> None:
         """`run` elements, from `at` on in chunk `number`. Unless `real` they are zeros, and `source` is not read."""
         if not self._held:
-            instructions.start_copy(stage + self._place(number), source, real, self.cached)
+            instructions.start_copy(self._place(stage, number), source, real, self.cached)
             return
         registers = self._held + number * self.tile.chunk + at
         if real is not True:
@@ -74,7 +83,8 @@ class WeightFetcher(_Fetcher):
         warp, lane = tir.unravel(kernel.thread, [tile.threads // WARP, WARP])
         first = tir.let((warp * count * WARP + lane) * tile.chunk)
         is_direct = kernel.gpu.copies_asynchronously
-        super().__init__(tile, count, weights.dtype, is_direct, lambda number: first + number * WARP * tile.chunk)
+        super().__init__(tile, count, weights.dtype, is_direct, first, WARP * tile.chunk)
+        self._first = first
         self._own = instructions.held_pointer(weights + first)
 
     def start(self, iteration: Index, stage: Pointer, exists: Condition) -> None:
@@ -88,7 +98,8 @@ class WeightFetcher(_Fetcher):
     def _has(self, number: Index) -> Condition:
         tile = self.tile
         return (
-            tile.weight_lines * tile.chunks % tile.threads == 0 or self._place(number) < tile.weight_lines * tile.depth
+            tile.weight_lines * tile.chunks % tile.threads == 0
+            or self._first + number * self._distance < tile.weight_lines * tile.depth
         )
 
 
@@ -105,7 +116,7 @@ class RowFetcher(_Fetcher):
         first = tir.let(chunk_offset(tile, self._row, self._chunk))
         is_direct = kernel.gpu.copies_asynchronously and product.run == tile.chunk
         count = tile.rows // self._spacing
-        super().__init__(tile, count, product.dtype, is_direct, lambda n: first + n * self._spacing * tile.depth)
+        super().__init__(tile, count, product.dtype, is_direct, first, self._spacing * tile.depth)
         self._product, self._x, self._window = product, x, window
         self._channels = product.depth // window.taps
         self._rows: list[tuple[Pointer, Value]] = []
@@ -124,21 +135,21 @@ class RowFetcher(_Fetcher):
 
     def start(self, iteration: Index, stage: Pointer, exists: Condition) -> None:
         """`iteration` counts from the start of the whole depth."""
-        tile, window, run = self.tile, self._window, self._product.run
+        tile, window, depth, run = self.tile, self._window, self._product.depth, self._product.run
         for part in unrolled(tile.chunk // run):
-            is_inside = exists
+            # A position counts whole iterations if they lie within one tap, and else single elements.
             if self._is_within_one_tap:
-                if X["inner"]:
-                    block, *tap = tir.unravel(iteration, [self._channels // tile.depth, *window.kernel])
-                else:
-                    *tap, block = tir.unravel(iteration, [*window.kernel, self._channels // tile.depth])
-                channel = block * tile.depth + part * run
+                position, unit, is_inside, at = iteration, tile.depth, exists, part * run
             else:
-                depth = tir.let(iteration * tile.depth + self._chunk * tile.chunk + part * run)
-                *tap, channel = tir.unravel(depth, [*window.kernel, self._channels])
-                is_inside = tir.both(exists, self._product.depth % tile.depth == 0 or depth < self._product.depth)
-            moves = [step * dilation for step, dilation in zip(tap, window.dilations, strict=True)]
-            offset = tir.let(tir.dot([*moves, channel], self._x.strides[1:]))
+                position = tir.let(iteration * tile.depth + self._chunk * tile.chunk + part * run)
+                unit, is_inside, at = 1, tir.both(exists, depth % tile.depth == 0 or position < depth), 0
+            steps = [*window.dilations, unit]
+            extents, strides = [*window.kernel, self._channels // unit], list(map(mul, steps, self._x.strides[1:]))
+            *tap, _ = tir.unravel(position, extents)
+            if X["inner"] and self._is_within_one_tap:
+                extents, strides = [extents[-1], *extents[:-1]], [strides[-1], *strides[:-1]]
+                _, *tap = tir.unravel(position, extents)
+            offset = tir.let(_offset(position, extents, strides) + at * self._x.strides[-1])
             if window.is_padded:
                 bits = sum(_bit(self._first_bit(axis)) << tap[axis] for axis in self._padded_axes)
                 bits = tir.let(tir.select(is_inside, bits, _bit(_PAST_THE_END)))
@@ -166,6 +177,16 @@ class RowFetcher(_Fetcher):
                 is_real = tir.within(cells[axis] + step * self._window.dilations[axis], self._x.shape[1 + axis])
                 mask.store(mask.load() | tir.select(is_real, tir.index(0), _bit(self._first_bit(axis) + step)))
         return tir.let(instructions.in_register(mask.load()))
+
+
+def _offset(position: Index, extents: Sequence[int], strides: Sequence[Index]) -> Index:
+    """`dot(unravel(position, extents), strides)` without remainders. Axes that follow on in memory cost nothing."""
+    offset = position * strides[-1]
+    for axis in reversed(range(len(extents) - 1)):
+        position = tir.let(tir.quotient(position, extents[axis + 1]))
+        if math.prod(extents[: axis + 1]) > 1:
+            offset += position * (strides[axis] - extents[axis + 1] * strides[axis + 1])
+    return offset
 
 
 def _bit(number: Index) -> Value:

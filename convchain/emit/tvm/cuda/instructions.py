@@ -71,15 +71,14 @@ def await_copies(batches_left: int) -> None:
 
 _start_copy = [
     device_function(
-        "start_copy" + c,
+        f"start_copy_{level}",
         "void* shared, const void* memory, int size",
-        """
+        f"""
   unsigned address = (unsigned)__cvta_generic_to_shared(shared);
-  asm volatile("cp.async.CC.shared.global [%0], [%1], 16, %2;" :: "r"(address), "l"(memory), "r"(size) : "memory");""".replace(
-            "CC", c
-        ),
+  asm volatile("cp.async.{level}.shared.global [%0], [%1], 16, %2;"
+               :: "r"(address), "l"(memory), "r"(size) : "memory");""",
     )
-    for c in ("cg", "ca")
+    for level in ("cg", "ca")
 ]
 
 close_batch_of_copies = device_function("close_batch", "", '\n  asm volatile("cp.async.commit_group;" ::: "memory");')
@@ -97,9 +96,7 @@ prefetch = device_function(
 
 # These give their argument back. The compiler cannot see through them, so it keeps the value in a register instead of
 # working it out again wherever it is used.
-in_register = device_function(
-    "in_register", "int x", '\n  asm volatile("mov.b32 %0, %0;" : "+r"(x));\n  return x;', "int32"
-)
+in_register = device_function("in_register", "int x", '\n  asm("mov.b32 %0, %0;" : "+r"(x));\n  return x;', "int32")
 _address_in_register = device_function(
     "address_in_register",
     "void* x",

@@ -151,6 +151,11 @@ def pinned(pointer: Pointer) -> Pointer:
     return Pointer(pointer.buffer, pointer.dtype, tir.let(pointer.offset))
 
 
+def at_byte(pointer: Pointer, offset: Index, dtype: str | None = None) -> Pointer:
+    """Shared memory's instructions add two offsets in bytes for nothing, but need another to scale one."""
+    return Pointer.to(tir.byte_address(pointer.address, offset, dtype or pointer.dtype), dtype or pointer.dtype)
+
+
 def unrolled(count: int) -> Iterator[Index]:
     """A loop that the CUDA compiler unrolls, so that arrays indexed by it stay in registers."""
     if count < 2:
@@ -160,12 +165,12 @@ def unrolled(count: int) -> Iterator[Index]:
         yield turn
 
 
-def rolled(count: Index) -> Iterator[Index]:
+def rolled(count: Index, start: int = 0) -> Iterator[Index]:
     """A loop whose body is too long to be worth repeating."""
     if isinstance(count, int) and count < 2:
-        yield from range(count)
+        yield from range(start, start + count)
         return
-    with T.serial(0, count, unroll=False) as turn:
+    with T.serial(start, start + count, unroll=False) as turn:
         yield turn
 
 

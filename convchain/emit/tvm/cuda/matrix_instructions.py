@@ -95,40 +95,37 @@ descriptor = device_function(
 )
 
 
-def start_warpgroup_product(sums: Pointer, rows: Value, weights: Value, columns: int, chunks: int) -> None:
-    """Four warps add the product of 64 rows and `columns`, 16 halves deep. Each line in memory has so many chunks."""
-    count, layout = columns // 2, _SWIZZLE_MODES[chunks] << 62 | 8 * chunks << 32
-    registers = ", ".join(f"%{number}" for number in range(count))
-    body = f"""
-  unsigned long long a = {layout:#x}ull | rows, b = {layout:#x}ull | weights;
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 "
-               "{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"
-               : {_updated(count)} : "l"(a), "l"(b) : "memory");"""
-    parameters = "float* c, unsigned rows, unsigned weights"
-    _with_wgmma(f"start_product_{columns}_{chunks}", parameters, body)(sums, rows, weights)
-
-
-def start_register_product(
-    sums: Pointer, rows: Pointer, weights: Value, dtype: str, columns: int, chunks: int, adds: bool
+def start_warpgroup_product(
+    sums: Pointer, rows: Pointer | Value, weights: Value, dtype: str, columns: int, chunks: int, adds: bool = True
 ) -> None:
-    """The same with the rows in registers, as `mma` has them. Unless it `adds`, the product replaces the sums."""
+    """Four warps multiply 64 rows by `columns`, two chunks deep. Unless it `adds`, the product replaces the sums.
+
+    The rows are a descriptor, or registers as `mma` has them. Each line in shared memory has so many chunks.
+    """
     count, layout = columns // 2, _SWIZZLE_MODES[chunks] << 62 | 8 * chunks << 32
-    depth, options = (8, "1, 1") if dtype == "tf32" else (16, "1, 1, 0")
-    registers = ", ".join(f"%{number}" for number in range(count))
+    if in_registers := isinstance(rows, Pointer):
+        parameter, operands, a = "const unsigned* a", _listed("r", "a", 4), _placeholders(count + 1, 4)
+    else:
+        parameter, operands, a = "unsigned a", f'"l"({layout:#x}ull | a)', f"%{count + 1}"
+    # Neither matrix is negated. Nor is one transposed, which can be said only of 16-bit ones in shared memory.
+    depth, options = (8, "1, 1") if dtype == "tf32" else (16, "1, 1, 0" if in_registers else "1, 1, 0, 0")
     body = f"""
-  unsigned long long b = {layout:#x}ull | weights;
   asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{dtype}.{dtype} "
-               "{{{registers}}}, {{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}, {adds:d}, {options};"
-               : {_updated(count)} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b) : "memory");"""
-    parameters = "float* c, const unsigned* a, unsigned weights"
-    _with_wgmma(f"start_{dtype}_{columns}_{chunks}_{adds:d}", parameters, body)(sums, rows, weights)
+               "{_placeholders(0, count)}, {a}, %{count}, {adds:d}, {options};"
+               : {_listed("+f", "c", count)} : "l"({layout:#x}ull | b), {operands} : "memory");"""
+    name = f"start_{dtype}_{columns}_{chunks}_{in_registers:d}_{adds:d}"
+    _with_wgmma(name, f"float* c, {parameter}, unsigned b", body)(sums, rows, weights)
 
 
 def await_warpgroup(sums: Pointer, count: int, left: int) -> None:
     """The sums are named so that the compiler reads none of them earlier."""
-    body = f'\n  asm volatile("wgmma.wait_group.sync.aligned {left};" : {_updated(count)} :: "memory");'
+    body = f'\n  asm volatile("wgmma.wait_group.sync.aligned {left};" : {_listed("+f", "c", count)} :: "memory");'
     _with_wgmma(f"await_products_{count}_{left}", "float* c", body)(sums)
 
 
-def _updated(count: int) -> str:
-    return ", ".join(f'"+f"(c[{number}])' for number in range(count))
+def _placeholders(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + number}" for number in range(count)) + "}"
+
+
+def _listed(constraint: str, array: str, count: int) -> str:
+    return ", ".join(f'"{constraint}"({array}[{number}])' for number in range(count))

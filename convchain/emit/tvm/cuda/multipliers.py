@@ -34,10 +34,9 @@ class Multiplier(ABC):
     """Holds one thread's accumulators: for each of its `rows`, some `runs` of `run` neighbouring columns."""
 
     rows: int
-    run: int
 
-    def __init__(self, tile: Tile, thread: Index) -> None:
-        self.tile = tile
+    def __init__(self, tile: Tile, thread: Index, run: int) -> None:
+        self.tile, self.run = tile, run
         self.slice, across, self.warp_down, self.lane = tir.unravel(thread, [*tile.warps, WARP])
         self.first_column = tir.let(across * tile.warp_columns)
         self.accumulators = Pointer.local(tile.accumulators)
@@ -81,9 +80,9 @@ class Multiplier(ABC):
 class ScalarMultiplier(Multiplier):
     """Lanes lie 4 down and 8 across. Each takes every fourth row, and 4 columns of every 32."""
 
-    def __init__(self, tile: Tile, thread: Index) -> None:
-        super().__init__(tile, thread)
-        self.rows, self.run = tile.warp_rows // 4, 4
+    def __init__(self, tile: Tile, thread: Index, run: int) -> None:
+        super().__init__(tile, thread, min(run, 4))
+        self.rows = tile.warp_rows // 4
         # Interleaved so that lanes read in pairs, for which shared memory serves half a warp at once.
         high, across, low = tir.unravel(self.lane, [2, 8, 2])
         self._first_row = tir.let(self.warp_down * tile.warp_rows)

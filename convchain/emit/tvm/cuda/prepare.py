@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
+from convchain.emit.tvm.cuda.fetching import pad_first
 from convchain.emit.tvm.cuda.schedule import scheduled
 from convchain.emit.tvm.plan import FEW_CHANNELS, Plan, plan
 from convchain.emit.tvm.prepare import merge_groups, separate_pool, trim_pool_padding
@@ -16,7 +17,8 @@ _NARROWEST_TILE = 32
 
 def prepared(graph: Graph) -> Graph:
     fill_tiles = partial(merge_groups, lanes=_NARROWEST_TILE)
-    return rewrite(in_kernel_ops(graph), [trim_pool_padding, separate_pool, fill_tiles])
+    graph = in_kernel_ops(rewrite(in_kernel_ops(graph), [pad_first]))
+    return rewrite(graph, [trim_pool_padding, separate_pool, fill_tiles])
 
 
 def planned(graph: Graph, typical_sizes: Mapping[str, int]) -> Plan:

@@ -11,9 +11,10 @@ import numpy as np
 
 from convchain.emit.tvm import tir
 from convchain.emit.tvm.cuda import matrix_instructions as matrix
-from convchain.emit.tvm.cuda.instructions import uniform
-from convchain.emit.tvm.cuda.kernel import unrolled, zeros
-from convchain.emit.tvm.cuda.multipliers import Multiplier, chunk_offset, swizzle
+from convchain.emit.tvm.cuda.gpu import VECTOR_BYTES
+from convchain.emit.tvm.cuda.instructions import in_register, uniform
+from convchain.emit.tvm.cuda.kernel import at_byte, unrolled, zeros
+from convchain.emit.tvm.cuda.multipliers import Multiplier, swizzle
 from convchain.emit.tvm.cuda.tiles import Tile, X
 from convchain.emit.tvm.tir import Index, Pointer
 
@@ -32,11 +33,14 @@ class _TensorCores(Multiplier):
     """The warps of a column take 16 rows each in turn, as `wgmma` has them."""
 
     def __init__(self, tile: Tile, thread: Index, run: int) -> None:
-        super().__init__(tile, thread)
+        super().__init__(tile, thread, run)
         self.down, self.across = tile.warp_rows // 16, tile.warp_columns // 8
-        self.rows, self.run = 2 * self.down, run
+        self.rows = 2 * self.down
         self.row_spacing, self.steps = tile.rows // self.down, tile.chunks // 2 // tile.slices
         self._g, self._t = tir.unravel(self.lane, [8, 4])
+        high, low, line = tir.unravel(self.lane, [2, 2, 8])
+        self._row_corners = self._corners(16 * self.warp_down + 8 * low + line, deeper=high)
+        self._weight_corners = self._corners(self.first_column + 8 * high + line, deeper=low)
 
     def row(self, number: Index) -> Index:
         block, half = tir.unravel(number, [self.down, 2])
@@ -65,19 +69,23 @@ class _TensorCores(Multiplier):
         self._load_weights(fragments.weights, weights, step)
 
     def _load_rows(self, registers: Pointer, rows: Pointer, step: Index) -> None:
-        deeper, line = tir.unravel(self.lane, [2, 16])
-        corner = self._chunk_of(rows, 16 * self.warp_down + line, step, deeper)
+        corner = at_byte(rows, (self._row_corners + step).load())
         for i in unrolled(self.down):
             matrix.load(registers + 4 * i, corner + i * self.row_spacing * self.tile.depth)
 
     def _load_weights(self, registers: Pointer, weights: Pointer, step: Index) -> None:
-        further, deeper, line = tir.unravel(self.lane, [2, 2, 8])
-        corner = self._chunk_of(weights, self.first_column + 8 * further + line, step, deeper)
+        corner = at_byte(weights, (self._weight_corners + step).load())
         for j in unrolled(self.across // 2):
             matrix.load(registers + 4 * j, corner + 16 * j * self.tile.depth)
 
-    def _chunk_of(self, lines: Pointer, line: Index, step: Index, deeper: Index) -> Pointer:
-        return lines + tir.let(chunk_offset(self.tile, line, 2 * (step * self.tile.slices + self.slice) + deeper))
+    def _corners(self, line: Index, deeper: Index) -> Pointer:
+        """For each k-step, the offset in bytes of the chunk that this lane names to `ldmatrix`."""
+        tile, offsets = self.tile, Pointer.local(self.steps, "int32")
+        swapped = tir.let(swizzle(tile, line) * VECTOR_BYTES)
+        for step in unrolled(self.steps):
+            chunk = 2 * (step * tile.slices + self.slice) + deeper
+            (offsets + step).store(in_register((line * tile.chunks + chunk) * VECTOR_BYTES) ^ swapped)
+        return offsets
 
     def _blocks(self, sums: Pointer, fragments: _Fragments) -> Iterator[tuple[Pointer, Pointer, Pointer]]:
         """The operands of each `mma` of a k-step."""
@@ -156,20 +164,20 @@ class WgmmaMultiplier(_TensorCores):
     def __init__(self, tile: Tile, thread: Index, run: int) -> None:
         super().__init__(tile, thread, run)
         first_row = tir.quotient(self.warp_down, _WARPGROUP) * _WARPGROUP * 16
-        self._corners = [tir.let(uniform(line * tile.chunks)) for line in (first_row, self.first_column)]
+        self._first_chunks = [tir.let(uniform(line * tile.chunks)) for line in (first_row, self.first_column)]
 
     def publish(self) -> None:
         if X["fence"]:
             matrix.publish_to_warpgroups()
 
     def begin(self, rows: Pointer, weights: Pointer) -> None:
-        chunks, (own_rows, own_weights) = self.tile.chunks, self._corners
+        chunks, (own_rows, own_weights) = self.tile.chunks, self._first_chunks
         a, b = tir.let(matrix.descriptor(rows) + own_rows), tir.let(matrix.descriptor(weights) + own_weights)
         matrix.open_warpgroup_batch()
         for step in unrolled(self.steps):
             for i in unrolled(self.down):
                 sums, block = self.accumulators + 4 * self.across * i, a + i * self.row_spacing * chunks
-                matrix.start_warpgroup_product(sums, block + 2 * step, b + 2 * step, 8 * self.across, chunks)
+                matrix.start_warpgroup_product(sums, block + 2 * step, b + 2 * step, "f16", 8 * self.across, chunks)
         matrix.close_warpgroup_batch()
 
     def multiply(self, rows: Pointer, weights: Pointer) -> None:
@@ -201,12 +209,12 @@ class WgmmaTf32Multiplier(WgmmaMultiplier):
         for at in unrolled(4 * self.down * self.steps):
             matrix.split_left[X["round"]](self._leading + at, self._corrections + at, self._leading + at)
         for dtype, a, b in self._products(weights):
-            first = tir.let(matrix.descriptor(b) + self._corners[1])
+            first = tir.let(matrix.descriptor(b) + self._first_chunks[1])
             matrix.open_warpgroup_batch()
             for step in range(self.steps):
                 for i in unrolled(self.down):
                     operands = self._partial + 4 * self.across * i, a + 4 * (self.down * step + i), first + 2 * step
-                    matrix.start_register_product(
+                    matrix.start_warpgroup_product(
                         *operands, dtype, 8 * self.across, self.tile.chunks, adds=step > 0 or dtype == "tf32"
                     )
         matrix.close_warpgroup_batch()

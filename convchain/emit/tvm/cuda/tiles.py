@@ -228,7 +228,7 @@ def _registers(tile: Tile, product: Product, gpu: Gpu) -> int:
     operands = {
         Unit.FMA: tile.warp_rows + 8,
         Unit.MMA: 2 * fragments,
-        Unit.WGMMA: 8,
+        Unit.WGMMA: 16,
         Unit.WG_TF32: tile.accumulators + tile.warp_rows * tile.chunks // 4 - 12,
         Unit.TF32: 2 * fragments + 24 + tile.accumulators,
     }

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,12 @@ _REPORT = re.compile(
     r"Function properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
+_LOOP = re.compile(r"^(\.L_x_\d+):$(?=(.*BRA[^;]*\(\1\)))", re.DOTALL | re.MULTILINE)  # to the last jump back
+_OPCODE = re.compile(r"/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z0-9]+)")
+_MULTIPLIERS = ("HGMMA", "HMMA", "FFMA")
 # From the CUDA programming guide's table of compute capabilities.
-_SHARED_KIB = {75: 64, 87: 163, 90: 227}
-ARCHS = list(_SHARED_KIB)
+_SHARED_KIB = {75: 64, 86: 99, 87: 163, 90: 227, 120: 99}
+ARCHS = [75, 86, 90]
 _MAX_THREADS, _REGISTERS = 1024, 65536
 
 
@@ -23,15 +27,36 @@ class Usage:
     local_bytes: int  # spilt registers, and arrays that could not be held in registers
 
 
+@dataclass(frozen=True)
+class MainLoop:
+    multiplier: str  # such as HMMA
+    multiplies: int
+    others: int
+
+
 def compile_with_nvcc(source: str, arch: int, folder: Path) -> dict[str, Usage]:
-    """Leaves kernels.ptx in the folder."""
+    """Leaves kernels.ptx and kernels.cubin in the folder."""
     (folder / "kernels.cu").write_text(source)
-    command = ["nvcc", *_FLAGS, f"-arch=sm_{arch}", "kernels.cu"]
+    name = f"{arch}a" if arch == 90 else arch  # with wgmma
+    command = ["nvcc", *_FLAGS, f"-gencode=arch=compute_{name},code=sm_{name}", "kernels.cu"]
     process = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if process.returncode:
         raise RuntimeError(process.stderr)
     rows = _REPORT.findall(process.stderr)
     return {name: Usage(int(registers), max(int(stack), int(spilt))) for name, stack, spilt, registers in rows}
+
+
+def main_loops(folder: Path) -> dict[str, MainLoop]:
+    """From the SASS that `compile_with_nvcc` left: each kernel's loop with the most multiplying instructions."""
+    listing = subprocess.check_output(["nvdisasm", "--print-code", "kernels.cubin"], cwd=folder, text=True)
+    _, *parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
+    found = {}
+    for name, code in zip(parts[::2], parts[1::2], strict=True):
+        loops = [Counter(_OPCODE.findall(body)) for _, body in _LOOP.findall(code)]
+        for multiplier in _MULTIPLIERS:
+            if loop := max((x for x in loops if x[multiplier]), key=lambda x: x[multiplier], default=None):
+                found.setdefault(name, MainLoop(multiplier, loop[multiplier], loop.total() - loop[multiplier]))
+    return found
 
 
 def faults(program, usages: dict[str, Usage], arch: int) -> list[str]:

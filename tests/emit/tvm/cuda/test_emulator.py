@@ -14,12 +14,14 @@ from tests.support import graph_of, placeholder
 
 
 @cache
-def one_layer():
+def one_layer(unit="mma"):
     def choice(layer, context):
-        return conv.kernels(layer, replace(next(tiles.shapes("float16", context.gpu)), stages=3))
+        shapes = tiles.shapes(tiles.Unit(unit), "float16")
+        shape = next(shape for shape in shapes if shape.threads > 128 and (shape.slices > 1 or unit == "wgmma"))
+        return conv.kernels(layer, replace(shape, stages=3))
 
-    x = placeholder(1, 16, 5, 5)
-    return built_with([choice], graph_of([x], [convolution(x, 8, Window.square(3, pad=1))]), 90, "fp16")
+    x = placeholder(1, 32, 5, 5)
+    return built_with([choice], graph_of([x], [convolution(x, 64, Window.square(3, pad=1))]), 90, "fp16")
 
 
 def replacing(pattern, replacement, occurrence=None):
@@ -33,8 +35,16 @@ def replacing(pattern, replacement, occurrence=None):
     return edit
 
 
-def test_the_layer_is_right_as_generated(emulator, tmp_path):
-    one_layer().check(emulator, tmp_path)
+@pytest.mark.parametrize("unit", ["mma", "wgmma"])
+def test_the_layer_is_right_as_generated(emulator, tmp_path, unit):
+    one_layer(unit).check(emulator, tmp_path)
+
+
+def test_a_product_that_is_not_awaited_is_stopped(emulator, tmp_path):
+    with pytest.raises(DeviceFault, match="products under way"):
+        one_layer("wgmma").check(
+            emulator, tmp_path, edit=replacing("wait_group.sync.aligned 0", "wait_group.sync.aligned 1")
+        )
 
 
 @pytest.mark.parametrize("number", range(3))
@@ -49,10 +59,10 @@ def test_each_barrier_is_missed(emulator, tmp_path, number):
     [
         # The padding after the last line would be read. That lies outside the tensor, but inside the workspace.
         (replacing(r"(\) >= 0\) && \(\([\w +]+\) < )5", r"\g<1>6"), "AddressSanitizer: use-after-poison"),
-        (replacing("wait_group 1", "wait_group 2"), "copies under way"),
-        (replacing(r" \^ ", " * 0 + "), "a bank conflict"),
+        (replacing("wait_group 0", "wait_group 2"), "copies under way"),
+        (replacing(r" & 7\)", " & 0)"), "a bank conflict"),
     ],
-    ids=["one line too many", "copies not awaited", "no swaps"],
+    ids=["one line too many", "copies not awaited", "no swizzle"],
 )
 def test_a_wrong_index_or_count_is_stopped(emulator, tmp_path, edit, complaint):
     with pytest.raises(DeviceFault, match=complaint):

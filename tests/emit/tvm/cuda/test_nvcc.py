@@ -8,6 +8,7 @@ import pytest
 from tvm.target import Target
 
 from convchain import cuda_toolkit
+from convchain.emit.tvm.cuda import tiles
 from convchain.ir import ops
 from tests.emit.tvm.cuda import resources, variants
 from tests.emit.tvm.cuda.harness import Built
@@ -21,9 +22,10 @@ needs_nvcc = pytest.mark.skipif(not EVERYTHING and not shutil.which("nvcc"), rea
 
 def programs():
     if not EVERYTHING:
-        return [("every_tile", 90, "fp16", 40), ("windows", 75, "fp32"), ("selections", 87)]
+        return [("every_tile", 90, "wgmma", 40), ("windows", 75, "fp32"), ("selections", 86)]
+    units = {75: ["fma", "mma"], 86: ["fma", "mma"], 90: list(tiles.Unit)}
     return [
-        *itertools.product(["every_tile"], resources.ARCHS, PRECISIONS, [40, 5]),
+        *(("every_tile", arch, unit, channels) for arch in units for unit in units[arch] for channels in (40, 5)),
         *itertools.product(["windows"], resources.ARCHS, PRECISIONS),
         *itertools.product(["winograd", "maps", "selections"], resources.ARCHS),
     ]

@@ -8,7 +8,7 @@ import pytest
 
 import convchain
 from convchain import cuda_toolkit
-from convchain.emit.tvm.cuda import tiles
+from convchain.emit.tvm.cuda import costs, tiles
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.ir import ops
 from convchain.ir.dims import symbol
@@ -35,7 +35,7 @@ print(json.dumps({
 @pytest.mark.parametrize(("dtype", "run"), [("float32", 4), ("float16", 8)])
 def test_depth_is_split_only_where_multiprocessors_would_idle(dtype, run):
     def splits(batch):
-        return tiles.choose(tiles.Product(1, batch * 13 * 13, 1024, 9 * 512, dtype, run), Gpu.typical(90))
+        return costs.choose(tiles.Product(1, batch * 13 * 13, 1024, 9 * 512, dtype, run), Gpu.typical(90))
 
     assert splits(1)[1].splits > 1
     assert splits(256)[1].splits == 1
@@ -46,7 +46,7 @@ def test_a_layer_ahead_of_a_threshold_keeps_the_direct_form():
     y = convolution(x, 128, Window.square(3, pad=1))
 
     def uses_winograd(output):
-        return any(" F(" in label for label in Built(graph_of([x], [output]), 90).labels)
+        return any(" F(" in label for label in Built(graph_of([x], [output]), 86).labels)
 
     assert uses_winograd(convolution(y, 8, Window.square(1)))
     assert not uses_winograd(convolution(ops.Floor()(y), 8, Window.square(1)))

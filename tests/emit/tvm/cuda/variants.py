@@ -32,7 +32,7 @@ def built_with(choices, graph, *arguments):
 
 @cache
 def every_tile(arch, unit, channels):
-    """One layer for each of a unit's tiles that fits the GPU. 64 channels fill iterations, 40 do not, and 5 load singly."""
+    """A layer for each tile that fits the GPU. 64 channels fill iterations, 40 do not, and 5 load one by one."""
     gpu, precision = tiles.Gpu.typical(arch), "fp16" if unit in ("mma", "wgmma") else "fp32"
     dtype, x = {"fp32": "float32", "fp16": "float16"}[precision], placeholder(2, channels, 7, 10)
     window = Window.square(3, pad=1) if channels > 8 else Window((4, 5), (1, 1), (1, 1), ((1, 2), (2, 2)))

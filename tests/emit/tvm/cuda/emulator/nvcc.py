@@ -31,7 +31,7 @@ def as_call(statement: re.Match) -> str:
 
 def for_the_cpu(source: str) -> str:
     kernels = _ASSEMBLY.sub(as_call, source.partition(_END_OF_TVMS_HEADER)[2])
-    kernels = re.sub(r"extern __shared__ __align__\(1024\) uchar (\w+)\[\];", r"uchar* \1 = emulator_shared;", kernels)
+    kernels = re.sub(r"extern __shared__ __align__\(\d+\) uchar (\w+)\[\];", r"uchar* \1 = emulator_shared;", kernels)
     binders = (
         _BINDER.format(name=name, threads=threads or 1024)
         for threads, name in re.findall(r"__global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(.*\);", kernels)
