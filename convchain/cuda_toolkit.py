@@ -92,7 +92,9 @@ def arch_number(arch: str) -> int:
 def compiler() -> str | None:
     if chosen := os.environ.get("TVM_CUDA_COMPILE_MODE"):
         return chosen.lower()
-    if _pip_toolkits() and find_spec("cuda") and find_spec("cuda.bindings"):
+    # PyTorch brings NVRTC too, but not the headers that TVM's kernels include.
+    has_headers = any((folder / "include" / "cccl").exists() for folder in _pip_toolkits())
+    if has_headers and _toolkit_library(_FATBIN) and find_spec("cuda") and find_spec("cuda.bindings"):
         return "nvrtc"
     return "nvcc" if shutil.which("nvcc") else None
 
@@ -112,7 +114,7 @@ def compile_kernels(source: str) -> bytes:
     if not (tool := compiler()):
         raise CannotRunHere(Path("the module"), f"it needs NVRTC or nvcc to compile its kernels; {_INSTALL}")
     arch, and_later = _wanted.get() or (int(re.sub(r"\D", "", nvcc.get_target_compute_version())), False)
-    tool, codes = _codes(tool, arch, and_later)
+    codes = _codes(tool, arch, and_later)
     name = hashlib.sha256(f"{tvm.__version__} {tool} {codes} {source}".encode()).hexdigest()
     kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "convchain" / "cuda" / name
     with suppress(OSError):
@@ -141,17 +143,12 @@ def environment(**variables: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _codes(tool: str, arch: int, and_later: bool) -> tuple[str, list[str]]:
-    """The compiler to use, and what it is to make: machine code such as sm_86, PTX such as compute_86, or both."""
+def _codes(tool: str, arch: int, and_later: bool) -> list[str]:
+    """What the compiler is to make: machine code such as sm_86, PTX such as compute_86, or both."""
     known = _known_archs(tool)
     if arch not in known and (older := [other for other in known if other < arch]):
-        return tool, [f"compute_{max(older)}"]  # the driver compiles PTX for a GPU that is newer than the toolkit
-    machine_code, ptx = f"sm_{arch}" + "a" * (arch == _HOPPER), f"compute_{arch}"
-    if not and_later:
-        return tool, [machine_code]
-    if tool == "nvrtc" and not _toolkit_library(_FATBIN):  # so that nothing could join the two
-        return _codes("nvcc", arch, and_later) if shutil.which("nvcc") else (tool, [ptx])
-    return tool, [machine_code, ptx]
+        return [f"compute_{max(older)}"]  # the driver compiles PTX for a GPU that is newer than the toolkit
+    return [f"sm_{arch}" + "a" * (arch == _HOPPER), *[f"compute_{arch}"] * and_later]
 
 
 def _known_archs(tool: str) -> list[int]:
@@ -199,7 +196,9 @@ def _by_nvrtc(source: str, codes: list[str]) -> bytes:
 
 def _fatbin(images: dict[str, bytes]) -> bytes:
     """One file of all these, from which the driver picks the best for its GPU."""
-    library, handle, size = _toolkit_library(_FATBIN), ctypes.c_void_p(), ctypes.c_size_t()
+    if not (library := _toolkit_library(_FATBIN)):
+        raise OSError(f"{_FATBIN} is missing; {_INSTALL}")
+    handle, size = ctypes.c_void_p(), ctypes.c_size_t()
 
     def call(function: str, *arguments: object) -> None:
         if status := getattr(library, function)(*arguments):

@@ -1,7 +1,6 @@
 import re
 import shutil
 import struct
-from importlib.util import find_spec
 
 import pytest
 from tvm.target import Target
@@ -49,6 +48,12 @@ def test_a_missing_compiler_is_named_with_its_remedy(tools):
         compiled("kernels")
 
 
+def test_an_nvrtc_without_its_headers_gives_way_to_nvcc(tools, monkeypatch):
+    monkeypatch.setattr(cuda_toolkit, "_pip_toolkits", lambda: [tools])
+    install_nvcc(tools, "")
+    assert cuda_toolkit.compiler() == "nvcc"
+
+
 def test_a_compilers_complaint_is_shown_without_the_source(tools):
     install_nvcc(tools, "echo Unsupported gpu architecture; exit 1")
     with pytest.raises(ConvchainError, match=r"(?s)capability 5\.3.*Unsupported gpu architecture") as refusal:
@@ -94,7 +99,7 @@ def test_the_forms_that_are_compiled(tools, arch, and_later, wanted):
 
 @pytest.fixture(params=["nvrtc", "nvcc"])
 def real_compiler(request, tmp_path, monkeypatch):
-    if not (shutil.which("nvcc") if request.param == "nvcc" else cuda_toolkit._pip_toolkits() and find_spec("cuda")):
+    if not (shutil.which("nvcc") if request.param == "nvcc" else cuda_toolkit.compiler() == "nvrtc"):
         pytest.skip(f"{request.param} is not installed")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("TVM_CUDA_COMPILE_MODE", request.param)
