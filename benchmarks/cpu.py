@@ -20,10 +20,10 @@ from pathlib import Path
 import numpy as np
 
 import convchain
-from convchain.comparison import output_errors
 from convchain.errors import MissingWeights
 from convchain.ir.samples import sample_arrays
 from convchain.runtime.tvm_engine import read_metadata
+from convchain.verification.comparison import output_errors
 
 FEWEST_RUNS = 5
 AGREEMENT = 1e-3

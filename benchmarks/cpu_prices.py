@@ -19,8 +19,9 @@ import numpy as np
 import tvm
 from scipy.optimize import nnls
 
+from convchain.artifact.metadata import Metadata
 from convchain.emit.tvm import cpu, targets, write
-from convchain.emit.tvm.bilinear import algorithm
+from convchain.emit.tvm.codegen.winograd_transforms import algorithm
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.gemm import Tile
@@ -28,9 +29,8 @@ from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.ir import Graph, TensorType, ops
 from convchain.ir.window import Window
-from convchain.metadata import Metadata
-from convchain.progress import silent
 from convchain.runtime.tvm_threads import Threads
+from convchain.system.progress import silent
 
 VARIANTS, SECONDS = 10, 8
 SHORT = 2e-4  # seconds; times below this count for less

@@ -30,12 +30,12 @@ from cuda_peers import TensorRt, Torch, recorded, timed
 
 import convchain
 from convchain import cuda_toolkit
-from convchain.comparison import overall_errors
 from convchain.ir.rewrites import half_precision
 from convchain.ir.samples import sample_inputs
 from convchain.options import Options
 from convchain.runtime.runner import photo_inputs
-from convchain.verify import TOLERANCES
+from convchain.verification import TOLERANCES
+from convchain.verification.comparison import overall_errors
 
 PHOTO = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
 CANDIDATES = 100

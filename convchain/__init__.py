@@ -8,12 +8,12 @@ from convchain.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from convchain import zoo
-    from convchain.auditing import audit
-    from convchain.inspection import inspect
     from convchain.loading import load
     from convchain.model import Model
     from convchain.runtime import Detection, Prediction, Runner
-    from convchain.timing import bench
+    from convchain.tools.auditing import audit
+    from convchain.tools.inspection import inspect
+    from convchain.tools.timing import bench
 
 __all__ = [
     "ConvchainError",
@@ -35,9 +35,9 @@ _MODULES = {
     "Model": "model",
     "Prediction": "runtime",
     "Runner": "runtime",
-    "audit": "auditing",
-    "bench": "timing",
-    "inspect": "inspection",
+    "audit": "tools.auditing",
+    "bench": "tools.timing",
+    "inspect": "tools.inspection",
     "load": "loading",
 }
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from convchain.artifact.metadata import Metadata
+from convchain.artifact.preprocessing import MeanImage, Preprocessing
 from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors
 from convchain.importers.files import beside, without_txt
 from convchain.importers.imported import Imported, as_outputs
@@ -20,11 +22,9 @@ from convchain.ir.dims import substitute
 from convchain.ir.images import channels_first
 from convchain.ir.rewrites import simplify
 from convchain.ir.signature import check_sizes
-from convchain.metadata import Metadata
 from convchain.model import Model
 from convchain.options import Options, StrPath, checked_choice, flag
-from convchain.preprocessing import MeanImage, Preprocessing
-from convchain.progress import Progress, silent
+from convchain.system.progress import Progress, silent
 
 SOURCE_FORMATS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx"}
 _WEIGHT_SUFFIXES = (".weights", ".caffemodel")

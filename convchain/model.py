@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
+from convchain.artifact.metadata import Described, Metadata
 from convchain.errors import CannotRunHere, ConvchainError
 from convchain.importers.files import without_txt
 from convchain.importers.imported import Note
@@ -19,16 +20,15 @@ from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
 from convchain.ir.rewrites.precision import half_precision, out_of_range
 from convchain.ir.signature import Arrays
-from convchain.metadata import Described, Metadata
 from convchain.options import SUFFIXES, StrPath, checked_choice, flag
-from convchain.progress import Progress, silent
-from convchain.reading_back import read_back
 from convchain.runtime.runner import read_metadata
-from convchain.staging import is_among, staged
-from convchain.verify import TOLERANCES, Mismatch, Sample, Verification, extreme_samples, seeded_samples
-from convchain.verify import verify as verify_artifact
-from convchain.verify.half import check_range, with_true_rounding
-from convchain.verify.source import check_import, check_import_as_declared
+from convchain.system.progress import Progress, silent
+from convchain.system.staging import is_among, staged
+from convchain.verification import TOLERANCES, Mismatch, Sample, Verification, extreme_samples, seeded_samples
+from convchain.verification import verify as verify_artifact
+from convchain.verification.half import check_range, with_true_rounding
+from convchain.verification.reading_back import read_back
+from convchain.verification.source import check_import, check_import_as_declared
 
 if TYPE_CHECKING:
     from convchain.emit.tvm.targets import Option as Target

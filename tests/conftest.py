@@ -8,6 +8,7 @@ import pytest
 
 import convchain
 from convchain import cli
+from convchain.terminal import display
 from tests.support import SHAPES
 
 
@@ -60,7 +61,7 @@ def command(capsys, monkeypatch):
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["convchain", *map(str, words)])
-        monkeypatch.setattr(cli.display, "_quiet", False)
+        monkeypatch.setattr(display, "_quiet", False)
         monkeypatch.delenv("COLUMNS", raising=False)
         with pytest.raises(SystemExit) as ending:
             cli.main()

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import convchain
+from convchain.artifact.metadata import Metadata
 from convchain.ir import Graph, TensorType, ops
-from convchain.metadata import Metadata
 from convchain.zoo.cases import Case
 
 ROOT = Path(__file__).parent.parent

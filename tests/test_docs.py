@@ -13,8 +13,8 @@ import typer
 from PIL import Image
 
 import convchain
-from convchain import caffe_schema
-from convchain.cli.commands import app
+from convchain.artifact import caffe_schema
+from convchain.cli import app
 from convchain.importers import files
 from convchain.importers.caffe.prototxt import MAX_NESTING
 from convchain.importers.darknet.cfg import MAX_COUNT

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from convchain.artifact.metadata import Metadata
 from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node
-from convchain.metadata import Metadata
 
 
 @dataclass(frozen=True)

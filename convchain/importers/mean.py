@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from convchain.arrays import read_arrays
 from convchain.errors import ConvchainError
 from convchain.importers.files import checked_size
 from convchain.ir.images import TO_CHANNELS_FIRST, is_channels_last
+from convchain.system.arrays import read_arrays
 
 MAX_MEAN_BYTES = 32 << 20  # so that it still fits into a prototxt's comment
 

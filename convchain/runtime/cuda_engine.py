@@ -11,8 +11,8 @@ import tvm
 import tvm_ffi
 
 from convchain import cuda_toolkit
+from convchain.artifact.metadata import Metadata
 from convchain.errors import CannotRunHere, ConvchainError
-from convchain.metadata import Metadata
 from convchain.runtime.cuda_driver import Current, Graph, Pinned, Stream
 from convchain.runtime.cuda_photos import CandidateFilter, PhotoFitter
 from convchain.runtime.photos import Fitting

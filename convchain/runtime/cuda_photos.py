@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 import tvm_ffi
 
+from convchain.artifact.metadata import Metadata
 from convchain.ir.detection import MAX_CANDIDATES
-from convchain.metadata import Metadata
 from convchain.runtime.cuda_driver import Memory, Pinned, Stream
 from convchain.runtime.photos import LETTERBOX_GREY, Fitting, Taps, lines_of
 from convchain.runtime.results import Candidates

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from convchain.artifact.metadata import ONNX_KEY, Metadata
 from convchain.errors import ConvchainError
 from convchain.ir import TensorType
 from convchain.ir.dims import symbol
 from convchain.ir.signature import Arrays, Trace
-from convchain.metadata import ONNX_KEY, Metadata
 from convchain.runtime.photos import Resize
 
 _FATAL_ONLY = 4  # errors come back as exceptions

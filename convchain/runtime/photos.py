@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from convchain.artifact.preprocessing import Preprocessing
 from convchain.errors import ConvchainError, file_errors
 from convchain.options import StrPath
-from convchain.preprocessing import Preprocessing
 
 Photo = StrPath | Image.Image | np.ndarray
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from convchain.artifact.metadata import Metadata
 from convchain.errors import ConvchainError
 from convchain.ir import ops
 from convchain.ir.detection import NmsRule
 from convchain.ir.signature import Arrays
-from convchain.metadata import Metadata
 from convchain.runtime.photos import Placement
 
 _FEW_BOXES = 100

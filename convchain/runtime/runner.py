@@ -8,13 +8,13 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from convchain.artifact.metadata import Described, Metadata, check_within_graph_nms
 from convchain.errors import ConvchainError, file_errors
 from convchain.ir import Shape
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
 from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_last
 from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
-from convchain.metadata import Described, Metadata, check_within_graph_nms
 from convchain.options import Options, Size, StrPath
 from convchain.runtime import results
 from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo

@@ -16,14 +16,14 @@ from weakref import WeakValueDictionary
 import numpy as np
 import tvm_ffi
 
-from convchain import processor
+from convchain.artifact.metadata import MODULE_MARKER, Metadata
 from convchain.errors import CannotRunHere, ConvchainError, file_errors
 from convchain.ir.dims import is_static
 from convchain.ir.signature import Trace
-from convchain.metadata import MODULE_MARKER, Metadata
 from convchain.runtime.photos import Resize, Taps
 from convchain.runtime.tvm_threads import Threads
 from convchain.runtime.tvm_tracing import traced
+from convchain.system import processor
 
 _FRESH_MEMORY, _POOLED_MEMORY = 1, 2  # TVM's allocators
 _PROFILE_RUNS = 9

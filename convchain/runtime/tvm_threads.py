@@ -13,7 +13,7 @@ from typing import Any
 
 import tvm_ffi
 
-from convchain import processor
+from convchain.system import processor
 
 _SHARE_THE_GIVEN_CPUS = -3  # one of TVM's affinity modes
 _FIRST_PROCESS = os.getpid()

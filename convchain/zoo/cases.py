@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from convchain.arrays import read_arrays
 from convchain.errors import ConvchainError
 from convchain.importers.files import read_text, without_txt
 from convchain.ir.signature import Arrays
 from convchain.loading import SOURCE_FORMATS, load
 from convchain.model import NMS_OPTIONS, Model
 from convchain.options import Options
+from convchain.system.arrays import read_arrays
 
 CASE_VERSION = 2
 SETTINGS = "recorded_settings"  # since version 2

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from convchain.arrays import write_arrays
-from convchain.comparison import holds_ssd_rows, output_errors, squeezed
+from convchain.artifact.metadata import Metadata
 from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
 from convchain.loading import source_format
-from convchain.metadata import Metadata
 from convchain.model import NMS_OPTIONS, Model
 from convchain.options import SUFFIXES, Options
-from convchain.reading_back import Interpreted, read_back
 from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
-from convchain.staging import staged
-from convchain.verify import Mismatch, seeded_samples
-from convchain.verify.settings import differences, settings_of
+from convchain.system.arrays import write_arrays
+from convchain.system.staging import staged
+from convchain.verification import Mismatch, seeded_samples
+from convchain.verification.comparison import holds_ssd_rows, output_errors, squeezed
+from convchain.verification.reading_back import Interpreted, read_back
+from convchain.verification.settings import differences, settings_of
 from convchain.version import VERSION
 from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, SETTINGS, Case
 from convchain.zoo.report import Verdict

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from convchain import processor
 from convchain.errors import ConvchainError
 from convchain.options import StrPath, checked_choice, flag
-from convchain.progress import Progress, silent
-from convchain.staging import staged
+from convchain.system import processor
+from convchain.system.progress import Progress, silent
+from convchain.system.staging import staged
 from convchain.zoo import checking
 from convchain.zoo.cases import Case, find_cases
 from convchain.zoo.processes import Job, run_each

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from convchain import ConvchainError
-from convchain.preprocessing import Preprocessing
+from convchain.artifact.preprocessing import Preprocessing
 from convchain.runtime.photos import prepare, read_photo
 from convchain.runtime.tvm_engine import TvmEngine
 from tests.support import before_a_gap

@@ -8,9 +8,9 @@ import pytest
 
 import convchain
 from convchain import ConvchainError, Runner
+from convchain.artifact.metadata import Metadata
 from convchain.ir import ops
 from convchain.ir.detection import NmsRule
-from convchain.metadata import Metadata
 from convchain.runtime.photos import Placement
 from convchain.runtime.results import _survivors, detections
 from tests.support import MODELS, SAMPLE

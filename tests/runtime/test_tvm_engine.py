@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from convchain import ConvchainError, Runner, processor
+from convchain import ConvchainError, Runner
 from convchain.ir import ops
 from convchain.ir.dims import symbol
 from convchain.runtime import tvm_engine
+from convchain.system import processor
 from tests.support import SAMPLE, assert_close, model_of, normal, placeholder
 
 INPUTS = {"input": normal(1, 3, 160, 160)}

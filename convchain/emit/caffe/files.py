@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from convchain.caffe_schema import MAX_CAFFEMODEL_BYTES, METADATA_COMMENT, net_message
+from convchain.artifact.caffe_schema import MAX_CAFFEMODEL_BYTES, METADATA_COMMENT, net_message
+from convchain.artifact.metadata import Metadata
 from convchain.emit.caffe.layer import Fields, Word
 from convchain.emit.caffe.lowering import lowered
 from convchain.emit.caffe.net import Net, Wired
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
 from convchain.ir.graph import LARGEST_FLOAT
-from convchain.metadata import Metadata
 
 # The others are named after their type, in snake case.
 _BLOCKS = {"Deconvolution": "convolution", "ReLU": "relu", "ArgMax": "argmax"}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convchain.caffe_schema import MAX_BLOB_ELEMENTS
+from convchain.artifact.caffe_schema import MAX_BLOB_ELEMENTS
 from convchain.emit.caffe.layer import layer, spelled, unless
 from convchain.ir import Node, Shape, ShapeError, Window, ops
 from convchain.ir.build import narrow, transpose

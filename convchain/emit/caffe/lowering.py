@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convchain.caffe_schema import MAX_BLOB_ELEMENTS
+from convchain.artifact.caffe_schema import MAX_BLOB_ELEMENTS
 from convchain.emit.caffe import linear, movement, pooling  # noqa: F401  (they register their spellings)
 from convchain.emit.caffe.arithmetic import merge_shift_into_scale
 from convchain.emit.caffe.layer import Layer, spelled

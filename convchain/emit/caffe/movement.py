@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convchain.caffe_schema import MAX_INDEX
+from convchain.artifact.caffe_schema import MAX_INDEX
 from convchain.emit.caffe.layer import layer, spelled, unless
 from convchain.emit.caffe.pooling import pooled_along
 from convchain.ir import Node, Window, constant, ops

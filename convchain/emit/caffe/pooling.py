@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from convchain.caffe_schema import rounded_up
+from convchain.artifact.caffe_schema import rounded_up
 from convchain.emit.caffe.layer import Word, layer, spelled
 from convchain.emit.caffe.linear import cropped, evenly_padded, window_fields
 from convchain.ir import Node, Window, ops

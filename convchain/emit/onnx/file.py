@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
+from convchain.artifact.metadata import ONNX_KEY, Metadata
 from convchain.emit.onnx import nms  # noqa: F401  (it registers its spelling)
 from convchain.emit.onnx.operators import lowest_opset, spell_nodes
 from convchain.emit.onnx.size_check import check_sizes
@@ -15,7 +16,6 @@ from convchain.errors import ConvchainError
 from convchain.ir import Graph, Node
 from convchain.ir.dims import is_static
 from convchain.ir.rewrites import decompose
-from convchain.metadata import ONNX_KEY, Metadata
 from convchain.version import VERSION
 
 LOWEST_OPSET = 11

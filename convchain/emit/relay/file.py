@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from convchain.arrays import write_arrays
+from convchain.artifact.metadata import MODULE_MARKER, Metadata
 from convchain.emit import topi
 from convchain.emit.relay.function import Function
 from convchain.emit.relay.operators import is_lacking, spell
 from convchain.ir import Graph, Node, ops
-from convchain.metadata import MODULE_MARKER, Metadata
+from convchain.system.arrays import write_arrays
 
 _HEADER = '#[version = "0.0.5"]'
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import tvm
 
+from convchain.artifact.metadata import Metadata
 from convchain.emit.tvm import cpu, cuda, library, relax, stock, targets
 from convchain.emit.tvm.library import Compiled
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
-from convchain.metadata import Metadata
-from convchain.progress import Progress
+from convchain.system.progress import Progress
 
 
 def write(graph: Graph, metadata: Metadata, path: Path, target_option: targets.Option, progress: Progress) -> None:

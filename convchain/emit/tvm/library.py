@@ -12,11 +12,11 @@ import tvm
 from tvm import tirx
 from tvm.support import cc
 
-from convchain import processor
-from convchain.emit.tvm import tir
-from convchain.emit.tvm.memory import ALIGNMENT, Constants
+from convchain.artifact.metadata import MODULE_MARKER, Metadata
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.planning.memory import ALIGNMENT, Constants
 from convchain.errors import ConvchainError
-from convchain.metadata import MODULE_MARKER, Metadata
+from convchain.system import processor
 
 _ROOM_FOR_CODE = 16 << 20  # bytes; the largest networks need a tenth
 

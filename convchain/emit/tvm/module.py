@@ -8,9 +8,9 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.tirx import compilation_pipeline
 
-from convchain.emit.tvm import photos, tir
+from convchain.emit.tvm.codegen import photos, tir
+from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import Storage
-from convchain.emit.tvm.views import View
 from convchain.ir.dims import substitute
 
 # Our TIR is final as it is written. The stock passes would only spend seconds on it.

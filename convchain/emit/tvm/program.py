@@ -7,14 +7,14 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
-from convchain.emit.tvm.epilogue import ELEMENTWISE_OPS
-from convchain.emit.tvm.fusion import PLACED_OPS
-from convchain.emit.tvm.memory import Arena, Constants
-from convchain.emit.tvm.plan import Plan, Step
-from convchain.emit.tvm.pointwise import POINTWISE_OPS
-from convchain.emit.tvm.tir import Index
-from convchain.emit.tvm.views import Buffer, View
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.epilogue import ELEMENTWISE_OPS
+from convchain.emit.tvm.codegen.pointwise import POINTWISE_OPS
+from convchain.emit.tvm.codegen.tir import Index
+from convchain.emit.tvm.planning.fusion import PLACED_OPS
+from convchain.emit.tvm.planning.memory import Arena, Constants
+from convchain.emit.tvm.planning.plan import Plan, Step
+from convchain.emit.tvm.planning.views import Buffer, View
 from convchain.ir import Graph, ops
 from convchain.ir.dims import substitute
 from convchain.ir.graph import SizeRules

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 from tvm.target import Target, codegen, list_tags
 
-from convchain import cuda_toolkit, processor
+from convchain import cuda_toolkit
 from convchain.errors import ConvchainError, did_you_mean
+from convchain.system import processor
 
 THIS_MACHINE = "this machine"  # as a target's model
 _TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}

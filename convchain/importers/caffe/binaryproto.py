@@ -6,7 +6,7 @@ import numpy as np
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 
-from convchain.caffe_schema import net_message
+from convchain.artifact.caffe_schema import net_message
 from convchain.errors import ConvchainError, file_errors
 from convchain.importers.caffe.caffemodel import unpack
 

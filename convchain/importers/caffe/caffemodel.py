@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from convchain.caffe_schema import MAX_CAFFEMODEL_BYTES, net_message
+from convchain.artifact.caffe_schema import MAX_CAFFEMODEL_BYTES, net_message
 from convchain.errors import ConvchainError, file_errors
 from convchain.importers.caffe.message import Message, decoded
 from convchain.importers.files import checked_size

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from convchain.artifact.preprocessing import Preprocessing
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared, Net
 from convchain.importers.caffe.unsupported import unsupported
@@ -16,7 +17,6 @@ from convchain.ir import Node, TensorType, at, ops
 from convchain.ir.build import filled
 from convchain.ir.dims import static
 from convchain.options import Options
-from convchain.preprocessing import Preprocessing
 
 _BATCHED_BLOCKS = ("data_param", "image_data_param", "window_data_param", "hdf5_data_param")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from convchain.caffe_schema import rounded_up
+from convchain.artifact.caffe_schema import rounded_up
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import Layer, image, require_shape
 from convchain.importers.caffe.message import Message

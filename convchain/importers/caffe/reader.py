@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from convchain.caffe_schema import METADATA_COMMENT
+from convchain.artifact.caffe_schema import METADATA_COMMENT
+from convchain.artifact.metadata import Metadata, check_within_graph_nms
 from convchain.errors import ConvchainError
 from convchain.importers.caffe.builder import Builder
 from convchain.importers.caffe.caffemodel import read_caffemodel
@@ -20,7 +21,6 @@ from convchain.importers.imported import Imported, Note, as_outputs
 from convchain.ir import Graph, Node, ops
 from convchain.ir.detection import NmsRule
 from convchain.ir.graph import ancestors
-from convchain.metadata import Metadata, check_within_graph_nms
 from convchain.options import Options
 
 

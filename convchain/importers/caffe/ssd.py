@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from convchain.caffe_schema import MAX_INDEX
+from convchain.artifact.caffe_schema import MAX_INDEX
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import Layer, image
 from convchain.importers.caffe.message import Message

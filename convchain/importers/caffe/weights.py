@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convchain.caffe_schema import MAX_CAFFEMODEL_BYTES
+from convchain.artifact.caffe_schema import MAX_CAFFEMODEL_BYTES
 from convchain.importers.caffe.caffemodel import Stored, written_blobs
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared

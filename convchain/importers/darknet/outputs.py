@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from convchain.artifact.metadata import Metadata
+from convchain.artifact.preprocessing import Preprocessing
 from convchain.importers.darknet.builder import Built
 from convchain.importers.darknet.network import Network
 from convchain.importers.imported import Imported, Note
@@ -12,9 +14,7 @@ from convchain.ir import Graph, Node, Origin, at, ops
 from convchain.ir.build import concat, extents, transpose
 from convchain.ir.detection import NmsRule, corners, detections
 from convchain.ir.graph import ancestors
-from convchain.metadata import Metadata
 from convchain.options import Options
-from convchain.preprocessing import Preprocessing
 
 _NMS_OPTIONS = ("conf", "iou", "max_det")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
+from convchain.artifact.metadata import ONNX_KEY, Metadata
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.imported import Imported, as_outputs
 from convchain.importers.onnx import assumptions, signature
@@ -20,7 +21,6 @@ from convchain.importers.shapes import chosen_shapes
 from convchain.ir import Dim, Graph, Node, Origin, Shape, TensorType, at, ops
 from convchain.ir.build import cast
 from convchain.ir.images import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, is_channels_last
-from convchain.metadata import ONNX_KEY, Metadata
 from convchain.options import Options
 
 _LAST_IR_WITH_WEIGHTS_AS_INPUTS = 3

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from convchain import Model
+from convchain.artifact.metadata import Metadata
 from convchain.ir import Graph, Origin, Window, at, constant, ops
 from convchain.ir.build import concat, flatten, narrow, reshape, step, take, transpose
-from convchain.metadata import Metadata
 from tests.emit import samples
 from tests.support import normal, placeholder
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import convchain
+from convchain.artifact.metadata import MODULE_MARKER, Metadata
 from convchain.ir import ops
-from convchain.metadata import MODULE_MARKER, Metadata
 from tests.emit.samples import TEXT_SAMPLES, assert_same, sample
 from tests.support import TWO_HEADS, cases, model_of, normal, placeholder
 

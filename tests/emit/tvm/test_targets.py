@@ -6,9 +6,9 @@ import pytest
 from tvm.target import Target, list_tags
 
 import convchain
-from convchain import processor
 from convchain.emit.tvm import cpu, targets
 from convchain.runtime.tvm_engine import read_metadata
+from convchain.system import processor
 from tests.support import TWO_HEADS
 
 FOREIGN = {"x86_64": "aarch64", "aarch64": "x86_64"}[processor.architecture()]

@@ -3,7 +3,7 @@
 import numpy as np
 
 import convchain
-from convchain.caffe_schema import net_message
+from convchain.artifact.caffe_schema import net_message
 
 
 def data(*shape, name="data"):

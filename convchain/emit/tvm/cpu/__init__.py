@@ -11,7 +11,7 @@ from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.program import CpuProgram
 from convchain.emit.tvm.library import Compiled
 from convchain.ir import Graph
-from convchain.progress import Progress
+from convchain.system.progress import Progress
 
 
 def build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index
 from convchain.emit.tvm.cpu.gemm import Tile, panel_range
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.tir import Index
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, combinations_with_replacement, islice, product
 
-from convchain.emit.tvm.bilinear import MAX_POINTS, Algorithm, algorithm
+from convchain.emit.tvm.codegen.winograd_transforms import MAX_POINTS, Algorithm, algorithm
 from convchain.emit.tvm.cpu import work
 from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.gemm import Tile, tiles
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem, Work
-from convchain.emit.tvm.plan import FEW_CHANNELS
+from convchain.emit.tvm.planning.plan import FEW_CHANNELS
 
 Method = Blocking | Winograd
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
 from convchain.emit.tvm.cpu.blocks import Blocking, Blocks
 from convchain.emit.tvm.cpu.gemm import Lookahead, Sums, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.prepare import pool_size
-from convchain.emit.tvm.plan import FEW_CHANNELS, Step
-from convchain.emit.tvm.tir import Index, Pointer, Tensor
-from convchain.emit.tvm.views import View, merged
+from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Step
+from convchain.emit.tvm.planning.views import View, merged
 from convchain.ir import ops
 from convchain.ir.window import Window
 

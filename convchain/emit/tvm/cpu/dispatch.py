@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from convchain.emit.tvm.cpu import direct, winograd
 from convchain.emit.tvm.cpu.costs import Choice
+from convchain.emit.tvm.cpu.depthwise import slide
+from convchain.emit.tvm.cpu.elementwise import map_all
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.cpu.maps import map_all
 from convchain.emit.tvm.cpu.prepare import pool_size
 from convchain.emit.tvm.cpu.selection import select
-from convchain.emit.tvm.cpu.sliding import slide
 from convchain.emit.tvm.cpu.work import Problem
-from convchain.emit.tvm.plan import Step
-from convchain.emit.tvm.prepare import is_depthwise
+from convchain.emit.tvm.planning.plan import Step
+from convchain.emit.tvm.planning.prepare import is_depthwise
 from convchain.ir import ops
 from convchain.ir.dims import substitute
 

@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
 from convchain.emit.tvm.cpu.kernel import prefetch
 from convchain.emit.tvm.cpu.machine import LINE, Machine
-from convchain.emit.tvm.tir import Index, Pointer, Value
 
 UNROLL = 2  # steps of the sum in one turn of its loop
 _MAX_PREFETCHES = 8  # in one turn

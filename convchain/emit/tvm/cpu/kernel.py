@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.epilogue import Epilogue
+from convchain.emit.tvm.codegen.kernel import Kernel
+from convchain.emit.tvm.codegen.tir import Index, Pointer
 from convchain.emit.tvm.cpu.machine import LINE, Machine
-from convchain.emit.tvm.epilogue import Epilogue
-from convchain.emit.tvm.kernel import Kernel
-from convchain.emit.tvm.plan import Step
-from convchain.emit.tvm.tir import Index, Pointer
-from convchain.emit.tvm.views import View
+from convchain.emit.tvm.planning.plan import Step
+from convchain.emit.tvm.planning.views import View
 from convchain.ir import Dim
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from convchain import processor
+from convchain.system import processor
 
 LINE = 16  # floats in a cache line
 KIB = 256  # floats in a kibibyte

@@ -3,7 +3,7 @@
 import tvm
 from tvm import ir
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cpu.program import CpuProgram
 from convchain.emit.tvm.library import Compiled
 from convchain.emit.tvm.module import Callers

@@ -6,8 +6,14 @@ from functools import partial
 import numpy as np
 
 from convchain.emit.tvm.cpu.machine import Machine
-from convchain.emit.tvm.plan import FEW_CHANNELS
-from convchain.emit.tvm.prepare import average_first, is_depthwise, merge_groups, separate_pool, trim_pool_padding
+from convchain.emit.tvm.planning.plan import FEW_CHANNELS
+from convchain.emit.tvm.planning.prepare import (
+    average_first,
+    is_depthwise,
+    merge_groups,
+    separate_pool,
+    trim_pool_padding,
+)
 from convchain.ir import Graph, Node, TensorType, ops
 from convchain.ir.build import pad_spatial
 from convchain.ir.rewrites import rewrite

@@ -3,7 +3,7 @@
 from tvm import tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.program import Frame
 
 _CLOCK_REALTIME = 0  # the one clock that has the same number on every system

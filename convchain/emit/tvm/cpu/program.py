@@ -7,20 +7,21 @@ from dataclasses import dataclass, replace
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import library, tir, tracing
+from convchain.emit.tvm import library
+from convchain.emit.tvm.codegen import tir, tracing
 from convchain.emit.tvm.cpu import costs, probes
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import prepared
 from convchain.emit.tvm.cpu.system import HUGE_PAGE, on_huge_pages, without_subnormals
-from convchain.emit.tvm.memory import aligned
-from convchain.emit.tvm.plan import Step, plan
+from convchain.emit.tvm.planning.memory import aligned
+from convchain.emit.tvm.planning.plan import Step, plan
+from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import ENTRY, Functions, Storage, in_kernel_ops
-from convchain.emit.tvm.views import View
 from convchain.ir import Graph, ops
 from convchain.ir.layers import ahead_of_steps
-from convchain.progress import Progress
+from convchain.system.progress import Progress
 
 # Waking the other threads takes about as long as this many cycles of work.
 _WORTH_SHARING = 6000

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.selection import suppresses
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.selection import suppresses
-from convchain.emit.tvm.tir import Index, Pointer, Tensor, Value
 from convchain.ir import ops
 
 _GONE = -1.0  # as a label

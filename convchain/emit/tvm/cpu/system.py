@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tvm import tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
 
 HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14  # Linux's; other systems decline it

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convchain.emit.tvm import tir
-from convchain.emit.tvm.bilinear import Algorithm, transformed
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
+from convchain.emit.tvm.codegen.winograd_transforms import Algorithm, transformed
 from convchain.emit.tvm.cpu.blocks import Block, Blocking, Blocks
 from convchain.emit.tvm.cpu.gemm import Lookahead, Sums, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel, prefetch
 from convchain.emit.tvm.cpu.machine import LINE
 from convchain.emit.tvm.cpu.prepare import pool_size
-from convchain.emit.tvm.tir import Index, Pointer, Tensor, Value
 from convchain.ir import ops
 
 

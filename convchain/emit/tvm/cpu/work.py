@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from convchain.emit.tvm.bilinear import Algorithm
+from convchain.emit.tvm.codegen.winograd_transforms import Algorithm
 from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.direct import follows_lines
 from convchain.emit.tvm.cpu.gemm import Tile
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.winograd import Winograd
-from convchain.emit.tvm.plan import FEW_CHANNELS
+from convchain.emit.tvm.planning.plan import FEW_CHANNELS
 from convchain.ir.window import Window
 
 Work = dict[str, float]

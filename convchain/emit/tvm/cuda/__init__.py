@@ -10,7 +10,7 @@ from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.program import CudaProgram
 from convchain.emit.tvm.library import Compiled
 from convchain.ir import Graph
-from convchain.progress import Progress
+from convchain.system.progress import Progress
 
 
 def build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:

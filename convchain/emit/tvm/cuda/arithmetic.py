@@ -10,10 +10,10 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Value
+from convchain.emit.tvm.codegen.vector_math import at_most
 from convchain.emit.tvm.cuda.instructions import device_function
-from convchain.emit.tvm.tir import Value
-from convchain.emit.tvm.vector_math import at_most
 from convchain.ir import ops
 
 

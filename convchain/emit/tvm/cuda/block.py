@@ -5,11 +5,11 @@ from typing import Any
 
 from tvm import tirx
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Value
 from convchain.emit.tvm.cuda.instructions import atomic, barrier
 from convchain.emit.tvm.cuda.kernel import CudaKernel, zeros
-from convchain.emit.tvm.tir import Condition, Index, Pointer, Value
-from convchain.emit.tvm.views import View
+from convchain.emit.tvm.planning.views import View
 from convchain.ir.dims import ceil_div
 
 MAX_THREADS = 1024

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
-from convchain.emit.tvm import tir
-from convchain.emit.tvm.cuda import maps, top_k
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.pointwise import Pointwise
+from convchain.emit.tvm.codegen.tir import Index, Pointer
+from convchain.emit.tvm.cuda import elementwise, top_k
 from convchain.emit.tvm.cuda.block import MAX_THREADS, prefetched
 from convchain.emit.tvm.cuda.epilogue import Finish, VectorEpilogue
 from convchain.emit.tvm.cuda.instructions import barrier
 from convchain.emit.tvm.cuda.kernel import BLOCK, INDEX_TYPE, Context, CudaKernel, Writer, holding
 from convchain.emit.tvm.cuda.schedule import Bundle, Chain
-from convchain.emit.tvm.pointwise import Pointwise
-from convchain.emit.tvm.tir import Index, Pointer
 from convchain.ir import Dim, ops
 from convchain.ir.dims import ceil_div, substitute, volume
 
@@ -48,7 +48,7 @@ def _write(kernel: CudaKernel, chains: Sequence[tuple[Chain, Dim]], threads: int
 def _write_chain(kernel: CudaKernel, chain: Chain) -> None:
     if len(chain.steps) == 1:
         (kernel.step,) = chain.steps
-        return maps.write(kernel)
+        return elementwise.write(kernel)
 
     rows, shared_bytes = _rows_per_block(kernel, chain), 0
     kernel.blocks = ceil_div(volume(chain.rows), rows)

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Tensor
 from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.fetching import RowFetcher, WeightFetcher
@@ -25,8 +26,7 @@ from convchain.emit.tvm.cuda.kernel import (
 from convchain.emit.tvm.cuda.multipliers import Multiplier, ScalarMultiplier
 from convchain.emit.tvm.cuda.tensor_cores import MmaMultiplier, Tf32Multiplier, WgmmaMultiplier, WgmmaTf32Multiplier
 from convchain.emit.tvm.cuda.tiles import Product, Tile, Unit, X
-from convchain.emit.tvm.tir import Condition, Index, Pointer, Tensor
-from convchain.emit.tvm.views import View, merged
+from convchain.emit.tvm.planning.views import View, merged
 from convchain.ir import ops
 from convchain.ir.dims import Shape, ceil_div, static, substitute, volume
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from convchain.emit.tvm.plan import Step
-from convchain.emit.tvm.views import VIEW_OPS
+from convchain.emit.tvm.planning.plan import Step
+from convchain.emit.tvm.planning.views import VIEW_OPS
 from convchain.ir import Node, ops
 
 

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from convchain.emit.tvm.cuda import bundles, conv, costs, maps, nms, sliding, top_k
+from convchain.emit.tvm.cuda import bundles, conv, costs, depthwise, elementwise, nms, top_k
 from convchain.emit.tvm.cuda.kernel import Context, Writer
 from convchain.emit.tvm.cuda.schedule import Bundle
 from convchain.emit.tvm.cuda.winograd import Winograd
-from convchain.emit.tvm.plan import Step
-from convchain.emit.tvm.prepare import is_depthwise
+from convchain.emit.tvm.planning.plan import Step
+from convchain.emit.tvm.planning.prepare import is_depthwise
 from convchain.ir import ops
 
 # Winograd's form takes more memory and rounds more, so it must be expected to save at least this share of the time.
@@ -22,12 +22,12 @@ def kernels(step: Step, context: Context, exact: bool) -> list[Writer]:
         case ops.Conv() if not is_depthwise(op):
             return _convolution(conv.Layer(op, step.main_inputs[0].channels_last()), context, exact)
         case ops.Conv() | ops.Pool():
-            return [partial(sliding.write, op=op)]
+            return [partial(depthwise.write, op=op)]
         case ops.TopK():
             return top_k.kernels(step, op, context)
         case ops.Nms():
             return [partial(nms.write, op=op)]
-    return [maps.write]
+    return [elementwise.write]
 
 
 def _convolution(layer: conv.Layer, context: Context, exact: bool) -> list[Writer]:

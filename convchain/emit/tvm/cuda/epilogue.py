@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from convchain.emit.tvm.codegen.epilogue import Epilogue
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.cuda.arithmetic import ACTIVATIONS
 from convchain.emit.tvm.cuda.kernel import CudaKernel, Vectors, unrolled
-from convchain.emit.tvm.epilogue import Epilogue
-from convchain.emit.tvm.tir import Index, Pointer, Tensor, Value
-from convchain.emit.tvm.views import View
+from convchain.emit.tvm.planning.views import View
 from convchain.ir import Node
 
 # Computes and stores one run of results, given the main op's in registers.

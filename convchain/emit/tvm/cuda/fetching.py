@@ -7,15 +7,15 @@ from operator import mul
 
 from tvm import tirx
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Tensor, Value
 from convchain.emit.tvm.cuda import instructions
+from convchain.emit.tvm.cuda.depthwise import cells_under
 from convchain.emit.tvm.cuda.gpu import WARP
 from convchain.emit.tvm.cuda.kernel import CudaKernel, at_byte, holding, unrolled
 from convchain.emit.tvm.cuda.multipliers import chunk_offset
-from convchain.emit.tvm.cuda.sliding import cells_under
 from convchain.emit.tvm.cuda.tiles import Product, Tile, X
-from convchain.emit.tvm.prepare import is_depthwise
-from convchain.emit.tvm.tir import Condition, Index, Pointer, Tensor, Value
+from convchain.emit.tvm.planning.prepare import is_depthwise
 from convchain.ir import Node, ops
 from convchain.ir.dims import ceil_div
 from convchain.ir.rewrites.driver import Uses

@@ -8,8 +8,8 @@ from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
-from convchain.emit.tvm.tir import Condition, Index, Pointer, Value
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Value
 
 _WORDS = {4: "unsigned", 8: "uint2", 16: "uint4"}
 _C_TYPES = {"void": "void", "float32": "float", "handle": "void*", "int32": "int", "int64": "long long"}

@@ -7,14 +7,14 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.kernel import Kernel
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
 from convchain.emit.tvm.cuda import arithmetic, instructions
 from convchain.emit.tvm.cuda.gpu import VECTOR_BYTES, Gpu
 from convchain.emit.tvm.cuda.tiles import X
-from convchain.emit.tvm.kernel import Kernel
-from convchain.emit.tvm.plan import Step
-from convchain.emit.tvm.tir import Index, Pointer, Value
-from convchain.emit.tvm.views import Buffer, View
+from convchain.emit.tvm.planning.plan import Step
+from convchain.emit.tvm.planning.views import Buffer, View
 from convchain.ir import Dim
 from convchain.ir.dims import ceil_div, exact_quotient, volume
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from ml_dtypes import bfloat16
 
+from convchain.emit.tvm.codegen.tir import Pointer, Value
 from convchain.emit.tvm.cuda.instructions import device_function
-from convchain.emit.tvm.tir import Pointer, Value
 
 _HAS_WGMMA = "defined(__CUDA_ARCH_FEAT_SM90_ALL)"
 _SWIZZLE_MODES = {8: 1, 4: 2}  # in a matrix descriptor, by the chunks of a line

@@ -12,12 +12,12 @@ import numpy as np
 import tvm
 from tvm import ir, relax
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cuda.program import CudaProgram
-from convchain.emit.tvm.memory import Constants
 from convchain.emit.tvm.module import Callers
+from convchain.emit.tvm.planning.memory import Constants
+from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import ENTRY
-from convchain.emit.tvm.views import View
 
 
 def build(program: CudaProgram, target: tvm.target.Target) -> tvm.runtime.Executable:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer
 from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.gpu import WARP
 from convchain.emit.tvm.cuda.kernel import unrolled
 from convchain.emit.tvm.cuda.tiles import Tile
-from convchain.emit.tvm.tir import Index, Pointer
 
 _CHUNKS_ACROSS_BANKS = 8
 

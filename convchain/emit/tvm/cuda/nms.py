@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from convchain.emit.tvm import selection, tir
+from convchain.emit.tvm.codegen import selection, tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
 from convchain.emit.tvm.cuda.block import MAX_THREADS, WORD, BitSet, bit, prefetched, scratch
 from convchain.emit.tvm.cuda.instructions import atomic, barrier
 from convchain.emit.tvm.cuda.kernel import BLOCK, CudaKernel, unrolled, zeros
-from convchain.emit.tvm.tir import Index, Pointer, Value
 from convchain.ir import ops
 from convchain.ir.dims import ceil_div, static
 

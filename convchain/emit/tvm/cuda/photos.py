@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Pointer, Value
 from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.kernel import CudaKernel
-from convchain.emit.tvm.tir import Pointer, Value
-from convchain.emit.tvm.views import View
+from convchain.emit.tvm.planning.views import View
 from convchain.ir.detection import MAX_CANDIDATES
 from convchain.ir.dims import symbol
 

@@ -5,8 +5,8 @@ from functools import partial
 
 from convchain.emit.tvm.cuda.fetching import pad_first
 from convchain.emit.tvm.cuda.schedule import scheduled
-from convchain.emit.tvm.plan import FEW_CHANNELS, Plan, plan
-from convchain.emit.tvm.prepare import merge_groups, separate_pool, trim_pool_padding
+from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Plan, plan
+from convchain.emit.tvm.planning.prepare import merge_groups, separate_pool, trim_pool_padding
 from convchain.emit.tvm.program import in_kernel_ops
 from convchain.ir import Graph
 from convchain.ir.dims import ceil_div

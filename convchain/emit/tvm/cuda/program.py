@@ -9,20 +9,20 @@ import tvm
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm import tir, tracing
-from convchain.emit.tvm.cuda import dispatch, instructions, maps, photos
+from convchain.emit.tvm.codegen import tir, tracing
+from convchain.emit.tvm.cuda import dispatch, elementwise, instructions, photos
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.kernel import INDEX_TYPE, MAX_ELEMENTS, Context, CudaKernel, Writer
 from convchain.emit.tvm.cuda.prepare import planned, prepared
-from convchain.emit.tvm.fusion import Group
-from convchain.emit.tvm.plan import Step
+from convchain.emit.tvm.planning.fusion import Group
+from convchain.emit.tvm.planning.plan import Step
+from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import ENTRY, Functions, Storage
-from convchain.emit.tvm.views import View
 from convchain.errors import ConvchainError
 from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import ahead_of_steps
-from convchain.progress import Progress
+from convchain.system.progress import Progress
 
 _DEVICE_KERNEL = 2  # TVM's calling convention for what the host launches
 _LAUNCH_PARAMETERS = ["blockIdx.x", "threadIdx.x", "tirx.use_dyn_shared_memory"]
@@ -146,7 +146,7 @@ class CudaProgram:
     def _define_copy(self, node: Node) -> None:
         step, name = _copy_of(node), f"copy_{len(self.copies)}"
         (source,) = step.operands
-        launch, _ = self._written(step, maps.write, Context(self._context.gpu, {}, [source.buffer]))
+        launch, _ = self._written(step, elementwise.write, Context(self._context.gpu, {}, [source.buffer]))
 
         def write() -> None:
             tensor = partial(T.buffer, list(map(tir.index, node.shape)), node.dtype, align=1, layout=None)

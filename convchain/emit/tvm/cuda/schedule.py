@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from convchain.emit.tvm.cuda import top_k
 from convchain.emit.tvm.cuda.dependencies import dependencies
-from convchain.emit.tvm.plan import WINDOW_OPS, Plan, Step
-from convchain.emit.tvm.views import View
+from convchain.emit.tvm.planning.plan import WINDOW_OPS, Plan, Step
+from convchain.emit.tvm.planning.views import View
 from convchain.ir import ops
 from convchain.ir.dims import Shape, substitute, volume
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
 from convchain.emit.tvm.cuda.gpu import WARP
 from convchain.emit.tvm.cuda.instructions import barrier
 from convchain.emit.tvm.cuda.kernel import CudaKernel
-from convchain.emit.tvm.tir import Index, Pointer, Value
 from convchain.ir import Dim
 from convchain.ir.dims import ceil_div, volume
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer
 from convchain.emit.tvm.cuda import matrix_instructions as matrix
 from convchain.emit.tvm.cuda.gpu import VECTOR_BYTES
 from convchain.emit.tvm.cuda.instructions import in_register, uniform
 from convchain.emit.tvm.cuda.kernel import at_byte, unrolled, zeros
 from convchain.emit.tvm.cuda.multipliers import Multiplier, swizzle
 from convchain.emit.tvm.cuda.tiles import Tile, X
-from convchain.emit.tvm.tir import Index, Pointer
 
 _WARPGROUP = 4  # warps
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from tvm import tirx
 
-from convchain.emit.tvm import tir
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
 from convchain.emit.tvm.cuda.block import MAX_THREADS, BitSet, prefetched, scratch
 from convchain.emit.tvm.cuda.instructions import atomic, barrier
 from convchain.emit.tvm.cuda.kernel import BLOCK, Context, CudaKernel, Writer, holding, rolled, zeros
 from convchain.emit.tvm.cuda.team import Team
-from convchain.emit.tvm.plan import Step
-from convchain.emit.tvm.tir import Index, Pointer, Value
-from convchain.emit.tvm.views import View
+from convchain.emit.tvm.planning.plan import Step
+from convchain.emit.tvm.planning.views import View
 from convchain.ir import ops
 from convchain.ir.dims import ceil_div, substitute, volume
 

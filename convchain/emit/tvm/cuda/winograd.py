@@ -8,15 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from convchain.emit.tvm import tir
-from convchain.emit.tvm.bilinear import Algorithm, algorithm, transformed
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Pointer, Value
+from convchain.emit.tvm.codegen.winograd_transforms import Algorithm, algorithm, transformed
 from convchain.emit.tvm.cuda import conv, costs, tiles
 from convchain.emit.tvm.cuda.conv import Layer
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.gpu import LAUNCH, MIB
 from convchain.emit.tvm.cuda.kernel import Context, CudaKernel, Writer, holding, unrolled, zeros
-from convchain.emit.tvm.tir import Pointer, Value
-from convchain.emit.tvm.views import View
+from convchain.emit.tvm.planning.views import View
 from convchain.ir import ops
 from convchain.ir.dims import Shape, ceil_div, volume
 from convchain.ir.window import Window

@@ -11,7 +11,7 @@ from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.dispatch import problem_of
 from convchain.emit.tvm.cpu.prepare import prepared
 from convchain.emit.tvm.cpu.winograd import Winograd
-from convchain.emit.tvm.plan import plan
+from convchain.emit.tvm.planning.plan import plan
 from convchain.ir import Window, ops
 from convchain.ir.build import concat
 from convchain.ir.dims import symbol

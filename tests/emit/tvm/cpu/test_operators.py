@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from convchain import processor
 from convchain.ir import Window, ops
 from convchain.ir.dims import symbol
+from convchain.system import processor
 from tests.emit.samples import SAMPLES, assert_same, nms, sample
 from tests.emit.tvm.cpu.support import MACHINES, Compiled, each_machine
 from tests.support import assert_close, model_of, normal, opened, placeholder

@@ -15,7 +15,7 @@ from convchain.emit.tvm.cuda.program import CudaProgram
 from convchain.ir import reference
 from convchain.ir.dims import substitute
 from convchain.ir.rewrites import half_precision
-from convchain.progress import silent
+from convchain.system.progress import silent
 from tests.emit.tvm.cuda.emulator import nvcc
 from tests.support import normal
 

@@ -16,10 +16,10 @@ from PIL import Image
 
 import convchain
 from convchain import ConvchainError, Runner, cuda_toolkit
+from convchain.artifact.preprocessing import MeanImage, Preprocessing
 from convchain.errors import CannotRunHere
 from convchain.ir.dims import symbol
 from convchain.options import Options
-from convchain.preprocessing import MeanImage, Preprocessing
 from convchain.runtime import results
 from convchain.runtime.runner import photo_inputs, photo_pixels
 from tests.support import model_of, normal, placeholder

@@ -12,7 +12,7 @@ from convchain.ir import ops, reference
 from convchain.ir.detection import NmsRule, corners, detections
 from convchain.ir.dims import symbol
 from convchain.ir.rewrites import half_precision
-from convchain.progress import silent
+from convchain.system.progress import silent
 from tests.emit.tvm.cuda import resources
 from tests.emit.tvm.cuda.harness import Built
 from tests.support import graph_of, normal, placeholder

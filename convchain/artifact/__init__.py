@@ -1,0 +1,1 @@
+"""What emitters and the runtime must agree on: metadata, and the formats of artifacts."""

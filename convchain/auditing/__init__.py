@@ -1,5 +1,0 @@
-"""`convchain verify`: holds an artifact that already exists, ours or not, against its source."""
-
-from convchain.auditing.checking import audit
-
-__all__ = ["audit"]

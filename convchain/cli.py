@@ -1,0 +1,192 @@
+"""The `convchain` command: arguments in, an API call, Rich output. Heavy imports wait until they are needed."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import convchain
+from convchain.terminal import display, reports
+from convchain.terminal.parameters import (
+    DARKNET,
+    PHOTOS,
+    SAVING,
+    SHAPES,
+    THRESHOLDS,
+    AsJson,
+    Quiet,
+    Threads,
+    Weights,
+    argument,
+    option,
+    taking,
+)
+from convchain.terminal.parsing import Command, Group
+from convchain.terminal.process import exiting_cleanly
+
+app = typer.Typer(
+    cls=Group,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Artifact = Annotated[Path, argument("An .onnx or .so file.")]
+DynamicSize = Annotated[str | None, option("For a dynamic artifact: 608x352.", metavar="WxH")]
+
+
+def main() -> None:
+    with exiting_cleanly():
+        app()
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"convchain {convchain.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, option("Show the version.", "--version", callback=_print_version, is_eager=True)] = False,
+    quiet: Quiet = False,
+) -> None:
+    """Convert trained networks to conformant ONNX, stock Caffe and fast TVM modules, and run them."""
+
+
+@app.command(cls=Command)
+@taking(*SAVING, *SHAPES, *DARKNET, *PHOTOS, "device")
+def darknet(model: Annotated[Path, argument("The .cfg file.")], weights: Weights = None, **options: Any) -> None:
+    """Convert a Darknet model."""
+    _convert(model, format="darknet", weights=weights, **options)
+
+
+@app.command(cls=Command)
+@taking(*SAVING, *SHAPES, "random_weights", *PHOTOS, "device")
+def caffe(model: Annotated[Path, argument("The .prototxt file.")], weights: Weights = None, **options: Any) -> None:
+    """Convert a Caffe model."""
+    _convert(model, format="caffe", weights=weights, **options)
+
+
+@app.command(cls=Command)
+@taking(*SAVING, *SHAPES, *PHOTOS, "device")
+def onnx(model: Annotated[Path, argument("The .onnx file.")], **options: Any) -> None:
+    """Convert an ONNX model, and repair it where it has one possible meaning."""
+    _convert(model, format="onnx", **options)
+
+
+@app.command(cls=Command)
+@taking(*THRESHOLDS, "letterbox", "device")
+def run(
+    artifact: Artifact,
+    inputs: Annotated[list[Path], argument("Photos, folders of photos, .npy files or one .npz.")],
+    output: Annotated[Path | None, option("A .json, .png, .jpg or .npz file, or a folder.", "-o", "--output")] = None,
+    threads: Threads = None,
+    size: DynamicSize = None,
+    **options: Any,
+) -> None:
+    """Run an artifact on photos or arrays."""
+    from convchain.tools.running import run_files
+
+    with display.progress_bar() as progress:
+        progress(f"Opening {artifact.name}", 0, 0)
+        runner = convchain.Runner(artifact, threads)
+        result = run_files(runner, inputs, output, progress, size=size, **options)
+    if runner.metadata.random_weights:
+        display.show_note(f"{artifact} has random weights, so its results mean nothing.")
+    reports.show_run(result, output)
+
+
+@app.command(cls=Command)
+@taking(*SHAPES, *DARKNET, *PHOTOS)
+def inspect(
+    model: Annotated[Path, argument("A .cfg, .prototxt, .onnx, .relay or .so file.")],
+    weights: Weights = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """List a model's layers with their shapes and costs. It needs no weights."""
+    inspection = convchain.inspect(model, weights, **options)
+    if as_json:
+        print(inspection.to_json())
+    else:
+        reports.show_inspection(inspection)
+
+
+@app.command(cls=Command)
+@taking(*SHAPES, *DARKNET, *PHOTOS, "device")
+def verify(
+    model: Annotated[Path, argument("A .cfg, .prototxt or .onnx file.")],
+    against: Annotated[Path, option("A .so or .relay file, or an .onnx or .prototxt from any converter.")],
+    weights: Weights = None,
+    inputs: Annotated[
+        list[Path] | None, option("A photo, an .npz, or each .npy. By default seeded.", "--input", metavar="FILE")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Check an artifact against its source, and name the first layer that diverges."""
+    with display.progress_bar() as progress:
+        audit = convchain.audit(model, weights, against=against, inputs=inputs or None, progress=progress, **options)
+    reports.show_audit(audit)
+    if audit.verification.not_run:
+        raise typer.Exit(1)
+
+
+@app.command(cls=Command)
+@taking("device")
+def bench(
+    artifact: Artifact,
+    against: Annotated[Path | None, option("Another artifact, to compare with.")] = None,
+    layers: Annotated[bool, option("Time each kernel too.", "--layers")] = False,
+    threads: Threads = None,
+    seconds: Annotated[float, option("How long to run each. By default 2.")] = 2.0,
+    size: DynamicSize = None,
+    batch: Annotated[int | None, option("For a dynamic artifact.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time an artifact."""
+    options: Any = {"threads": threads, "seconds": seconds, "size": size, "batch": batch}
+    timing = convchain.bench(artifact, layers=layers, **options)  # no spinner: its thread would take a core's time
+    other = convchain.bench(against, **options) if against else None
+    if other and list(other.shapes.values()) != list(timing.shapes.values()):
+        display.show_note(f"{artifact} and {against} take inputs of different shapes.")
+    if as_json:
+        print(timing.to_json(other))
+    else:
+        reports.show_timings(timing, other)
+
+
+@app.command(cls=Command)
+@taking("opset", "target", "device")
+def zoo(
+    folder: Annotated[Path, argument("It has a folder for each model, at any depth.")],
+    to: Annotated[
+        list[str] | None, option("Any of reference,onnx,tvm,caffe,relay. By default the first two.", metavar="ROUTES")
+    ] = None,
+    record: Annotated[bool, option("Write the baselines instead of checking them.", "--record")] = False,
+    only: Annotated[str, option("Only the cases whose path holds this.", "--only", "-k")] = "",
+    jobs: Annotated[int | None, option("Processes at once. By default one for each core.", "--jobs", "-j")] = None,
+    timeout: Annotated[float, option("Seconds for one case on one route. By default 600.")] = 600,
+    json: Annotated[Path | None, option("Write the results to this JSON file.")] = None,
+    junit: Annotated[Path | None, option("Write the results to this JUnit XML file.")] = None,
+    **options: Any,
+) -> None:
+    """Check a folder of models against their recorded results. Exits 1 on any regression."""
+    from convchain.zoo import run
+
+    options |= {"record": record, "only": only, "jobs": jobs, "timeout": timeout, "json": json, "junit": junit}
+    with display.progress_bar() as progress:
+        report = run(folder, to or None, progress=progress, **options)
+    reports.show_zoo(report)
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _convert(model: Path, **options: Any) -> None:
+    saving = {name: options.pop(name) for name in SAVING}
+    with display.progress_bar() as progress:
+        loaded = convchain.load(model, progress=progress, **options)
+        for note in loaded.notes:
+            display.show_note(str(note))
+        conversion = loaded.save(saving.pop("output"), progress=progress, **saving)
+    reports.show_conversion(conversion, [file for file in (model, options.get("weights")) if file])

@@ -1,0 +1,1 @@
+"""What every target's kernels are written with."""

@@ -1,0 +1,57 @@
+"""`resize_photo`: the inner loop of runtime/photos.py, which in NumPy takes as long as a small network."""
+
+from tvm import ir, tirx
+from tvm.target import Target
+from tvm.tirx.script.builder import ir as T
+
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
+
+NAME = "resize_photo"
+_LANES = 16  # LLVM splits vectors that are wider than the processor's
+_PIXEL = 4  # lanes that hold all channels of one pixel
+
+
+def resize_photo(host: Target) -> tirx.PrimFunc:
+    return tir.function(_write).with_attr({"global_symbol": NAME, "target": host.with_host(host)})
+
+
+def _write() -> None:
+    """The photo comes by its address, since NumPy hands no read-only array to TVM."""
+    address, pitch, line_length, step = (
+        T.arg(name, ir.Var(name, "int64")) for name in ("address", "pitch", "line_length", "step")
+    )
+    channels, height, width = (ir.Var(name, "int64") for name in ("channels", "height", "width"))
+    buffers = [
+        _strided("rows", [2, height], "int64"),
+        _strided("row_shares", [2, height], "float32"),
+        _strided("columns", [2, width], "int64"),
+        _strided("column_shares", [2, width], "float32"),
+        _strided("planes", [channels, height, width], "float32"),
+    ]
+    rows, row_shares, columns, column_shares, planes = (
+        Tensor(Pointer.to(x.data, str(x.dtype)), x.shape, list(x.strides)) for x in buffers
+    )
+    photo = Pointer.to(tirx.reinterpret(tir.address_parameter("", "uint8").ty, address), "uint8")
+    mixed = Pointer(T.alloc_buffer([line_length + _PIXEL], "float32", layout=None), "float32")
+    (mixed + line_length).store(tir.splat(0.0, _PIXEL))
+
+    for y in tir.loop(height):
+        lines = [(photo + rows.load([tap, y]) * pitch, row_shares.load([tap, y])) for tap in (0, 1)]
+        for at, count in tir.spans(line_length, _LANES):
+            upper, lower = (tir.cast((line + at).load(count), "float32") * share for line, share in lines)
+            (mixed + at).store(upper + lower)
+        for x in tir.loop(width):
+            left, right = (
+                (mixed + columns.load([tap, x]) * step).load(_PIXEL) * column_shares.load([tap, x]) for tap in (0, 1)
+            )
+            pixel = tir.let(left + right)
+            for channel in range(_PIXEL - 1):
+                for _ in tir.when(channel < channels):
+                    planes.store([channel, y, x], tir.lanes(pixel, [channel]))
+
+
+def _strided(name: str, shape: list[Index], dtype: str) -> Value:
+    """Declares a parameter that may have any strides."""
+    strides = [ir.Var(f"{name}_stride_{axis}", "int64") for axis in range(len(shape))]
+    return T.arg(name, T.buffer([*map(tir.index, shape)], dtype, strides=strides, align=1, layout=None))

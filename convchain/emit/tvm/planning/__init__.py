@@ -1,0 +1,1 @@
+"""From a graph to steps over memory, for every target with kernels of our own."""

@@ -1,0 +1,1 @@
+"""The machine: its processor, its files, and reports of progress."""

@@ -1,0 +1,199 @@
+"""What each command prints."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.filesize import decimal
+from rich.text import Text
+
+from convchain.terminal.display import is_quiet, plain, show, show_error, show_fact, show_note, show_table, tell
+
+if TYPE_CHECKING:
+    from convchain.artifact.metadata import Metadata
+    from convchain.model import Conversion
+    from convchain.tools.auditing.checking import Audit
+    from convchain.tools.inspection import Inspection
+    from convchain.tools.timing import Timing
+    from convchain.verification import Verification
+    from convchain.zoo import Report
+
+_MOST_OPS_SHOWN = 3
+_MOST_NAMES_SHOWN = 5
+
+
+def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
+    tell("Wrote " + " and ".join(f"{file} ({decimal(file.stat().st_size)})" for file in conversion.files) + ".")
+    metadata = conversion.metadata
+    for label, text in _signature(metadata) + _description(metadata) + _target(metadata):
+        tell(f"  {label:7} {text}")
+    if layers := conversion.kept_in_fp32:
+        show_note(f"fp16 cannot hold the values of {', '.join(layers)}; kept in fp32.")
+    _show_verification(conversion.verification)
+    if remedy := conversion.verification.remedy:
+        words = ["convchain", "verify", *source, "--against", conversion.path]
+        words += ["--random-weights"] * ("random_weights" in metadata.options)
+        where = "the machine that it is for" if remedy == "machine" else "a photo or arrays of yours"
+        tell(f"To check it on {where}: {shlex.join(map(str, words))}{' --input FILE' * (remedy == 'input')}")
+
+
+def show_audit(audit: Audit) -> None:
+    for note in audit.notes:
+        show_note(f"{note}.")
+    for name, theirs in audit.pairs.items():
+        if name != theirs:
+            tell(f"Paired {name} with the artifact's {theirs}.")
+    _show_verification(audit.verification)
+
+
+def show_run(result: Mapping[Any, Any], output: Path | None) -> None:
+    """Findings by photo, or arrays by name. What went to a file is shown only if it is short."""
+    has_photos = isinstance(next(iter(result)), Path)
+    if output and has_photos and len(result) > 1:
+        tell(f"{sum(map(len, result.values())):,} results in {len(result):,} photos.")
+    elif not (output and is_quiet()):
+        for key, value in result.items():
+            if has_photos:
+                _show_findings(key, value)
+            else:
+                span = f", from {value.min():.6g} to {value.max():.6g}" if value.size else ""
+                show(f"{key}: {value.dtype}{list(value.shape)}{span}")
+    if output:
+        tell(f"Wrote {output}.")
+
+
+def show_inspection(inspection: Inspection) -> None:
+    rows = [
+        (
+            layer.origin.layer,
+            str(layer.origin.line or ""),
+            _first(layer.ops, _MOST_OPS_SHOWN),
+            "x".join(f"({dim})" if " " in str(dim) else str(dim) for dim in layer.shape),
+            f"{layer.parameters:,}" if layer.parameters else "",
+            f"{layer.macs:,}" if layer.macs else "",
+            decimal(layer.output_bytes),
+        )
+        for layer in inspection.layers
+    ]
+    if rows:
+        show_table(["layer", "line", "ops", "output", "parameters", "MACs", "memory"], rows, left=4)
+        show("")
+    facts = _signature(inspection.metadata) + _description(inspection.metadata)
+    if totals := inspection.totals:
+        sizes = ", ".join(f"{name} {size}" for name, size in inspection.metadata.default_sizes.items())
+        facts += [("counted at", sizes)] if sizes else []
+        facts += [
+            ("parameters", f"{totals.parameters:,}"),
+            ("MACs", f"{totals.macs:,} ({2e-9 * totals.macs:.2f} GFLOP)"),
+            ("activations", f"{decimal(totals.peak_activation_bytes)} at the peak"),
+        ]
+    else:
+        facts += _provenance(inspection.metadata)
+    for label, text in facts + [("note", str(note)) for note in inspection.notes]:
+        show_fact(label, text)
+
+
+def show_timings(timing: Timing, other: Timing | None) -> None:
+    if timing.layers:
+        total = sum(layer.ms for layer in timing.layers) or 1
+        kernels = [(layer.label, f"{layer.ms:.3f}", f"{layer.ms / total:.1%}") for layer in timing.layers]
+        show_table(["kernel", "ms", "share"], kernels)
+        show("")
+    rows = [
+        (
+            item.artifact,
+            f"{item.median_ms:.3f}",
+            f"{item.best_ms:.3f}",
+            f"{item.samples_per_second:.1f}",
+            f"{item.gflops:.1f}" if item.gflops else "",
+            str(item.runs),
+        )
+        for item in (timing, other)
+        if item
+    ]
+    show_table(["artifact", "median ms", "best ms", "samples/s", "GFLOP/s", "runs"], rows)
+    if other:
+        show(f"{timing.artifact} runs at {timing.speedup_over(other):.2f} times the speed of {other.artifact}.")
+
+
+def show_zoo(report: Report) -> None:
+    routes = list(dict.fromkeys(result.route for result in report.results))
+    matrix: dict[str, dict[str, Text]] = {}
+    for result in report.results:
+        style = "red" if result.failed else "yellow" if result.status == "excused" else "green"
+        matrix.setdefault(result.case, {})[result.route] = plain(result.status, style)
+    if not is_quiet():
+        rows = [[plain(case), *(cells.get(route, Text()) for route in routes)] for case, cells in matrix.items()]
+        show_table(["case", *routes], rows, left=len(routes) + 1)
+    for result in report.failures:
+        show_error(f"{result.case}, {result.route}: {result.detail}")
+    counts = ", ".join(f"{count} {status}" for status, count in report.counts.most_common())
+    tell(f"{len(matrix)} {'case' if len(matrix) == 1 else 'cases'}: {counts}.", "red" if report.failures else "green")
+
+
+def _show_verification(verification: Verification) -> None:
+    if verification.not_run and is_quiet():
+        show_note(str(verification))
+    tell(verification, "yellow" if verification.not_run else "green")
+
+
+def _show_findings(photo: Path, findings: Sequence[Any]) -> None:
+    if not findings:
+        show(f"{photo}: nothing found.")
+        return
+    edges = ["left", "top", "right", "bottom"] if hasattr(findings[0], "box") else []
+    rows = [
+        (found.label, f"{found.score:.3f}", *(f"{edge:.0f}" for edge in getattr(found, "box", ())))
+        for found in findings
+    ]
+    show(photo, "bold")
+    show_table(["label", "score", *edges], rows)
+
+
+def _signature(metadata: Metadata) -> list[tuple[str, str]]:
+    roles = (("input", metadata.inputs), ("output", metadata.outputs))
+    return [(role, f"{name}: {tensor_type}") for role, types in roles for name, tensor_type in types.items()]
+
+
+def _description(metadata: Metadata) -> list[tuple[str, str]]:
+    facts = []
+    if metadata.dialect:
+        how_known = "as given" if "dialect" in metadata.options else "assumed; see --dialect"
+        facts.append(("fork", f"{metadata.dialect} ({how_known})"))
+    how = metadata.preprocessing
+    facts.append(("photos", how.describe() if how else "not stated; see --mean, --scale and --channel-order"))
+    if metadata.head:
+        rule = metadata.nms
+        limits = f" (conf {rule.conf:g}, iou {rule.iou:g}, max_det {rule.max_det})" if rule else ""
+        facts.append(("head", metadata.head + limits))
+    if metadata.random_weights:
+        facts.append(("weights", "random"))
+    if metadata.names:
+        facts.append(("classes", f"{len(metadata.names)}: {_first(metadata.names, _MOST_NAMES_SHOWN)}"))
+    elif metadata.head or metadata.class_count:
+        facts.append(("classes", "no class names found, so results are numbered; see --names"))
+    return facts
+
+
+def _target(metadata: Metadata) -> list[tuple[str, str]]:
+    if not (target := metadata.target):
+        return []
+    cpu = f"{target['cpu']} ({target['machine']})"
+    device = f"{target['kind']} {target['arch']}" if "arch" in target else target["kind"]
+    return [("target", cpu if device == "llvm" else f"{device}, with a host of {cpu}")]
+
+
+def _provenance(metadata: Metadata) -> list[tuple[str, str]]:
+    return [
+        *(("source", f"{name} (SHA-256 {digest})") for name, digest in metadata.sources.items()),
+        *_target(metadata),
+        ("precision", metadata.precision),
+        ("made by", metadata.producer),
+    ]
+
+
+def _first(words: Sequence[str], count: int) -> str:
+    return ", ".join(words[:count]) + ", ..." * (len(words) > count)

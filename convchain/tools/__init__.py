@@ -1,0 +1,1 @@
+"""What `run`, `inspect`, `verify` and `bench` do."""

@@ -1,0 +1,80 @@
+"""Runs every check that applies to an artifact, and says which did not."""
+
+from collections.abc import Iterator, Sequence
+
+from convchain.artifact.metadata import Metadata
+from convchain.ir import Graph, Node, ops
+from convchain.ir.dims import shape_text
+from convchain.verification.heads import Tracer, check_head
+from convchain.verification.outputs import TOLERANCES, Run, judge
+from convchain.verification.results import Coverage, Verification
+from convchain.verification.samples import Sample, is_telling, seeded_samples
+
+_MOST_NAMES = 3
+
+
+def verify(
+    graph: Graph,
+    metadata: Metadata,
+    run: Run,
+    samples: Sequence[Sample] = (),
+    trace: Tracer | None = None,
+    rounded: Run | None = None,
+) -> Verification:
+    """Raises Mismatch if `run` disagrees with `graph` on the samples, which by default are seeded.
+
+    `trace` is for an artifact that convchain wrote, whose layers must then match too where its head hides them.
+    `rounded` runs an fp16 artifact with true rounding, if `run` does not. `trace` then shows that run.
+    """
+    samples, tolerance = samples or seeded_samples(graph, metadata), TOLERANCES[metadata.precision]
+    coverage, results = Coverage(), []
+    for sample in samples:
+        for each in filter(None, (run, rounded)):
+            outputs = each(sample.inputs)
+            result = judge(graph, metadata, outputs, sample, tolerance)
+        check_head(graph, metadata, sample, outputs, trace, coverage)
+        results.append((sample, result))
+    done = [(sample, result) for sample, result in results if not result.not_run]
+    if not done:
+        return coverage.added_to(results[0][1])
+
+    coverage.unchecked += [f"inputs of {shapes(sample)}: {no.not_run}" for sample, no in results if no.not_run]
+    coverage.unchecked += _fixed_extents(graph, samples)
+    coverage.unchecked += _blind_spots(graph, metadata, [sample for sample, _ in done])
+    errors = {name: max(result.errors[name] for _, result in done) for name in graph.outputs}
+    return coverage.added_to(Verification(errors, tolerance, sum(result.ties for _, result in done)))
+
+
+def shapes(sample: Sample) -> str:
+    return " and ".join(shape_text(x.shape) for x in sample.inputs.values())
+
+
+def _fixed_extents(graph: Graph, samples: Sequence[Sample]) -> Iterator[str]:
+    """A size that was baked in shows only at another."""
+    tried = {
+        str(dim): {sample.inputs[name].shape[axis] for sample in samples}
+        for name, node in graph.inputs.items()
+        for axis, dim in enumerate(node.shape)
+        if not isinstance(dim, int)
+    }
+    if fixed := [f"{symbol} {min(extents)}" for symbol, extents in tried.items() if len(extents) == 1]:
+        yield f"other sizes than {', '.join(fixed)}"
+
+
+def _blind_spots(graph: Graph, metadata: Metadata, samples: Sequence[Sample]) -> Iterator[str]:
+    """The parts of the network in which none of the samples could show a fault."""
+
+    def is_zero(node: Node) -> bool:
+        return all(sample.peaks.get(node) == 0 for sample in samples)
+
+    for name, node in graph.inputs.items():
+        if graph.readers[node] and is_zero(node):
+            yield f"input {name!r}, which held only zeros"
+    weighted = [node for node in graph.nodes if isinstance(node.op, ops.Linear)]
+    fed = {node.origin.layer for node in weighted if not is_zero(node.inputs[0])}
+    if idle := list(dict.fromkeys(node.origin.layer for node in weighted if node.origin.layer not in fed)):
+        more = f" and {len(idle) - _MOST_NAMES} more" * (len(idle) > _MOST_NAMES)
+        yield f"the weights of {', '.join(idle[:_MOST_NAMES])}{more}, which only zeros reached"
+    for name in graph.outputs:
+        if not any(is_telling({name: sample.expected[name]}, metadata) for sample in samples):
+            yield f"output {name!r}, which held nothing to compare"

@@ -1,0 +1,113 @@
+"""Checks what a detector's outputs hide: the tensors before its NMS, and in fp16 its box decoding."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+
+from convchain.artifact.metadata import Metadata
+from convchain.ir import Graph, Node, ops, reference
+from convchain.ir.layers import ahead_of_steps, backbone, before_nms, head_inputs, head_layers
+from convchain.ir.rewrites.driver import map_nodes, with_inputs
+from convchain.ir.signature import Arrays, Trace
+from convchain.verification.comparison import overall_errors, own_scale_errors
+from convchain.verification.divergence import closest, first_divergence
+from convchain.verification.outputs import TOLERANCES, judge
+from convchain.verification.results import Coverage, Mismatch, off_by
+from convchain.verification.samples import Sample
+
+# A head is a few steps in float32, so on equal inputs two runtimes agree to well within this.
+DECODING_TOLERANCE = 1e-4
+_BEFORE_NMS = "the boxes and scores before the NMS"
+
+Tracer = Callable[[Arrays, Collection[str]], Trace | None]
+
+
+def check_head(
+    graph: Graph, metadata: Metadata, sample: Sample, outputs: Arrays, trace: Tracer | None, coverage: Coverage
+) -> None:
+    """Raises Mismatch. `outputs` are the artifact's on the sample."""
+    if any(isinstance(node.op, ops.Nms) for node in backbone(graph)):
+        coverage.unchecked.append("the proposals that an NMS between the layers drops")
+    hidden, is_half = before_nms(graph), metadata.precision == "fp16"
+    # Where fp16 or a flipped sign moves the last layers, the head is judged on the artifact's own results.
+    is_apart = bool(head_inputs(graph) and (is_half or (hidden and ahead_of_steps(graph))))
+    parts = [_BEFORE_NMS] * bool(hidden)
+    if is_apart and is_half:
+        parts.append(
+            f"{'box decoding' if metadata.nms else 'what follows the last weights'} to {DECODING_TOLERANCE:.0e}"
+        )
+    if not parts:
+        return
+
+    inputs = sample.inputs if is_apart else sample.mild_inputs or sample.inputs
+    if not (tensors := trace and trace(inputs, head_layers(graph))):
+        obstacle: str | None = "the artifact's layers cannot be compared"
+    elif is_apart:
+        obstacle = _check_apart(graph, metadata, inputs, outputs, tensors)
+    else:
+        obstacle = _check_before_nms(graph, inputs, tensors, TOLERANCES[metadata.precision])
+    if obstacle:
+        coverage.unchecked.append(f"{', and '.join(parts)}, since {obstacle}")
+    else:
+        coverage.checked += parts
+
+
+def _check_before_nms(graph: Graph, inputs: Arrays, tensors: Trace, tolerance: float) -> str | None:
+    """Gives what stood in the way, if anything did."""
+    hidden = before_nms(graph)
+    found = first_divergence(graph, inputs, tensors, hidden, tolerance)
+    if found.origin:
+        raise Mismatch(f"a tensor before the NMS {off_by(found.error, tolerance)}", hidden, inputs)
+    return f"the artifact keeps no result of {', '.join(found.hidden)}" if found.hidden else None
+
+
+def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arrays, tensors: Trace) -> str | None:
+    """Runs the reference's head on what the artifact's head was given. Gives what stood in the way, if anything."""
+    tolerance, roots = TOLERANCES[metadata.precision], head_inputs(graph)
+    matches = {node: closest(value, tensors) for node, value in _values(graph, inputs, roots).items()}
+    if lacking := [node.origin.layer for node, match in matches.items() if not match]:
+        return f"the artifact keeps no result of {', '.join(lacking)}"
+    theirs = {node: match.value for node, match in matches.items() if match}
+    worst = max(match.error for match in matches.values() if match)
+    if worst > tolerance and before_nms(graph) and not ahead_of_steps(graph):
+        raise Mismatch(f"a tensor before the NMS {off_by(worst, tolerance)}", roots, inputs)
+
+    head, fed = _head_alone(graph, theirs)
+    try:
+        judge(head, metadata, outputs, Sample.of(head, inputs | fed), DECODING_TOLERANCE)
+        for node, value in _values(head, inputs | fed, before_nms(head)).items():
+            if not (match := closest(value, tensors, _strict_errors)):
+                return "the artifact does not keep them"
+            if match.error > DECODING_TOLERANCE:
+                raise Mismatch(f"a tensor before the NMS {off_by(match.error, DECODING_TOLERANCE)}", [node], inputs)
+    except Mismatch as mismatch:
+        if worst > tolerance:  # so these may not be the tensors that its head reads
+            return "rounding has changed the last layers' results too much"
+        found = first_divergence(head, inputs | fed, tensors, mismatch.nodes, DECODING_TOLERANCE, _strict_errors)
+        where = f" The first layer that diverges: {found.origin}." if found.origin and str(found.origin) else ""
+        cause = f"The layers with weights match, so the fault lies after them, in fp32.{where}"
+        raise Mismatch(mismatch.finding, list(graph.outputs.values()), inputs, cause) from None
+    return None
+
+
+def _head_alone(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:
+    """The graph after the `given` nodes, which become further inputs, and the arrays for those."""
+    names = {node: f"head input {index}" for index, node in enumerate(given)}
+    stand_ins = {node: ops.Input(name, node.type)() for node, name in names.items()}
+    cut, early = (
+        map_nodes(graph, lambda node, inputs: stand_ins.get(node) or with_inputs(node, inputs)),
+        backbone(graph),
+    )
+    outputs = {name: node for name, node in cut.outputs.items() if graph.outputs[name] not in early}
+    head = Graph({**cut.inputs, **{names[node]: x for node, x in stand_ins.items()}}, outputs)
+    return head, {names[node]: value.astype(node.dtype) for node, value in given.items()}
+
+
+def _values(graph: Graph, inputs: Arrays, nodes: list[Node]) -> dict[Node, np.ndarray]:
+    part = Graph(graph.inputs, {str(index): node for index, node in enumerate(nodes)})
+    return dict(zip(nodes, reference.run(part, inputs).values(), strict=True))
+
+
+def _strict_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """For tensors that may be boxes, of which some are huge, or scores, of which all are small."""
+    return np.maximum(own_scale_errors(got, want), overall_errors(got, want))

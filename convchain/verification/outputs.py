@@ -1,0 +1,85 @@
+"""Judges an artifact's outputs on one sample, and allows for what rounding alone can change."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from convchain.artifact.metadata import Metadata
+from convchain.ir import Graph, Node, ops, reference
+from convchain.ir.signature import Arrays
+from convchain.verification.comparison import output_errors
+from convchain.verification.results import Mismatch, Verification, off_by
+from convchain.verification.samples import Sample, is_telling
+
+# The largest error allowed, as a share of the output's scale.
+TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+# What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
+_ROUNDING = 1e-5
+# Runtimes approximate sigmoid to about this, however small its result. The order of smaller scores is chance.
+_SIGMOID_ERROR = 1e-7
+
+Run = Callable[[Arrays], Arrays]
+
+
+def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tolerance: float) -> Verification:
+    """Raises Mismatch if `outputs` are not those of the sample."""
+    errors = _errors(graph, outputs, sample, metadata)
+    wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
+    unstable = dict.fromkeys(wrong, 0)
+    has_steps = any(node.op.discontinuous for node in graph.nodes)
+    if any(wrong.values()):
+        strength = tolerance / 10 if has_steps else _ROUNDING
+        for sign in (1, -1):
+            shaken = reference.run(graph, sample.inputs, _shake(graph, sign * strength))
+            for name, error in _errors(graph, shaken, sample, metadata).items():
+                unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
+
+    # A step's zeros are results like any other. Those of a saturated softmax say nothing.
+    telling = {name: errors[name].size if has_steps else np.count_nonzero(y) for name, y in sample.expected.items()}
+    chaotic = {name for name in errors if wrong[name] and 2 * unstable[name] > telling[name]}
+    unexplained = {name for name in errors if wrong[name] > unstable[name]} - chaotic
+    if failed := [name for name, error in errors.items() if name in unexplained or np.isinf(error).any()]:
+        fault = off_by(errors[failed[0]].max(), tolerance)
+        raise Mismatch(f"output {failed[0]!r} {fault}", [graph.outputs[name] for name in failed], sample.inputs)
+    if any(2 * wrong[name] > telling[name] or wrong[name] > unstable[name] for name in chaotic):
+        return Verification(
+            not_run="on these inputs, rounding alone changes most of the network's output", remedy="input"
+        )
+    if not is_telling(sample.expected, metadata):
+        return Verification(not_run="the network gives nothing to compare on these inputs", remedy="input")
+    if sample.inputs and not any(x.any() for x in sample.inputs.values()):
+        return Verification(not_run="inputs of only zeros can show no fault in the weights", remedy="input")
+    largest = {name: float(error.max(where=error <= tolerance, initial=0)) for name, error in errors.items()}
+    return Verification(largest, tolerance, ties=sum(wrong.values()))
+
+
+def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata) -> Arrays:
+    errors = {}
+    for name, want in sample.expected.items():
+        got = outputs.get(name)
+        if got is None or (got.shape, got.dtype) != (want.shape, want.dtype):
+            found = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
+            finding = f"output {name!r} is {found}, not {want.dtype}{list(want.shape)}"
+            raise Mismatch(finding, [graph.outputs[name]], sample.inputs)
+        errors[name] = output_errors(name, got, want, metadata.head, sample.inputs)
+    return errors
+
+
+def _shake(graph: Graph, strength: float) -> reference.Observer:
+    """Noise like rounding, but stronger. Opposite strengths push each near tie both ways."""
+    rng = np.random.default_rng(0)
+
+    def observe(node: Node, value: np.ndarray) -> np.ndarray:
+        feeds_softmax = any(isinstance(reader.op, ops.Softmax) for reader in graph.readers[node])
+        if not (feeds_softmax or isinstance(node.op, ops.Linear | ops.MatMul | ops.Exp | ops.Sigmoid | ops.Softmax)):
+            return value
+        typical = np.abs(value).mean()
+        # Results of exp span many magnitudes, and each is rounded on its own scale.
+        scale = typical if isinstance(node.op, ops.Linear | ops.MatMul) else value
+        noise = rng.uniform(-1, 1, value.shape)
+        shaken = value + noise * strength * scale
+        if isinstance(node.op, ops.Sigmoid):
+            shaken = (shaken + (1 + noise) * np.copysign(_SIGMOID_ERROR, strength)).clip(0)
+        return shaken.astype(value.dtype)
+
+    return observe
