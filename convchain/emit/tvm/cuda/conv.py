@@ -37,7 +37,7 @@ _MULTIPLIERS: dict[Unit, Callable[[Tile, Index, int], Multiplier]] = {
     Unit.MMA: MmaMultiplier,
     Unit.TF32: Tf32Multiplier,
     Unit.WGMMA: WgmmaMultiplier,
-    Unit.WG_TF32: WgmmaTf32Multiplier,
+    Unit.WGMMA_TF32: WgmmaTf32Multiplier,
 }
 
 # Takes a row, a group and a column, and gives what to call with the run of sums there.

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from convchain.emit.tvm.cuda import bundles, conv, costs, depthwise, elementwise, nms, top_k
+from convchain.emit.tvm.cuda import bundles, conv, costs, depthwise, elementwise, nms, tiles, top_k
 from convchain.emit.tvm.cuda.kernel import Context, Writer
 from convchain.emit.tvm.cuda.schedule import Bundle
 from convchain.emit.tvm.cuda.winograd import Winograd
@@ -31,7 +31,7 @@ def kernels(step: Step, context: Context, exact: bool) -> list[Writer]:
 
 
 def _convolution(layer: conv.Layer, context: Context, exact: bool) -> list[Writer]:
-    cycles, tile = costs.choose(layer.product(context), context.gpu, exact=exact)
+    cycles, tile = costs.choose(layer.product(context), context.gpu, tiles.units(layer.x.dtype, context.gpu, exact))
     options = [(cycles * (1 - _WORTHWHILE), partial(conv.kernels, layer, tile))]
     for winograd in () if exact else Winograd.options(layer):
         cycles, tile = winograd.choose(context)

@@ -17,7 +17,6 @@ from convchain.emit.tvm.cuda.multipliers import chunk_offset
 from convchain.emit.tvm.cuda.tiles import Product, Tile, X
 from convchain.emit.tvm.planning.prepare import is_depthwise
 from convchain.ir import Node, ops
-from convchain.ir.dims import ceil_div
 from convchain.ir.rewrites.driver import Uses
 from convchain.ir.window import Window
 
@@ -79,7 +78,7 @@ class WeightFetcher(_Fetcher):
 
     def __init__(self, kernel: CudaKernel, tile: Tile, weights: Pointer) -> None:
         # A warp's chunks lie together, so that their distances fit in the instructions.
-        count = ceil_div(tile.weight_lines * tile.chunks, tile.threads)
+        count = tile.weight_loads
         warp, lane = tir.unravel(kernel.thread, [tile.threads // WARP, WARP])
         first = tir.let((warp * count * WARP + lane) * tile.chunk)
         is_direct = kernel.gpu.copies_asynchronously
@@ -115,8 +114,7 @@ class RowFetcher(_Fetcher):
         self._row, self._chunk = tir.unravel(kernel.thread, [self._spacing, tile.chunks])
         first = tir.let(chunk_offset(tile, self._row, self._chunk))
         is_direct = kernel.gpu.copies_asynchronously and product.run == tile.chunk
-        count = tile.rows // self._spacing
-        super().__init__(tile, count, product.dtype, is_direct, first, self._spacing * tile.depth)
+        super().__init__(tile, tile.row_loads, product.dtype, is_direct, first, self._spacing * tile.depth)
         self._product, self._x, self._window = product, x, window
         self._channels = product.depth // window.taps
         self._rows: list[tuple[Pointer, Value]] = []

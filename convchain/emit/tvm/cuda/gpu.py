@@ -11,10 +11,6 @@ from convchain import cuda_toolkit
 KIB, MIB = 1 << 10, 1 << 20
 WARP = 32
 VECTOR_BYTES = 16  # the widest load
-# Rough costs in cycles, much the same on every generation.
-LATENCY = 700  # of a load that misses the multiprocessor's cache
-LAUNCH = 4000  # of one more kernel in a graph
-CACHE_BYTES_PER_CYCLE = 32  # from the second-level cache to one multiprocessor
 
 
 @dataclass(frozen=True)
@@ -61,11 +57,6 @@ class Gpu:
     @property
     def has_wgmma(self) -> bool:
         return self.arch == 90
-
-    def cycles_to_pass_on(self, size: float) -> float:
-        """For one kernel to write so many bytes, and the next to read them."""
-        from_cache = CACHE_BYTES_PER_CYCLE * self.multiprocessors
-        return 2 * size / (from_cache if size < self.cache / 2 else min(self.memory_bytes, from_cache))
 
 
 # No block asks for over 99 KiB, so that a module also runs on the generations after its own.

@@ -55,7 +55,7 @@ def _split(name: str, upper: str, lower: str, rounds: int) -> Callable[..., Any]
   *tf32 = (*bits + {"0x1000u" if rounds else 0}) & 0xffffe000u;
   float leading = __int_as_float(*tf32), rest = whole - leading;
   asm volatile("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*pair) : "f"({upper}), "f"({lower}));"""
-    return device_function(name, "unsigned* tf32, unsigned* pair, const unsigned* bits", body)
+    return device_function(f"{name}_{rounds}", "unsigned* tf32, unsigned* pair, const unsigned* bits", body)
 
 
 # These round a float to TF32, and make a pair of bfloat16. The dot product of a left and a right pair is what the

@@ -15,6 +15,7 @@ from convchain.ir.dims import ceil_div
 
 X = {"lag": 0, "ca": 0, "inner": 0, "fence": 1, "round": 1, "prefetch": 1, "admit": 0}
 _REGISTERS, _REGISTERS_PER_THREAD, _THREADS = 65536, 255, 1024  # on one multiprocessor
+TF32_COST = 4  # a corrected TF32 product takes as long as so many of float16
 _STAGES = (2, 3, 4, 6, 8)
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
 
@@ -26,7 +27,15 @@ class Unit(StrEnum):
     MMA = "mma"  # float16 on tensor cores, by one warp
     WGMMA = "wgmma"  # the same by four warps, straight from shared memory
     TF32 = "tf32"  # float32 on tensor cores, with a second product for the bits that TF32 drops
-    WG_TF32 = "wgmma tf32"  # the same by four warps. Both forms of the weights are stored
+    WGMMA_TF32 = "wgmma tf32"  # the same by four warps. Both forms of the weights are stored
+
+    @property
+    def is_warpgroup(self) -> bool:
+        return self in (Unit.WGMMA, Unit.WGMMA_TF32)
+
+    @property
+    def is_tf32(self) -> bool:
+        return self in (Unit.TF32, Unit.WGMMA_TF32)
 
 
 # Rows and columns of the block, rows and columns of each warp, and slices.
@@ -70,7 +79,7 @@ _SHAPES = {
         (64, 64, 16, 32, 1),
         (64, 32, 16, 32, 1),
     ),
-    Unit.WG_TF32: (
+    Unit.WGMMA_TF32: (
         (128, 128, 16, 128, 1),
         (256, 64, 32, 64, 1),
         (256, 64, 16, 64, 1),
@@ -156,7 +165,16 @@ class Tile:
     @property
     def weight_lines(self) -> int:
         """In a stage."""
-        return 2 * self.columns if self.unit == Unit.WG_TF32 else self.columns
+        return 2 * self.columns if self.unit == Unit.WGMMA_TF32 else self.columns
+
+    @property
+    def row_loads(self) -> int:
+        """The chunks that one thread fetches in an iteration."""
+        return self.rows * self.chunks // self.threads
+
+    @property
+    def weight_loads(self) -> int:
+        return ceil_div(self.weight_lines * self.chunks, self.threads)
 
     @property
     def stage_bytes(self) -> int:
@@ -178,15 +196,13 @@ class Tile:
         return f"{self.unit} {self.rows}x{self.columns}x{self.depth}" + f"/{self.splits}" * (self.splits > 1)
 
 
-def units(dtype: str, gpu: Gpu) -> list[Unit]:
+def units(dtype: str, gpu: Gpu, exact: bool = False) -> tuple[Unit, ...]:
+    """Those worth trying. `exact` keeps float32 to its own rounding, for a layer ahead of a threshold."""
     if dtype == "float16" and gpu.tensor_multiply_adds:
-        return [Unit.MMA, Unit.WGMMA] if gpu.has_wgmma else [Unit.MMA]
-    # A corrected TF32 product takes as long as four of float16.
-    return (
-        [Unit.FMA, Unit.TF32, *[Unit.WG_TF32] * gpu.has_wgmma]
-        if gpu.tensor_multiply_adds > 4 * gpu.multiply_adds and gpu.arch >= 80
-        else [Unit.FMA]
-    )
+        return (Unit.MMA, Unit.WGMMA) if gpu.has_wgmma else (Unit.MMA,)
+    if exact or gpu.arch < 80 or gpu.tensor_multiply_adds <= TF32_COST * gpu.multiply_adds:
+        return (Unit.FMA,)
+    return (Unit.FMA, Unit.TF32, Unit.WGMMA_TF32) if gpu.has_wgmma else (Unit.FMA, Unit.TF32)
 
 
 def shapes(unit: Unit, dtype: str) -> Iterator[Tile]:
@@ -229,15 +245,12 @@ def _registers(tile: Tile, product: Product, gpu: Gpu) -> int:
         Unit.FMA: tile.warp_rows + 8,
         Unit.MMA: 2 * fragments,
         Unit.WGMMA: 16,
-        Unit.WG_TF32: tile.accumulators + tile.warp_rows * tile.chunks // 4 - 12,
+        Unit.WGMMA_TF32: tile.accumulators + tile.warp_rows * tile.chunks // 4 - 12,
         Unit.TF32: 2 * fragments + 24 + tile.accumulators,
     }
-    row_loads, weight_loads = (
-        ceil_div(extent * tile.chunks, tile.threads) for extent in (tile.rows, tile.weight_lines)
-    )
     in_flight = 0
     if not gpu.copies_asynchronously:
-        in_flight += 4 * weight_loads
+        in_flight += 4 * tile.weight_loads
     if not gpu.copies_asynchronously or product.run < tile.chunk:
-        in_flight += row_loads * max(4, 2 * tile.chunk // product.run)
-    return ceil_div(tile.accumulators + operands[tile.unit] + 3 * row_loads + in_flight + 32, 8) * 8
+        in_flight += tile.row_loads * max(4, 2 * tile.chunk // product.run)
+    return ceil_div(tile.accumulators + operands[tile.unit] + 3 * tile.row_loads + in_flight + 32, 8) * 8

@@ -14,7 +14,7 @@ from convchain.emit.tvm.codegen.winograd_transforms import Algorithm, algorithm,
 from convchain.emit.tvm.cuda import conv, costs, tiles
 from convchain.emit.tvm.cuda.conv import Layer
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
-from convchain.emit.tvm.cuda.gpu import LAUNCH, MIB
+from convchain.emit.tvm.cuda.gpu import MIB
 from convchain.emit.tvm.cuda.kernel import Context, CudaKernel, Writer, holding, unrolled, zeros
 from convchain.emit.tvm.planning.views import View
 from convchain.ir import ops
@@ -23,7 +23,6 @@ from convchain.ir.window import Window
 
 _TAPS = 3
 _MAX_WEIGHT_BYTES = 48 * MIB  # for one layer, once transformed
-_CYCLES_PER_VALUE = 20 / 128  # of a transform, on one multiprocessor
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,14 @@ class Winograd:
 
     def choose(self, context: Context) -> tuple[float, tiles.Tile]:
         """The expected cycles, and the tile of the products."""
+        product, gpu = self.product(context), context.gpu
+        cycles, tile = costs.choose(product, gpu, tiles.units(product.dtype, gpu), may_split=False)
+        return cycles + costs.transforming(product, gpu), tile
+
+    def product(self, context: Context) -> tiles.Product:
         filters, channels = self.layer.conv.weight.shape[:2]
         no_weights = np.broadcast_to(np.float32(0), (self.points * filters, channels))
-        product, gpu = self._products(no_weights).product(context), context.gpu
-        cycles, tile = costs.choose(product, gpu, may_split=False)
-        values = self.points * product.rows * (channels + filters)
-        transforms = gpu.cycles_to_pass_on(4 * values) + values * _CYCLES_PER_VALUE / gpu.multiprocessors
-        return cycles + 2 * LAUNCH + transforms, tile
+        return self._products(no_weights).product(context)
 
     def kernels(self, tile: tiles.Tile) -> list[Writer]:
         weight, g = self.layer.conv.weight, self.algorithm.g

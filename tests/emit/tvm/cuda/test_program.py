@@ -35,7 +35,8 @@ print(json.dumps({
 @pytest.mark.parametrize(("dtype", "run"), [("float32", 4), ("float16", 8)])
 def test_depth_is_split_only_where_multiprocessors_would_idle(dtype, run):
     def splits(batch):
-        return costs.choose(tiles.Product(1, batch * 13 * 13, 1024, 9 * 512, dtype, run), Gpu.typical(90))
+        gpu = Gpu.typical(90)
+        return costs.choose(tiles.Product(1, batch * 13 * 13, 1024, 9 * 512, dtype, run), gpu, tiles.units(dtype, gpu))
 
     assert splits(1)[1].splits > 1
     assert splits(256)[1].splits == 1
