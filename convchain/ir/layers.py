@@ -35,7 +35,7 @@ def backbone(graph: Graph) -> set[Node]:
     return set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
 
 
-def ahead_of_steps(graph: Graph) -> set[Node]:
+def before_thresholds(graph: Graph) -> set[Node]:
     """The nodes that feed a sign or a threshold on which further layers depend, as in an XNOR net."""
     return set(ancestors(node for node in backbone(graph) if node.op.discontinuous))
 

@@ -84,11 +84,11 @@ def resampled(x: Node, axis: int, taps: Sequence[Tap]) -> Node:
 
 
 @singledispatch
-def spelled_out(op: Op, *inputs: Node) -> Node:
+def decomposed(op: Op, *inputs: Node) -> Node:
     raise NotImplementedError(f"{type(op).__name__} is no resampling")
 
 
-@spelled_out.register
+@decomposed.register
 def _resize(op: ops.Resize, x: Node) -> Node:
     changes = [new - old for old, new in zip(x.shape[2:], op.size, strict=True)]
     # The last axis goes first: gathering single cells is the slow kind, and most maps grow.
@@ -103,7 +103,7 @@ def _resize(op: ops.Resize, x: Node) -> Node:
     return x
 
 
-@spelled_out.register
+@decomposed.register
 def _grid_sample(op: ops.GridSample, x: Node, grid: Node) -> Node:
     batch, channels, *size = x.shape
     count = volume(grid.shape[1:-1])

@@ -6,7 +6,7 @@ import numpy as np
 
 from convchain.artifact.metadata import Metadata
 from convchain.ir import Graph, Node, ops, reference
-from convchain.ir.layers import ahead_of_steps, backbone, before_nms, head_inputs, head_layers
+from convchain.ir.layers import backbone, before_nms, before_thresholds, head_inputs, head_layers
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.ir.signature import Arrays, Trace
 from convchain.verification.comparison import overall_errors, own_scale_errors
@@ -30,7 +30,7 @@ def check_head(
         coverage.unchecked.append("the proposals that an NMS between the layers drops")
     hidden, is_half = before_nms(graph), metadata.precision == "fp16"
     # Where fp16 or a flipped sign moves the last layers, the head is judged on the artifact's own results.
-    is_apart = bool(head_inputs(graph) and (is_half or (hidden and ahead_of_steps(graph))))
+    is_apart = bool(head_inputs(graph) and (is_half or (hidden and before_thresholds(graph))))
     parts = [_BEFORE_NMS] * bool(hidden)
     if is_apart and is_half:
         parts.append(
@@ -69,7 +69,7 @@ def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arra
         return f"the artifact keeps no result of {', '.join(lacking)}"
     theirs = {node: match.value for node, match in matches.items() if match}
     worst = max(match.error for match in matches.values() if match)
-    if worst > tolerance and before_nms(graph) and not ahead_of_steps(graph):
+    if worst > tolerance and before_nms(graph) and not before_thresholds(graph):
         raise Mismatch(f"a tensor before the NMS {off_by(worst, tolerance)}", roots, inputs)
 
     head, fed = _head_alone(graph, theirs)

@@ -9,7 +9,7 @@ from convchain import ConvchainError
 from convchain.ir import Window, constant, ops
 from convchain.ir.build import narrow, reshape, transpose
 from convchain.ir.rewrites import decompose, half_precision, recognise, rewrite, simplify
-from convchain.ir.rewrites.decompose import spelled_out
+from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.simplify import RULES
 from tests.emit.samples import SAMPLES, assert_same, sample
 from tests.support import graph_of, model_of, normal, placeholder
@@ -90,7 +90,7 @@ def test_an_output_counts_as_a_reader():
     assert simplify(graph) is graph
 
 
-@pytest.mark.parametrize("kind", [kind for kind in spelled_out.registry if kind is not object])
+@pytest.mark.parametrize("kind", [kind for kind in decomposed.registry if kind is not object])
 def test_decompositions_keep_the_numbers(kind):
     def lacks(node):
         return isinstance(node.op, kind) and (kind is not ops.MaxPool or node.op.window.is_padded)

@@ -9,7 +9,7 @@ from convchain.ir import Node, Op, Shape, ops
 from convchain.ir.build import reshape
 from convchain.ir.dims import static
 from convchain.ir.graph import LARGEST_FLOAT
-from convchain.ir.rewrites.decompose import spelled_out
+from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.driver import Uses
 from convchain.ir.rewrites.simplify import channel_values, constant_value
 
@@ -22,7 +22,7 @@ _PLAIN = {
     ops.Tanh: "TanH",
 }
 
-spelled.register(ops.Mish, spelled_out)
+spelled.register(ops.Mish, decomposed)
 
 
 @spelled.register
@@ -38,7 +38,7 @@ def _relu(op: ops.LeakyRelu, x: Node) -> Node:
 @spelled.register
 def _prelu(op: ops.PRelu, x: Node, slope: Node) -> Node:
     slopes = channel_values(slope, x)
-    return spelled_out(op, x, slope) if slopes is None or x.rank > 4 else layer("PReLU", x, blobs=[slopes])
+    return decomposed(op, x, slope) if slopes is None or x.rank > 4 else layer("PReLU", x, blobs=[slopes])
 
 
 @spelled.register

@@ -12,7 +12,7 @@ from convchain.ir import Node, Shape, ShapeError, Window, ops
 from convchain.ir.build import narrow, transpose
 from convchain.ir.dims import static, static_volume
 from convchain.ir.ops.linear import swap_filters_and_channels
-from convchain.ir.rewrites.decompose import spelled_out
+from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.simplify import constant_value
 
 
@@ -48,7 +48,7 @@ def _matmul(op: ops.MatMul, a: Node, b: Node) -> Node:
     if constant_value(a) is not None and a.rank == 2:
         order = (*range(b.rank - 2), b.rank - 1, b.rank - 2)
         return transpose(op(transpose(b, *order), transpose(a, 1, 0)), *order)
-    return spelled_out(op, a, b)
+    return decomposed(op, a, b)
 
 
 def evenly_padded(window: Window, extents: Shape, rounds_up: bool) -> tuple[Window, list[int]]:

@@ -10,14 +10,14 @@ from convchain.emit.caffe.pooling import pooled_along
 from convchain.ir import Node, Window, constant, ops
 from convchain.ir.build import concat, narrow, reshape, take
 from convchain.ir.dims import static, static_volume
-from convchain.ir.rewrites.decompose import spelled_out
+from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.simplify import constant_value
 
 # A gather is written as slices if it takes no more than this many, and else as a matrix if its axis is no longer.
 _MOST_RUNS = 8
 _LONGEST_MIXED_AXIS = 1024
 
-spelled.register(ops.Pad, spelled_out)
+spelled.register(ops.Pad, decomposed)
 
 
 @spelled.register
@@ -118,7 +118,7 @@ def _gather_elements(op: ops.GatherElements, x: Node, indices: Node) -> Node | N
 def _resize(op: ops.Resize, x: Node) -> Node:
     """Along each axis, resizing is a matrix: what it makes of the identity."""
     if max(static(x.shape[2:])) > _LONGEST_MIXED_AXIS:
-        return spelled_out(op, x)
+        return decomposed(op, x)
     for axis, (old, new) in enumerate(zip(static(x.shape[2:]), op.size, strict=True)):
         line = replace(op, size=(new,), scales=op.scales and (op.scales[axis],))
         matrix = line.evaluate(np.eye(old, dtype="f4")[None])[0].T
@@ -129,7 +129,7 @@ def _resize(op: ops.Resize, x: Node) -> Node:
 
 @spelled.register
 def _grid_sample(op: ops.GridSample, x: Node, grid: Node) -> Node | None:
-    return None if constant_value(grid) is None else spelled_out(op, x, grid)
+    return None if constant_value(grid) is None else decomposed(op, x, grid)
 
 
 def _mixed(x: Node, axis: int, matrix: np.ndarray) -> Node:

@@ -12,14 +12,14 @@ from convchain.ir import Node, Window, ops
 from convchain.ir.build import narrow, pad_axis, reshape
 from convchain.ir.dims import static, static_volume
 from convchain.ir.graph import LARGEST_FLOAT
-from convchain.ir.rewrites.decompose import spelled_out
+from convchain.ir.rewrites.decompose import decomposed
 
 
 @spelled.register
 def _pool(op: ops.Pool, x: Node) -> Node:
     window, shape, is_max = op.window, op(x).shape, isinstance(op, ops.MaxPool)
     if window.spans != window.kernel:
-        return _dilated_maximum(window, x) if is_max else spelled_out(op, x)
+        return _dilated_maximum(window, x) if is_max else decomposed(op, x)
     if window.rank != 2:
         for axis in range(window.rank):
             line = Window((window.kernel[axis],), (window.strides[axis],), (1,), (window.pads[axis],))

@@ -21,7 +21,7 @@ class Resampling(Op):
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         from convchain.ir import reference, sampling  # both are built on the ops
 
-        result = sampling.spelled_out(self, *(constant(x, x.dtype.name) for x in inputs))
+        result = sampling.decomposed(self, *(constant(x, x.dtype.name) for x in inputs))
         return reference.run(Graph({}, {"result": result}), {})["result"]
 
 

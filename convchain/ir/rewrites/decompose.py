@@ -17,55 +17,57 @@ from convchain.ir.window import Window
 def decompose(graph: Graph, lacks: Callable[[Node], bool]) -> Graph:
     """The graph without the nodes for which `lacks` holds, simplified again."""
 
-    def spell_out(node: Node, uses: Uses) -> Node | None:
-        return spelled_out(node.op, *node.inputs) if lacks(node) else None
+    def decompose_if_lacking(node: Node, uses: Uses) -> Node | None:
+        return decomposed(node.op, *node.inputs) if lacks(node) else None
 
-    return rewrite(graph, [spell_out, *RULES])
+    return rewrite(graph, [decompose_if_lacking, *RULES])
 
 
 @singledispatch
-def spelled_out(op: Op, *inputs: Node) -> Node:
+def decomposed(op: Op, *inputs: Node) -> Node:
     raise NotImplementedError(f"{type(op).__name__} has no decomposition")
 
 
-spelled_out.register(ops.Resampling, sampling.spelled_out)
+spelled_out = decomposed  # its name in the first release's manual
+
+decomposed.register(ops.Resampling, sampling.decomposed)
 
 
-@spelled_out.register
+@decomposed.register
 def _mish(op: ops.Mish, x: Node) -> Node:
     return x * ops.Tanh()(ops.Softplus()(x))
 
 
-@spelled_out.register
+@decomposed.register
 def _prelu(op: ops.PRelu, x: Node, slope: Node) -> Node:
     return ops.Max()(x, 0) + ops.Min()(x, 0) * slope
 
 
-@spelled_out.register
+@decomposed.register
 def _elu(op: ops.Elu, x: Node) -> Node:
     return ops.Max()(x, 0) + (ops.Exp()(ops.Min()(x, 0)) - 1) * op.alpha
 
 
-@spelled_out.register
+@decomposed.register
 def _softmax(op: ops.Softmax, x: Node) -> Node:
     powers = ops.Exp()(x - ops.ReduceMax((op.axis,))(x))
     return powers / ops.ReduceSum((op.axis,))(powers)
 
 
-@spelled_out.register
+@decomposed.register
 def _lrn(op: ops.Lrn, x: Node) -> Node:
     squares = ops.Pad(((0, 0), *op.window.pads, (0, 0), (0, 0)))(x * x)
     first, *others = (narrow(squares, 1, shift, x.shape[1]) for shift in range(op.size))
     return x * ops.Pow()(sum(others, first) * (op.alpha / op.size) + op.bias, -op.beta)
 
 
-@spelled_out.register
+@decomposed.register
 def _max_pool(op: ops.MaxPool, x: Node) -> Node:
     """Only its padding can be taken out."""
     return ops.MaxPool(op.window.unpadded)(pad_spatial(x, op.window.pads, -np.inf))
 
 
-@spelled_out.register
+@decomposed.register
 def _avg_pool(op: ops.AvgPool, x: Node) -> Node:
     def window_sums(values: Node) -> Node:
         ones = np.ones((1, 1, *op.window.kernel), x.dtype)
@@ -78,14 +80,14 @@ def _avg_pool(op: ops.AvgPool, x: Node) -> Node:
     return sums / window_sums(filled(1, (1, 1, *size), x.dtype))
 
 
-@spelled_out.register
+@decomposed.register
 def _block_shuffle(op: ops.BlockShuffle, x: Node) -> Node:
     for step in op.steps(x.shape):
         x = step(x)
     return x
 
 
-@spelled_out.register
+@decomposed.register
 def _upsample(op: ops.Upsample, x: Node) -> Node:
     def interleaved(factors: tuple[int, ...]) -> tuple:
         return (*x.shape[:2], *(dim for pair in zip(x.shape[2:], factors, strict=True) for dim in pair))
@@ -94,7 +96,7 @@ def _upsample(op: ops.Upsample, x: Node) -> Node:
     return reshape(ops.Expand(interleaved(op.factors))(single), *op.infer(x.type).shape)
 
 
-@spelled_out.register
+@decomposed.register
 def _pad(op: ops.Pad, x: Node) -> Node:
     for axis, pair in enumerate(op.pads):
         before, after = ([filled(op.value, x.type.with_extent(axis, n).shape, x.dtype)] if n else [] for n in pair)
@@ -102,19 +104,19 @@ def _pad(op: ops.Pad, x: Node) -> Node:
     return x
 
 
-@spelled_out.register
+@decomposed.register
 def _dense(op: ops.Dense, x: Node) -> Node:
     conv = ops.Conv(op.weight[:, :, None, None], op.bias, Window.square(1))
     return reshape(conv(reshape(x, *x.shape, 1, 1)), x.shape[0], op.filters)
 
 
-@spelled_out.register
+@decomposed.register
 def _matmul(op: ops.MatMul, a: Node, b: Node) -> Node:
     products = reshape(a, *a.shape, 1) * reshape(b, *b.shape[:-2], 1, *b.shape[-2:])
     return reshape(ops.ReduceSum((products.rank - 2,))(products), *op.infer(a.type, b.type).shape)
 
 
-@spelled_out.register
+@decomposed.register
 def _conv_transpose(op: ops.ConvTranspose, x: Node) -> Node:
     """One ordinary convolution for each position within a stride, with their results interleaved."""
     window, rank = op.window, op.window.rank

@@ -17,7 +17,7 @@ from convchain.emit.tvm.planning.prepare import (
 from convchain.ir import Graph, Node, TensorType, ops
 from convchain.ir.build import pad_spatial
 from convchain.ir.rewrites import rewrite
-from convchain.ir.rewrites.decompose import spelled_out
+from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.driver import Uses
 from convchain.ir.window import Window
 
@@ -69,4 +69,4 @@ def _pad_first_layer(node: Node, uses: Uses) -> Node | None:
     if conv.weight.shape[1] * conv.groups > FEW_CHANNELS:
         return None
     padded = pad_spatial(node.inputs[0], conv.window.pads)
-    return replace(conv, window=conv.window.unpadded)(spelled_out(padded.op, *padded.inputs))
+    return replace(conv, window=conv.window.unpadded)(decomposed(padded.op, *padded.inputs))

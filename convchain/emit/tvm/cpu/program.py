@@ -20,7 +20,7 @@ from convchain.emit.tvm.planning.plan import Step, plan
 from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import ENTRY, Functions, Storage, in_kernel_ops
 from convchain.ir import Graph, ops
-from convchain.ir.layers import ahead_of_steps
+from convchain.ir.layers import before_thresholds
 from convchain.system.progress import Progress
 
 # Waking the other threads takes about as long as this many cycles of work.
@@ -54,7 +54,7 @@ class CpuProgram:
         self.functions = Functions()
         self._scratch_size = 0
 
-        steps, exact = self.storage.plan.steps, ahead_of_steps(graph)
+        steps, exact = self.storage.plan.steps, before_thresholds(graph)
         posed = {n: problem_of(step, typical_sizes, step.group.main in exact) for n, step in enumerate(steps)}
         problems = {number: problem for number, problem in posed.items() if problem}
         choices = dict(zip(problems, costs.choose(list(problems.values()), machine, room), strict=True))

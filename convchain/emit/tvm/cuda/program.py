@@ -21,7 +21,7 @@ from convchain.emit.tvm.program import ENTRY, Functions, Storage
 from convchain.errors import ConvchainError
 from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import substitute, volume
-from convchain.ir.layers import ahead_of_steps
+from convchain.ir.layers import before_thresholds
 from convchain.system.progress import Progress
 
 _DEVICE_KERNEL = 2  # TVM's calling convention for what the host launches
@@ -57,7 +57,7 @@ class CudaProgram:
         self._context = Context(gpu, typical_sizes, {view.buffer for view in inputs.values()})
         self._kernels, self._hosts = Functions(), dict[str, tirx.PrimFunc]()
 
-        steps, exact = self.storage.plan.steps, ahead_of_steps(graph)
+        steps, exact = self.storage.plan.steps, before_thresholds(graph)
         self.launches: list[Launch] = []
         self._extents: set[Dim] = set()
         self._steps_done: dict[int, list[int]] = {}  # by the number of launches that are done

@@ -8,7 +8,7 @@ from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.ir import Window, ops
-from convchain.ir.layers import ahead_of_steps
+from convchain.ir.layers import before_thresholds
 from tests.emit.tvm.cpu.support import MACHINES, each_machine
 from tests.support import MODELS, Case
 
@@ -26,8 +26,8 @@ def test_winograd_is_chosen_unless_a_step_follows(machine):
 
 def test_layers_before_a_binary_one_count_as_ahead_of_a_step():
     binary, plain = (Case(next(MODELS.glob(f"darknet/{name}*"))).load().graph for name in ("*xnor", "yolo_two_heads"))
-    assert any(isinstance(node.op, ops.Conv) for node in ahead_of_steps(binary))
-    assert not ahead_of_steps(plain)
+    assert any(isinstance(node.op, ops.Conv) for node in before_thresholds(binary))
+    assert not before_thresholds(plain)
 
 
 def test_transformed_weights_keep_within_their_room():
