@@ -91,7 +91,7 @@ def _readings(
     chose_shapes = bool(given.size or given.batch or given.input_shapes)
     if _has_same_layers(artifact, format):
         overridden = ["random_weights"] + ["size", "batch", "input_shapes"] * chose_shapes
-        if not made.nms:  # earlier releases recorded thresholds that had no NMS to apply to
+        if not made.nms or made.head == "ssd":  # 0.1.0 recorded thresholds that it could not apply
             overridden += NMS_OPTIONS
         options = {name: value for name, value in made.options.items() if name not in overridden} | options
     if format == "darknet" and made.head in HEADS:
@@ -108,10 +108,21 @@ def _readings(
     if not chose_shapes and any(model.inputs[name].shape != shape for name, shape in shapes.items()):
         options |= {"size": None, "batch": None, "input_shapes": shapes}
         model = load(path, weights, progress=progress, **options)
-    yield model
+    yield _with_ssd_thresholds(model, made.options, given)
     if model.raw:
         yield load(path, weights, progress=progress, head="raw", **options | dict.fromkeys(NMS_OPTIONS))
         yield load(path, weights, progress=progress, head="packed", **options)
+
+
+def _with_ssd_thresholds(model: Model, recorded: Mapping[str, Any], given: Options) -> Model:
+    """Those of the conversion, as far as the net's own NMS allows them. They change nothing in an SSD's graph."""
+    rule, limits = model.metadata.nms, model.metadata.graph_nms
+    if not (model.metadata.head == "ssd" and rule and limits):
+        return model
+    chosen = {**recorded, **given.given()}
+    conf, max_det = chosen.get("conf", rule.conf), chosen.get("max_det", rule.max_det)
+    rule = replace(rule, conf=max(conf, limits.conf), max_det=min(max_det, limits.max_det))
+    return replace(model, metadata=replace(model.metadata, nms=rule))
 
 
 def _users_sample(model: Model, inputs: Inputs) -> Sample:
