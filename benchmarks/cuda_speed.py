@@ -30,11 +30,11 @@ from cuda_peers import TensorRt, Torch, recorded, timed
 
 import convchain
 from convchain import cuda_toolkit
+from convchain.artifact.precisions import PRECISIONS
 from convchain.ir.rewrites import half_precision
 from convchain.ir.samples import sample_inputs
 from convchain.options import Options
 from convchain.runtime.runner import photo_inputs
-from convchain.verification import TOLERANCES
 from convchain.verification.comparison import overall_errors
 
 PHOTO = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
@@ -102,7 +102,7 @@ def measure(case, options):
         report(f"detect, --head {head}", timed(lambda detect=detect: detect(PHOTO), gpu.sync, seconds), {})
     if options.layers:
         print_layers(runner.time_layers(inputs), best.layer_times(seconds / 50))
-    return error <= TOLERANCES[case.precision]
+    return error <= PRECISIONS[case.precision].tolerance
 
 
 def measure_tensorrt(case, seconds):
@@ -166,7 +166,7 @@ def main():
     )
     parser.add_argument("--size", default="416")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--precisions", nargs="+", choices=list(TOLERANCES), default=list(TOLERANCES))
+    parser.add_argument("--precisions", nargs="+", choices=list(PRECISIONS), default=list(PRECISIONS))
     parser.add_argument("--layers", action="store_true", help="also time each layer")
     parser.add_argument("--seconds", type=float, default=0.25, help="for each timing")
     parser.add_argument("--minutes", type=float, default=8, help="after which it stops")

@@ -8,23 +8,24 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from convchain.artifact.metadata import Described, Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import CannotRunHere, ConvchainError
 from convchain.importers.files import without_txt
 from convchain.importers.imported import Note
 from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
-from convchain.ir.rewrites.precision import half_precision, out_of_range
 from convchain.ir.signature import Arrays
 from convchain.options import SUFFIXES, StrPath, checked_choice, flag
 from convchain.runtime.runner import read_metadata
 from convchain.system.progress import Progress, silent
 from convchain.system.staging import is_among, staged
-from convchain.verification import TOLERANCES, Mismatch, Sample, Verification, extreme_samples, seeded_samples
+from convchain.verification import Mismatch, Rewritten, Sample, Verification, seeded_samples
 from convchain.verification import verify as verify_artifact
 from convchain.verification.half import check_range, with_true_rounding
 from convchain.verification.reading_back import read_back
@@ -41,7 +42,7 @@ class Conversion:
     files: Sequence[Path]  # all that were written, the named one first
     metadata: Metadata
     verification: Verification
-    kept_in_fp32: Sequence[str] = ()  # the layers whose values fp16 cannot hold
+    kept_in_fp32: Sequence[str] = ()  # the layers whose values the chosen precision cannot hold
 
     @property
     def path(self) -> Path:
@@ -125,27 +126,25 @@ class Model(Described):
                 "Leave it out, or use --to onnx or --to tvm."
             )
         model = self.raw if to == "caffe" and self.raw else self
-        metadata = replace(model.metadata, precision=checked_choice("precision", precision, list(TOLERANCES)))
+        metadata = replace(model.metadata, precision=checked_choice("precision", precision, list(PRECISIONS)))
+        formats, rewrite = PRECISIONS[precision].formats, PRECISIONS[precision].rewrite
+        if formats and to not in formats:
+            raise ConvchainError(f"--precision {precision} applies only with --to {' or --to '.join(formats)}.")
         if to in ("caffe", "relay"):
-            _check_is_plain(model.graph, precision, to)
+            _check_has_fixed_shapes(model.graph, to)
 
         with staged(path, self.files) as temporary:
-            graph, extremes, single = model.graph, [], []
-            if precision == "fp16":
-                progress("Measuring the layers' ranges", 0, 0)
-                extremes = extreme_samples(graph, metadata)
-                single = out_of_range(graph, [sample.peaks for sample in extremes])
-                graph = half_precision(graph, single)
+            rewritten = resolve_name(rewrite)(model.graph, metadata, progress) if rewrite else Rewritten(model.graph)
             progress(f"Writing {path.name}", 0, 0)
-            _write(to, graph, metadata, temporary, opset, target, progress)
+            _write(to, rewritten.graph, metadata, temporary, opset, target, progress)
             if to == "tvm":
                 metadata = read_metadata(temporary)  # which has the target spelled out
             verification = Verification(not_run="it was switched off")
             if verify:
                 progress("Verifying", 0, 0)
-                verification = model._verify(temporary, metadata, extremes)
+                verification = model._verify(temporary, metadata, rewritten.extremes)
             written = sorted(temporary.parent.iterdir(), key=lambda file: file != temporary)
-        kept = tuple(dict.fromkeys(node.origin.layer for node in single))
+        kept = tuple(dict.fromkeys(node.origin.layer for node in rewritten.kept_in_fp32))
         return Conversion([path.with_name(file.name) for file in written], metadata, verification, kept)
 
     def __repr__(self) -> str:
@@ -159,7 +158,7 @@ class Model(Described):
         except CannotRunHere as error:
             verification = Verification(not_run=error.reason, remedy="machine")
         except Mismatch as mismatch:
-            remedy = "Use --precision fp32" if metadata.precision == "fp16" else "Please report this model"
+            remedy = "Use --precision fp32" if PRECISIONS[metadata.precision].is_reduced else "Please report this model"
             raise ConvchainError(f"{mismatch} Nothing was written. {remedy}.") from mismatch
         if metadata.source_format != "onnx":
             return verification
@@ -176,13 +175,10 @@ class Model(Described):
         self, artifact: Path, metadata: Metadata, samples: Callable[[], list[Sample]], extremes: Sequence[Sample]
     ) -> Verification:
         opened = read_back(artifact)
-        if metadata.precision != "fp16":
-            return verify_artifact(self.graph, metadata, opened.run, samples(), opened.trace)
-        rounding = with_true_rounding(artifact)
-        half = rounding or opened
-        coverage = check_range(self.graph, metadata, half.run, half.trace, extremes)
-        rounded = rounding.run if rounding else None
-        return coverage.added_to(verify_artifact(self.graph, metadata, opened.run, samples(), half.trace, rounded))
+        rounding = with_true_rounding(artifact) if PRECISIONS[metadata.precision].is_reduced else None
+        exact, rounded = rounding or opened, rounding.run if rounding else None
+        coverage = check_range(self.graph, metadata, exact.run, exact.trace, extremes)
+        return coverage.added_to(verify_artifact(self.graph, metadata, opened.run, samples(), exact.trace, rounded))
 
     def _destination(self, path: StrPath | None, to: str | None) -> tuple[str, Path]:
         formats = {suffixes[0]: name for name, suffixes in SUFFIXES.items()}
@@ -214,10 +210,7 @@ def _write(
         import_module(f"convchain.emit.{to}").write(graph, metadata, path)
 
 
-def _check_is_plain(graph: Graph, precision: str, to: str) -> None:
-    """Caffe and Relay are written in fp32, with fixed shapes."""
-    if precision != "fp32":
-        raise ConvchainError("--precision applies only with --to onnx or --to tvm.")
+def _check_has_fixed_shapes(graph: Graph, to: str) -> None:
     for name, node in graph.inputs.items():
         if not is_static(node.shape):
             raise ConvchainError(

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError
 from convchain.options import DIALECTS, HEADS, SUFFIXES
 from convchain.terminal import display
@@ -36,7 +37,7 @@ _SHARED = {
     "opset": _shared("Output", int, "The ONNX opset, from 11. By default 13."),
     "target": _shared("Output", str, "llvm (this CPU, the default), a CPU name, cuda, cuda:sm_86, a TVM tag or JSON."),
     "device": _shared("Options", int, "The number of the GPU to use. By default 0."),
-    "precision": _shared("Output", str, "By default fp32.", default="fp32", metavar="fp32|fp16"),
+    "precision": _shared("Output", str, "By default fp32.", default="fp32", metavar="|".join(PRECISIONS)),
     "verify": _shared("Output", bool, "Run the result against the reference. On by default.", default=True),
     "size": _shared("Network", str, "608x352 (width first), 608, or dynamic.", metavar="WxH"),
     "batch": _shared("Network", str, "A number, or dynamic."),

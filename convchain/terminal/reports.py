@@ -31,7 +31,7 @@ def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
     for label, text in _signature(metadata) + _description(metadata) + _target(metadata):
         tell(f"  {label:7} {text}")
     if layers := conversion.kept_in_fp32:
-        show_note(f"fp16 cannot hold the values of {', '.join(layers)}; kept in fp32.")
+        show_note(f"{metadata.precision} cannot hold the values of {', '.join(layers)}; kept in fp32.")
     _show_verification(conversion.verification)
     if remedy := conversion.verification.remedy:
         words = ["convchain", "verify", *source, "--against", conversion.path]

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import shape_text
 from convchain.verification.heads import Tracer, check_head
-from convchain.verification.outputs import TOLERANCES, Run, judge
+from convchain.verification.outputs import Run, judge
 from convchain.verification.results import Coverage, Verification
 from convchain.verification.samples import Sample, is_telling, seeded_samples
 
@@ -26,7 +27,7 @@ def verify(
     `trace` is for an artifact that convchain wrote, whose layers must then match too where its head hides them.
     `rounded` runs an fp16 artifact with true rounding, if `run` does not. `trace` then shows that run.
     """
-    samples, tolerance = samples or seeded_samples(graph, metadata), TOLERANCES[metadata.precision]
+    samples, tolerance = samples or seeded_samples(graph, metadata), PRECISIONS[metadata.precision].tolerance
     coverage, results = Coverage(), []
     for sample in samples:
         for each in filter(None, (run, rounded)):

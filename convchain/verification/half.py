@@ -1,4 +1,7 @@
-"""Checks for fp16. On a CPU, onnxruntime computes an fp16 file in float32, which hides rounding and overflow."""
+"""Which layers fp16 can hold, and the checks that it does.
+
+On a CPU, onnxruntime computes an fp16 file in float32, which hides rounding and overflow.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -7,16 +10,25 @@ from typing import Any
 import numpy as np
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
-from convchain.ir.rewrites.precision import LARGEST_HALF
+from convchain.ir.rewrites.precision import LARGEST_HALF, half_precision, out_of_range
 from convchain.ir.signature import Arrays, Trace
+from convchain.system.progress import Progress
 from convchain.verification.heads import Tracer
-from convchain.verification.outputs import TOLERANCES, Run, judge
+from convchain.verification.outputs import Run, judge
 from convchain.verification.results import Coverage, Mismatch
-from convchain.verification.samples import Sample
+from convchain.verification.samples import Rewritten, Sample, extreme_samples
 
 _FATAL_ONLY = 4  # errors come back as exceptions
+
+
+def in_half_precision(graph: Graph, metadata: Metadata, progress: Progress) -> Rewritten:
+    progress("Measuring the layers' ranges", 0, 0)
+    extremes = extreme_samples(graph, metadata)
+    kept_in_fp32 = out_of_range(graph, [sample.peaks for sample in extremes])
+    return Rewritten(half_precision(graph, kept_in_fp32), kept_in_fp32, extremes)
 
 
 def check_range(graph: Graph, metadata: Metadata, run: Run, trace: Tracer, samples: Sequence[Sample]) -> Coverage:
@@ -27,17 +39,17 @@ def check_range(graph: Graph, metadata: Metadata, run: Run, trace: Tracer, sampl
         if not (node if tensors is None else infinite):
             continue
         try:
-            judge(graph, metadata, run(sample.inputs), sample, TOLERANCES["fp16"])
+            judge(graph, metadata, run(sample.inputs), sample, PRECISIONS["fp16"].tolerance)
         except Mismatch as mismatch:
             place = f"{node.origin} reaches {sample.peaks[node]:.3g}" if node else f"{infinite[0]!r} is infinite"
             cause = f"It overflows fp16, which ends at {LARGEST_HALF:,.0f}: on {_range([sample])}, {place}."
             raise Mismatch(mismatch.finding, mismatch.nodes, sample.inputs, cause) from None
-    return Coverage([f"that fp16 does not overflow on {_range(samples)}"])
+    return Coverage([f"that fp16 does not overflow on {_range(samples)}"] if samples else [])
 
 
 def _range(samples: Sequence[Sample]) -> str:
     ends = [float(end) for sample in samples for x in sample.inputs.values() for end in (x.min(), x.max())]
-    return f"inputs from {min(ends, default=0):.5g} to {max(ends, default=0):.5g}"
+    return f"inputs from {min(ends):.5g} to {max(ends):.5g}"
 
 
 def with_true_rounding(path: Path) -> "RoundingSession | None":

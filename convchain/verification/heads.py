@@ -1,17 +1,18 @@
-"""Checks what a detector's outputs hide: the tensors before its NMS, and in fp16 its box decoding."""
+"""Checks what a detector's outputs hide: the tensors before its NMS, and in a reduced precision its box decoding."""
 
 from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.layers import backbone, before_nms, before_thresholds, head_inputs, head_layers
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.ir.signature import Arrays, Trace
 from convchain.verification.comparison import overall_errors, own_scale_errors
 from convchain.verification.divergence import closest, first_divergence
-from convchain.verification.outputs import TOLERANCES, judge
+from convchain.verification.outputs import judge
 from convchain.verification.results import Coverage, Mismatch, off_by
 from convchain.verification.samples import Sample
 
@@ -28,11 +29,11 @@ def check_head(
     """Raises Mismatch. `outputs` are the artifact's on the sample."""
     if any(isinstance(node.op, ops.Nms) for node in backbone(graph)):
         coverage.unchecked.append("the proposals that an NMS between the layers drops")
-    hidden, is_half = before_nms(graph), metadata.precision == "fp16"
-    # Where fp16 or a flipped sign moves the last layers, the head is judged on the artifact's own results.
-    is_apart = bool(head_inputs(graph) and (is_half or (hidden and before_thresholds(graph))))
+    hidden, is_reduced = before_nms(graph), PRECISIONS[metadata.precision].is_reduced
+    # Where rounding or a flipped sign moves the last layers, the head is judged on the artifact's own results.
+    is_apart = bool(head_inputs(graph) and (is_reduced or (hidden and before_thresholds(graph))))
     parts = [_BEFORE_NMS] * bool(hidden)
-    if is_apart and is_half:
+    if is_apart and is_reduced:
         parts.append(
             f"{'box decoding' if metadata.nms else 'what follows the last weights'} to {DECODING_TOLERANCE:.0e}"
         )
@@ -45,7 +46,7 @@ def check_head(
     elif is_apart:
         obstacle = _check_apart(graph, metadata, inputs, outputs, tensors)
     else:
-        obstacle = _check_before_nms(graph, inputs, tensors, TOLERANCES[metadata.precision])
+        obstacle = _check_before_nms(graph, inputs, tensors, PRECISIONS[metadata.precision].tolerance)
     if obstacle:
         coverage.unchecked.append(f"{', and '.join(parts)}, since {obstacle}")
     else:
@@ -63,7 +64,7 @@ def _check_before_nms(graph: Graph, inputs: Arrays, tensors: Trace, tolerance: f
 
 def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arrays, tensors: Trace) -> str | None:
     """Runs the reference's head on what the artifact's head was given. Gives what stood in the way, if anything."""
-    tolerance, roots = TOLERANCES[metadata.precision], head_inputs(graph)
+    tolerance, roots = PRECISIONS[metadata.precision].tolerance, head_inputs(graph)
     matches = {node: closest(value, tensors) for node, value in _values(graph, inputs, roots).items()}
     if lacking := [node.origin.layer for node, match in matches.items() if not match]:
         return f"the artifact keeps no result of {', '.join(lacking)}"

@@ -11,8 +11,6 @@ from convchain.verification.comparison import output_errors
 from convchain.verification.results import Mismatch, Verification, off_by
 from convchain.verification.samples import Sample, is_telling
 
-# The largest error allowed, as a share of the output's scale.
-TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 # What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
 _ROUNDING = 1e-5
 # Runtimes approximate sigmoid to about this, however small its result. The order of smaller scores is chance.

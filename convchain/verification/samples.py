@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -41,6 +41,15 @@ class Sample:
         """The first tensor up to the last weights that passes `limit`."""
         early = backbone(graph)
         return next((node for node, value in self.peaks.items() if node in early and value > limit), None)
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A graph in the precision in which it will be written."""
+
+    graph: Graph
+    kept_in_fp32: Sequence[Node] = ()  # the nodes whose values that precision cannot hold
+    extremes: Sequence[Sample] = ()  # on which the artifact must not overflow
 
 
 def seeded_samples(graph: Graph, metadata: Metadata) -> list[Sample]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
 from convchain.ir.rewrites import simplify
@@ -15,7 +16,7 @@ from convchain.ir.signature import Arrays, checked_inputs
 from convchain.options import Options
 from convchain.runtime.runner import Runner
 from convchain.verification.checking import shapes
-from convchain.verification.outputs import TOLERANCES, judge
+from convchain.verification.outputs import judge
 from convchain.verification.results import Coverage
 from convchain.verification.samples import Sample, seeded_samples
 
@@ -33,7 +34,7 @@ def check_import(source: Path, graph: Graph, metadata: Metadata, samples: Sequen
         except ConvchainError as error:
             obstacle = _reason(error) if _takes(runner, sample.inputs) else f"{source.name} declares other inputs"
         else:
-            obstacle = judge(graph, metadata, outputs, sample, TOLERANCES["fp32"]).not_run or ""
+            obstacle = judge(graph, metadata, outputs, sample, PRECISIONS["fp32"].tolerance).not_run or ""
         obstacles[shapes(sample)] = obstacle
     checked = [f"the import against onnxruntime, at {size}" for size, why in obstacles.items() if not why]
     return Coverage(checked, [f"the import at {size}, since {why}" for size, why in obstacles.items() if why])

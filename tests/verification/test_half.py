@@ -39,7 +39,7 @@ def weight_types(path):
 @pytest.fixture
 def all_in_half(monkeypatch):
     """Conversions keep no layer in fp32, as other converters do."""
-    monkeypatch.setattr("convchain.model.out_of_range", lambda *_: [])
+    monkeypatch.setattr("convchain.verification.half.out_of_range", lambda *_: [])
 
 
 @pytest.mark.parametrize("verify", [True, False])

@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError, MissingWeights
 from convchain.ir.layers import before_nms
 from convchain.ir.signature import Arrays, Trace, checked_inputs
@@ -20,22 +21,9 @@ from convchain.system.arrays import ARRAY_SUFFIXES, read_inputs
 from convchain.system.progress import Progress, silent
 from convchain.tools.auditing.artifact import Artifact, paired
 from convchain.tools.auditing.settings import compare_settings
-from convchain.verification import (
-    TOLERANCES,
-    Mismatch,
-    Run,
-    Sample,
-    Verification,
-    extreme_samples,
-    seeded_samples,
-    verify,
-)
+from convchain.verification import Mismatch, Run, Sample, Verification, extreme_samples, seeded_samples, verify
 from convchain.verification.divergence import first_divergence
 from convchain.verification.half import check_range
-from convchain.verification.results import Coverage
-
-# A fault may start small and grow, so layers are held to a tighter limit than outputs.
-_LAYER_STRICTNESS = {"fp32": 10, "fp16": 1}
 
 Inputs = Mapping[str, ArrayLike] | Photo | Sequence[StrPath]
 
@@ -151,7 +139,7 @@ def _as_deployed(model: Model, artifact: Artifact) -> Model:
 def _verified(
     model: Model, artifact: Artifact, samples: list[Sample], extremes: list[Sample], progress: Progress
 ) -> Verification:
-    graph, metadata, precision = model.graph, model.metadata, model.metadata.precision
+    graph, metadata, precision = model.graph, model.metadata, PRECISIONS[model.metadata.precision]
     expected = {id(sample.inputs): sample.expected for sample in samples + extremes}
 
     def under_our_names(run: Run, inputs: Arrays) -> Arrays:
@@ -166,13 +154,14 @@ def _verified(
 
     run, rounded = partial(under_our_names, artifact.run), partial(under_our_names, artifact.run_rounded)
     try:
-        coverage = check_range(graph, metadata, rounded, artifact.trace, extremes) if extremes else Coverage()
-        return coverage.added_to(verify(graph, metadata, run, samples, trace, rounded if precision == "fp16" else None))
+        coverage = check_range(graph, metadata, rounded, artifact.trace, extremes)
+        return coverage.added_to(
+            verify(graph, metadata, run, samples, trace, rounded if precision.is_reduced else None)
+        )
     except Mismatch as mismatch:
         progress("Comparing layers", 0, 0)
-        limit = TOLERANCES[precision] / _LAYER_STRICTNESS[precision]
         lines = [f"{artifact.path} differs from {model.files[0]}: {mismatch.finding}."]
-        lines.append(mismatch.cause or _where(model, artifact, mismatch, limit))
+        lines.append(mismatch.cause or _where(model, artifact, mismatch, precision.layer_tolerance))
         lines += [f"Note that {note}." for note in _notes(model, artifact)]
         raise ConvchainError("\n".join(lines)) from mismatch
 

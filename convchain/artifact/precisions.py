@@ -1,0 +1,29 @@
+"""The table of precisions. Commands, checks and messages follow from its records."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    tolerance: float  # the largest error of an output, as a share of its scale
+    # The same for a layer, in the search for the first that diverges. A fault may start small and grow.
+    layer_tolerance: float
+    formats: tuple[str, ...] | None = None  # those that can hold it; None: all
+    # "module:function", from (graph, metadata, progress) to a `verification.Rewritten`. None: as imported.
+    rewrite: str | None = None
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether the layers with weights round more than in fp32. A head that follows them never does."""
+        return self.rewrite is not None
+
+
+PRECISIONS = {
+    "fp32": Precision(tolerance=1e-3, layer_tolerance=1e-4),
+    "fp16": Precision(
+        tolerance=3e-2,
+        layer_tolerance=3e-2,
+        formats=("onnx", "tvm"),
+        rewrite="convchain.verification.half:in_half_precision",
+    ),
+}
