@@ -59,11 +59,6 @@ def prepared(graph: Graph, lacks: Callable[[Node], bool]) -> Graph:
     return decompose(graph, is_missing)
 
 
-def has_no_spelling(op: Op, spell: Any) -> bool:
-    """`spell` is a `singledispatch` function that falls back on PLAIN."""
-    return type(op) not in (ops.Input, ops.Constant, *PLAIN) and spell.dispatch(type(op)) is spell.dispatch(Op)
-
-
 def _is_plain_bilinear(op: ops.Resize, x: Node) -> bool:
     """TOPI takes no scales, divides by zero on an axis of one cell, and rounds to nearest by its own rule."""
     is_fixed = x.rank == 4 and is_static((*x.shape[2:], *op.size))
@@ -102,7 +97,7 @@ def kernel(op: ops.Convolution) -> np.ndarray:
 
 
 def slopes(prelu: Node) -> np.ndarray:
-    """One for each channel. `prepared` has spelled out every PRelu with other slopes."""
+    """One for each channel. `prepared` has decomposed every PRelu with other slopes."""
     return np.array(channel_values(prelu.inputs[1], prelu.inputs[0]))
 
 

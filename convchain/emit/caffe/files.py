@@ -9,9 +9,9 @@ import numpy as np
 
 from convchain.artifact.caffe_schema import MAX_CAFFEMODEL_BYTES, METADATA_COMMENT, net_message
 from convchain.artifact.metadata import Metadata
-from convchain.emit.caffe.layer import Fields, Word
+from convchain.emit.caffe.layer import EnumValue, Fields
 from convchain.emit.caffe.lowering import lowered
-from convchain.emit.caffe.net import Net, Wired
+from convchain.emit.caffe.net import LayerParameter, Net
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
 from convchain.ir.graph import LARGEST_FLOAT
@@ -29,8 +29,8 @@ def write(graph: Graph, metadata: Metadata, path: Path) -> None:
     path.write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
 
 
-def _write_caffemodel(layers: Sequence[Wired], path: Path) -> None:
-    """Layer by layer, since messages that follow each other read as one."""
+def _write_caffemodel(layers: Sequence[LayerParameter], path: Path) -> None:
+    """StockLayer by layer, since messages that follow each other read as one."""
     _check_size(sum(4 * blob.size for layer in layers for blob in layer.blobs))
     with path.open("wb") as file:
         for layer in layers:
@@ -60,7 +60,7 @@ def _introduction(metadata: Metadata) -> Iterator[str]:
         yield "# The weights are random."
 
 
-def _layer_fields(layer: Wired) -> Fields:
+def _layer_fields(layer: LayerParameter) -> Fields:
     block = _BLOCKS.get(layer.type) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", layer.type).lower()
     param = {key: value for key, value in layer.param.items() if value is not None}
     wiring = {"bottom": list(layer.bottoms), "top": list(layer.tops)}
@@ -80,13 +80,13 @@ def _lines(fields: Fields) -> Iterator[str]:
 
 def _scalar(value: Any) -> str:
     match value:
-        case Word():
+        case EnumValue():
             return value
         case str():
             return _quoted(value)
         case bool():
             return str(value).lower()
-        case float() if abs(value) < LARGEST_FLOAT:  # the shortest spelling of the largest float reads as infinity
+        case float() if abs(value) < LARGEST_FLOAT:  # the shortest decimal for the largest float32 reads as infinity
             return str(np.float32(value)).removesuffix(".0")
     return str(value)
 

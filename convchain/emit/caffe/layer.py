@@ -13,12 +13,12 @@ from convchain.ir import Node, Op, Shape, TensorType
 Fields = Mapping[str, Any]
 
 
-class Word(str):
+class EnumValue(str):
     """The value of an enum, which is written without quotes."""
 
 
 @dataclass(frozen=True, eq=False)
-class Layer(Op):
+class StockLayer(Op):
     type: str
     result: TensorType
     param: Fields
@@ -32,15 +32,15 @@ def layer(
     type: str, *bottoms: Node, result: Shape | None = None, blobs: Sequence[np.ndarray] = (), **param: Any
 ) -> Node:
     """Unless `result` says otherwise, the top has the first bottom's shape."""
-    return Layer(type, TensorType(bottoms[0].shape if result is None else result), param, blobs)(*bottoms)
+    return StockLayer(type, TensorType(bottoms[0].shape if result is None else result), param, blobs)(*bottoms)
 
 
 @singledispatch
-def spelled(op: Op, *inputs: Node) -> Node | None:
-    """The op as a layer, or in ops that are nearer to layers. None if Caffe has no way to compute it."""
-    return None
+def emit(op: Op, *inputs: Node) -> Node | None:
+    """The op as a stock layer, or as ops that lower to layers in turn. None if Caffe cannot compute this node."""
+    raise NotImplementedError(f"{type(op).__name__} should have been decomposed")
 
 
-def unless(default: Any, value: Any) -> Any:
-    """People leave out a field that has its default."""
+def unless_default(default: Any, value: Any) -> Any:
+    """None for a field that has its default value, which hand-written prototxts leave out too."""
     return None if value == default else value

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convchain.artifact.caffe_schema import MAX_BLOB_ELEMENTS
-from convchain.emit.caffe.layer import layer, spelled, unless
+from convchain.emit.caffe.layer import emit, layer, unless_default
 from convchain.ir import Node, Shape, ShapeError, Window, ops
 from convchain.ir.build import narrow, transpose
 from convchain.ir.dims import static, static_volume
@@ -16,14 +16,14 @@ from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.simplify import constant_value
 
 
-@spelled.register
+@emit.register
 def _convolution(op: ops.Conv, x: Node) -> Node:
     window, extra = evenly_padded(op.window, x.shape[2:], rounds_up=False)
     y = _convolution_layer("Convolution", replace(op, window=window), x, op.weight)
     return cropped(y, extra, op(x).shape)
 
 
-@spelled.register
+@emit.register
 def _deconvolution(op: ops.ConvTranspose, x: Node) -> Node:
     window = replace(op.window, pads=tuple((min(pair),) * 2 for pair in op.window.pads))
     kernel = swap_filters_and_channels(op.weight, op.groups)
@@ -31,7 +31,7 @@ def _deconvolution(op: ops.ConvTranspose, x: Node) -> Node:
     return cropped(y, [pair[0] - min(pair) for pair in op.window.pads], op(x).shape)
 
 
-@spelled.register
+@emit.register
 def _dense(op: ops.Dense, x: Node) -> Node:
     shape = op(x).shape
     match x:
@@ -40,11 +40,11 @@ def _dense(op: ops.Dense, x: Node) -> Node:
     return layer("InnerProduct", x, result=shape, **_weights(op.weight, op.bias))
 
 
-@spelled.register
+@emit.register
 def _matmul(op: ops.MatMul, a: Node, b: Node) -> Node:
     if (matrix := constant_value(b)) is not None and b.rank == 2:
         weights = _weights(matrix.T, np.zeros(matrix.shape[1]))
-        return layer("InnerProduct", a, result=op(a, b).shape, **weights, axis=unless(1, a.rank - 1))
+        return layer("InnerProduct", a, result=op(a, b).shape, **weights, axis=unless_default(1, a.rank - 1))
     if constant_value(a) is not None and a.rank == 2:
         order = (*range(b.rank - 2), b.rank - 1, b.rank - 2)
         return transpose(op(transpose(b, *order), transpose(a, 1, 0)), *order)
@@ -78,7 +78,7 @@ def window_fields(window: Window) -> dict[str, Any]:
         ("dilation", window.dilations, 1),
     ):
         if len(set(values)) == 1:
-            fields[key] = unless(default, values[0])
+            fields[key] = unless_default(default, values[0])
         elif window.rank == 2 and key != "dilation":
             fields |= {f"{key.removesuffix('_size')}_{side}": value for side, value in zip("hw", values, strict=True)}
         else:
@@ -95,9 +95,13 @@ def _convolution_layer(type: str, op: ops.Convolution, x: Node, kernel: np.ndarr
             "Choose a smaller --size."
         )
     fields = _weights(kernel, op.bias) | window_fields(op.window)
-    return layer(type, x, result=shape, **fields, group=unless(1, op.groups))
+    return layer(type, x, result=shape, **fields, group=unless_default(1, op.groups))
 
 
 def _weights(kernel: np.ndarray, bias: np.ndarray) -> dict[str, Any]:
     has_bias = bool(bias.any())
-    return {"blobs": [kernel, bias][: 1 + has_bias], "num_output": len(bias), "bias_term": unless(True, has_bias)}
+    return {
+        "blobs": [kernel, bias][: 1 + has_bias],
+        "num_output": len(bias),
+        "bias_term": unless_default(True, has_bias),
+    }

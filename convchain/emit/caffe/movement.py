@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.artifact.caffe_schema import MAX_INDEX
-from convchain.emit.caffe.layer import layer, spelled, unless
+from convchain.emit.caffe.layer import emit, layer, unless_default
 from convchain.emit.caffe.pooling import pooled_along
 from convchain.ir import Node, Window, constant, ops
 from convchain.ir.build import concat, narrow, reshape, take
@@ -17,15 +17,13 @@ from convchain.ir.rewrites.simplify import constant_value
 _MOST_RUNS = 8
 _LONGEST_MIXED_AXIS = 1024
 
-spelled.register(ops.Pad, decomposed)
 
-
-@spelled.register
+@emit.register
 def _concat(op: ops.Concat, *parts: Node) -> Node:
-    return layer("Concat", *parts, result=op(*parts).shape, axis=unless(1, op.axis))
+    return layer("Concat", *parts, result=op(*parts).shape, axis=unless_default(1, op.axis))
 
 
-@spelled.register
+@emit.register
 def _expand(op: ops.Expand, x: Node) -> Node:
     for axis, extent in enumerate(op.shape):
         if x.shape[axis] != extent:
@@ -33,7 +31,7 @@ def _expand(op: ops.Expand, x: Node) -> Node:
     return x
 
 
-@spelled.register
+@emit.register
 def _slice(op: ops.Slice, x: Node) -> Node | None:
     """A plain slice stays, because those of one blob become one layer."""
     start, length = static([op.start, op.length])
@@ -45,20 +43,20 @@ def _slice(op: ops.Slice, x: Node) -> Node | None:
     return pooled_along(ops.MaxPool(Window.square(1, op.step, rank=1)), span, op.axis)
 
 
-@spelled.register
+@emit.register
 def _upsample(op: ops.Upsample, x: Node) -> Node:
     channels = static_volume(x.shape[1:2])
     return _scattered(x, np.ones((channels, 1, *op.factors), "f4"), channels)
 
 
-@spelled.register
+@emit.register
 def _space_to_depth(op: ops.SpaceToDepth, x: Node) -> Node:
     """With the channels laid one below the other, each filter picks one pixel of every block."""
     plane = reshape(x, x.shape[0], 1, static_volume(x.shape[1:3]), x.shape[3])
     return reshape(_picked(plane, op.block, op.block), *op(x).shape)
 
 
-@spelled.register
+@emit.register
 def _depth_to_space(op: ops.DepthToSpace, x: Node) -> Node:
     shape, taps = op(x).shape, _one_tap_each(op.block, op.block)[None]
     if op.channel_major:
@@ -67,7 +65,7 @@ def _depth_to_space(op: ops.DepthToSpace, x: Node) -> Node:
     return reshape(_scattered(reshape(x, x.shape[0], op.block**2, shape[1] * x.shape[2], x.shape[3]), taps), *shape)
 
 
-@spelled.register
+@emit.register
 def _transpose(op: ops.Transpose, x: Node) -> Node:
     """Brings the axes forward in the wanted order, as many at a time as are already in that order."""
     extents, shape = x.shape, op(x).shape
@@ -85,7 +83,7 @@ def _transpose(op: ops.Transpose, x: Node) -> Node:
     return reshape(x, *shape)
 
 
-@spelled.register
+@emit.register
 def _gather(op: ops.Gather, x: Node, indices: Node) -> Node | None:
     if (places := constant_value(indices)) is None:
         return None
@@ -106,7 +104,7 @@ def _gather(op: ops.Gather, x: Node, indices: Node) -> Node | None:
     return reshape(picked, *op(x, indices).shape)
 
 
-@spelled.register
+@emit.register
 def _gather_elements(op: ops.GatherElements, x: Node, indices: Node) -> Node | None:
     if (places := constant_value(indices)) is None or static_volume(x.shape) > MAX_INDEX:
         return None
@@ -114,7 +112,7 @@ def _gather_elements(op: ops.GatherElements, x: Node, indices: Node) -> Node | N
     return reshape(take(reshape(x, static_volume(x.shape)), 0, cells.ravel()), *indices.shape)
 
 
-@spelled.register
+@emit.register
 def _resize(op: ops.Resize, x: Node) -> Node:
     """Along each axis, resizing is a matrix: what it makes of the identity."""
     if max(static(x.shape[2:])) > _LONGEST_MIXED_AXIS:
@@ -127,7 +125,7 @@ def _resize(op: ops.Resize, x: Node) -> Node:
     return x
 
 
-@spelled.register
+@emit.register
 def _grid_sample(op: ops.GridSample, x: Node, grid: Node) -> Node | None:
     return None if constant_value(grid) is None else decomposed(op, x, grid)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from convchain.emit.caffe.arithmetic import uniform_value
-from convchain.emit.caffe.layer import Fields, Layer, unless
+from convchain.emit.caffe.layer import Fields, StockLayer, unless_default
 from convchain.emit.names import Names
 from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import static, static_volume
@@ -16,7 +16,7 @@ _WORK_IN_PLACE = ("ReLU", "PReLU", "ELU", "Sigmoid", "TanH", "Scale", "Bias", "P
 
 
 @dataclass(frozen=True)
-class Wired:
+class LayerParameter:
     name: str
     type: str
     bottoms: Sequence[str]
@@ -29,7 +29,7 @@ class Net:
     """`layers` are those of a lowered graph. Caffe's outputs are the blobs that no layer reads."""
 
     def __init__(self, graph: Graph) -> None:
-        self.layers: list[Wired] = []
+        self.layers: list[LayerParameter] = []
         self._graph = graph
         self._layer_names = Names()
         self._blob_names = Names([*graph.inputs, *graph.outputs])
@@ -42,7 +42,7 @@ class Net:
             self._add(node)
         for name, node in graph.outputs.items():
             if self._tops[node] != name:
-                self.layers.append(Wired(self._layer_names.fresh(name), "Split", [self._tops[node]], [name]))
+                self.layers.append(LayerParameter(self._layer_names.fresh(name), "Split", [self._tops[node]], [name]))
 
     def _name_outputs(self) -> None:
         """An output that is read, or has two names, gets a Split for each. The others are written under their names."""
@@ -57,7 +57,7 @@ class Net:
     def _is_in_place(self, node: Node) -> bool:
         """Never on an input, a constant or a reshape, whose memory belongs to another."""
         match node:
-            case Node(Layer(type), [Node(Layer()) as x]):
+            case Node(StockLayer(type), [Node(StockLayer()) as x]):
                 return type in _WORK_IN_PLACE and self._graph.uses(x) == 1
         return False
 
@@ -65,7 +65,7 @@ class Net:
         match node:
             case Node(ops.Input()):
                 name = self._layer_names.fresh(self._tops[node])
-                self.layers.append(Wired(name, "Input", [], [self._tops[node]], {"shape": _shape(node.shape)}))
+                self.layers.append(LayerParameter(name, "Input", [], [self._tops[node]], {"shape": _shape(node.shape)}))
                 self._silence(name, [] if self._graph.uses(node) else [self._tops[node]])
             case Node(ops.Constant(value)):
                 if (fill := uniform_value(node)) is None:
@@ -81,14 +81,14 @@ class Net:
                     self._wire(node, "Reshape", {"shape": _shape((0, *shape[1:]) if keeps_batch else shape)})
             case Node(ops.Slice(axis), [x]) if node in self._slices:
                 self._cut(x, axis, self._slices[node])
-            case Node(Layer(type, _, param, blobs)):
+            case Node(StockLayer(type, _, param, blobs)):
                 self._wire(node, type, param, blobs)
 
     def _wire(self, node: Node, type: str, param: Fields, blobs: Sequence[np.ndarray] = ()) -> None:
         name, bottoms = self._name(node, type), [self._tops[x] for x in node.inputs]
         if node not in self._tops:
             self._tops[node] = bottoms[0] if self._is_in_place(node) else self._blob_names.fresh(name)
-        self.layers.append(Wired(name, type, bottoms, [self._tops[node]], param, blobs))
+        self.layers.append(LayerParameter(name, type, bottoms, [self._tops[node]], param, blobs))
 
     def _cut(self, x: Node, axis: int, parts: list[Node]) -> None:
         name = self._name(parts[0], "Slice")
@@ -102,13 +102,13 @@ class Net:
             if part:
                 tops[start] = self._tops[part] = self._tops.get(part) or self._blob_names.fresh(name)
             end = next_end
-        param = {"axis": unless(1, axis), "slice_point": list(tops)[1:]}
-        self.layers.append(Wired(name, "Slice", [self._tops[x]], list(tops.values()), param))
+        param = {"axis": unless_default(1, axis), "slice_point": list(tops)[1:]}
+        self.layers.append(LayerParameter(name, "Slice", [self._tops[x]], list(tops.values()), param))
         self._silence(name, unused)
 
     def _silence(self, after: str, blobs: list[str]) -> None:
         if blobs:
-            self.layers.append(Wired(self._layer_names.fresh(f"{after}_silence"), "Silence", blobs, []))
+            self.layers.append(LayerParameter(self._layer_names.fresh(f"{after}_silence"), "Silence", blobs, []))
 
     def _name(self, node: Node, type: str) -> str:
         """The first layer for each of the source's takes its name, and the others add their type to it."""

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from convchain.artifact.caffe_schema import rounded_up
-from convchain.emit.caffe.layer import Word, layer, spelled
+from convchain.emit.caffe.layer import EnumValue, emit, layer
 from convchain.emit.caffe.linear import cropped, evenly_padded, window_fields
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import narrow, pad_axis, reshape
@@ -15,8 +15,8 @@ from convchain.ir.graph import LARGEST_FLOAT
 from convchain.ir.rewrites.decompose import decomposed
 
 
-@spelled.register
-def _pool(op: ops.Pool, x: Node) -> Node:
+@emit.register
+def _pool(op: ops.MaxPool | ops.AvgPool, x: Node) -> Node:
     window, shape, is_max = op.window, op(x).shape, isinstance(op, ops.MaxPool)
     if window.spans != window.kernel:
         return _dilated_maximum(window, x) if is_max else decomposed(op, x)
@@ -38,8 +38,8 @@ def _pool(op: ops.Pool, x: Node) -> Node:
     return y
 
 
-@spelled.register
-def _reduction(op: ops.Reduce, x: Node) -> Node:
+@emit.register
+def _reduction(op: ops.ReduceSum | ops.ReduceMean | ops.ReduceMax, x: Node) -> Node:
     is_max, count = isinstance(op, ops.ReduceMax), static_volume([x.shape[axis] for axis in op.axes])
     if isinstance(op, ops.ReduceSum):
         return ops.ReduceMean(op.axes)(x) * count
@@ -64,8 +64,8 @@ def pooled_along(op: ops.Pool, x: Node, axis: int) -> Node:
     return reshape(y, *x.type.with_extent(axis, y.shape[2]).shape)
 
 
-def _method(is_max: bool) -> Word:
-    return Word("MAX" if is_max else "AVE")
+def _method(is_max: bool) -> EnumValue:
+    return EnumValue("MAX" if is_max else "AVE")
 
 
 def _divisor_ratios(op: ops.AvgPool, even: Window, x: Node, axis: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Caffe has only floats. Conditions and indices are rewritten together with what reads them."""
 
 from convchain.emit.caffe.arithmetic import uniform_value
-from convchain.emit.caffe.layer import layer, unless
+from convchain.emit.caffe.layer import layer, unless_default
 from convchain.ir import Graph, Node, ops
 from convchain.ir.build import filled, reverse
 from convchain.ir.dims import static_volume
@@ -52,7 +52,7 @@ def _mask(condition: Node) -> Node | None:
             return ops.Cast("float32")(condition)
         case Node(ops.Greater(), [a, b]) if a.dtype == "float32":
             if (value := uniform_value(b)) is not None and a.shape == condition.shape:
-                return layer("Threshold", a, threshold=unless(0, value))
+                return layer("Threshold", a, threshold=unless_default(0, value))
             return layer("Threshold", a - b)
         case Node(ops.Equal(), [a, b]) if a.dtype == "float32":
             return 1 - layer("Threshold", ops.Abs()(a - b))
@@ -81,5 +81,5 @@ def _argmax(top: ops.TopK, x: Node, out_max_val: bool | None = None) -> Node:
         case _:
             backwards = reverse(x, top.axis)
     return layer(
-        "ArgMax", backwards, result=top(x).shape, axis=top.axis, top_k=unless(1, top.k), out_max_val=out_max_val
+        "ArgMax", backwards, result=top(x).shape, axis=top.axis, top_k=unless_default(1, top.k), out_max_val=out_max_val
     )

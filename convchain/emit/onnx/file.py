@@ -8,8 +8,8 @@ import onnx
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from convchain.artifact.metadata import ONNX_KEY, Metadata
-from convchain.emit.onnx import nms  # noqa: F401  (it registers its spelling)
-from convchain.emit.onnx.operators import lowest_opset, spell_nodes
+from convchain.emit.onnx import nms  # noqa: F401  (it registers the emitter for Nms)
+from convchain.emit.onnx.operators import emit_nodes, lowest_opset
 from convchain.emit.onnx.size_check import check_sizes
 from convchain.emit.onnx.writer import Writer, element_type, value_info
 from convchain.errors import ConvchainError
@@ -37,7 +37,7 @@ def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None
         graph = decompose(graph, lambda node: lowest_opset(node) > chosen)
     w = Writer(graph, chosen)
     check_sizes(w, graph)
-    tensors = spell_nodes(w, list(graph.outputs.values()), w.inputs)
+    tensors = emit_nodes(w, list(graph.outputs.values()), w.inputs)
     renamed = _name_results(w, graph, tensors)
 
     model = _empty_model(w.opset)

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import NodeProto, helper
 
-from convchain.emit.onnx.operators import spell, spell_nodes
+from convchain.emit.onnx.operators import emit, emit_nodes
 from convchain.emit.onnx.writer import Writer, element_type, value_info
 from convchain.ir import Node, TensorType, ops
 from convchain.ir.build import reshape
@@ -12,7 +12,7 @@ from convchain.ir.dims import static
 _SURVIVED = -2  # in the loop, what a label turns into; suppressed ones turn into -1
 
 
-@spell.register
+@emit.register
 def _nms(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> str:
     return (_with_operator if op.distance_power is None else _with_loop)(op, node, w, boxes, labels)
 
@@ -46,7 +46,7 @@ def _with_loop(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> s
     known = {x: x.op.name for x in (*edges, state) if isinstance(x.op, ops.Input)}
     nodes: list[NodeProto] = []
     with w.scope(nodes):
-        names = spell_nodes(w, [any_waiting, next_state], known)
+        names = emit_nodes(w, [any_waiting, next_state], known)
     counter = value_info(turn, TensorType((), "int64"))
     body = helper.make_graph(
         nodes,

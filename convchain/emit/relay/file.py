@@ -5,7 +5,7 @@ from pathlib import Path
 from convchain.artifact.metadata import MODULE_MARKER, Metadata
 from convchain.emit import topi
 from convchain.emit.relay.function import Function
-from convchain.emit.relay.operators import is_lacking, spell
+from convchain.emit.relay.operators import emit, is_lacking
 from convchain.ir import Graph, Node, ops
 from convchain.system.arrays import write_arrays
 
@@ -20,7 +20,7 @@ def write(graph: Graph, metadata: Metadata, path: Path) -> None:
     for node in graph.nodes:
         if node not in values and not _is_only_a_slope(node, graph):
             main.layer = node.origin.layer
-            values[node] = spell(node.op, node, main, *(values[x] for x in node.inputs if x in values))
+            values[node] = emit(node.op, node, main, *(values[x] for x in node.inputs if x in values))
 
     body = main.text([values[node] for node in graph.outputs.values()])
     # The JSON is one line of ASCII, so no name in it can end the comment.

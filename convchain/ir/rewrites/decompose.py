@@ -1,10 +1,11 @@
-"""Spells an op in simpler ones, for a target that lacks it."""
+"""Decomposes an op into simpler ones, for a target that lacks it."""
 
 from collections.abc import Callable
 from functools import singledispatch
 
 import numpy as np
 
+from convchain.errors import ConvchainError
 from convchain.ir import ops, sampling
 from convchain.ir.build import concat, filled, narrow, pad_spatial, reshape, transpose
 from convchain.ir.dims import volume
@@ -15,22 +16,34 @@ from convchain.ir.window import Window
 
 
 def decompose(graph: Graph, lacks: Callable[[Node], bool]) -> Graph:
-    """The graph without the nodes for which `lacks` holds, simplified again."""
+    """The graph without the nodes for which `lacks` holds, simplified again. Refuses any with no decomposition."""
 
     def decompose_if_lacking(node: Node, uses: Uses) -> Node | None:
-        return decomposed(node.op, *node.inputs) if lacks(node) else None
+        return decomposed(node.op, *node.inputs) if lacks(node) and has_decomposition(node.op) else None
 
-    return rewrite(graph, [decompose_if_lacking, *RULES])
+    graph = rewrite(graph, [decompose_if_lacking, *RULES])
+    if node := next(filter(lacks, graph.nodes), None):
+        place = f"{node.origin}: ".removeprefix(": ")
+        raise ConvchainError(
+            f"{place}this target has no emitter for {type(node.op).__name__}, and the op has no decomposition. "
+            "Register one with convchain.ir.rewrites.decompose.decomposed, or stop before that with --outputs."
+        )
+    return graph
+
+
+def has_decomposition(op: Op) -> bool:
+    return decomposed.dispatch(type(op)) is not decomposed.dispatch(Op)
 
 
 @singledispatch
 def decomposed(op: Op, *inputs: Node) -> Node:
+    """The op's result, computed by simpler ops."""
     raise NotImplementedError(f"{type(op).__name__} has no decomposition")
 
 
 spelled_out = decomposed  # its name in the first release's manual
 
-decomposed.register(ops.Resampling, sampling.decomposed)
+decomposed.register(ops.Resize | ops.GridSample, sampling.decomposed)
 
 
 @decomposed.register
@@ -63,7 +76,7 @@ def _lrn(op: ops.Lrn, x: Node) -> Node:
 
 @decomposed.register
 def _max_pool(op: ops.MaxPool, x: Node) -> Node:
-    """Only its padding can be taken out."""
+    """Moves the padding into a Pad. Every target has the pooling without it."""
     return ops.MaxPool(op.window.unpadded)(pad_spatial(x, op.window.pads, -np.inf))
 
 

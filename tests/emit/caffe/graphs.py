@@ -1,4 +1,4 @@
-"""Graphs that reach every spelling, for the round trip and for real Caffe."""
+"""Graphs that reach every emitter, for the round trip and for real Caffe."""
 
 import itertools
 from functools import partial

@@ -25,7 +25,7 @@ def round_trip(model, folder):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_every_spelling(name, tmp_path):
+def test_every_emitter(name, tmp_path):
     model, inputs = sample(GRAPHS[name])
     assert_same(list(round_trip(model, tmp_path).run(inputs).values()), model.run(inputs))
 

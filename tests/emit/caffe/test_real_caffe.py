@@ -46,7 +46,7 @@ def check(model, inputs, folder):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_every_spelling(name, tmp_path):
+def test_every_emitter(name, tmp_path):
     check(*sample(GRAPHS[name]), tmp_path)
 
 
