@@ -17,14 +17,13 @@ from collections import Counter
 from pathlib import Path
 
 import convchain
-from tests.emit.tvm.cuda import resources
-from tests.emit.tvm.cuda.harness import Built
+from benchmarks import cuda_resources as resources
 
 
 def print_loops(program, loops):
     """Layers with the same tile and the same counts share a line."""
     pairs = zip(program.storage.labels, program.launches, strict=True)
-    tiles = ((re.search(r"[a-z][a-z0-9 ]* \d+x\d+x\d+|\d+x\d+x\d+", label), launch) for label, launch in pairs)
+    tiles = ((re.search(r"[a-z][a-z0-9 ]* \d+x\d+x\d+", label), launch) for label, launch in pairs)
     layers = Counter((tile[0], loops[launch.name]) for tile, launch in tiles if tile and launch.name in loops)
     for (tile, loop), count in layers.most_common():
         print(
@@ -46,11 +45,12 @@ def main():
         model = convchain.load(path, random_weights=True, batch=options.batch)
         sizes = {name: model.metadata.default_sizes[name] for name in model.graph.symbols}
         for arch, precision in itertools.product(options.archs, options.precisions):
-            built, start = Built(model.graph, arch, precision, sizes), time.perf_counter()
+            program, executable = resources.built(model.graph, arch, precision, sizes)
+            source, start = resources.source_of(executable), time.perf_counter()
             with tempfile.TemporaryDirectory() as folder:
-                usages = resources.compile_with_nvcc(built.source, arch, Path(folder))
+                usages = resources.compile_with_nvcc(source, arch, Path(folder))
                 loops = resources.main_loops(Path(folder))
-            launches, faults = built.program.launches, resources.faults(built.program, usages, arch)
+            launches, faults = program.launches, resources.faults(program, usages, arch)
             print(
                 f"{path} sm_{arch} {precision}: {len(launches)} launches of {len(usages)} kernels, "
                 f"up to {max(usage.registers for usage in usages.values())} registers and "
@@ -60,7 +60,7 @@ def main():
                 sep="\n    ",
                 flush=True,
             )
-            print_loops(built.program, loops)
+            print_loops(program, loops)
             failed |= bool(faults)
     sys.exit(failed)
 

@@ -7,15 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from convchain import cuda_toolkit
-from convchain.emit.tvm import targets
-from convchain.emit.tvm.cuda import module
-from convchain.emit.tvm.cuda.gpu import Gpu
-from convchain.emit.tvm.cuda.program import CudaProgram
+from benchmarks import cuda_resources
 from convchain.ir import reference
 from convchain.ir.dims import substitute
-from convchain.ir.rewrites import half_precision
-from convchain.system.progress import silent
 from tests.emit.tvm.cuda.emulator import nvcc
 from tests.support import normal
 
@@ -30,11 +24,8 @@ class DeviceFault(Exception):
 class Built:
     def __init__(self, graph, arch, precision="fp32", sizes=None):
         self.graph, self.arch, self.precision, self.sizes = graph, arch, precision, sizes or {}
-        lowered = half_precision(graph) if precision == "fp16" else graph
-        self.program = CudaProgram(lowered, self.sizes, Gpu.typical(arch), silent)
-        with cuda_toolkit.environment(TVM_COMPILE_FORCE_FALLBACK="1"):
-            self.executable = module.build(self.program, targets.parse(f"cuda:sm_{arch}"))
-        self.source = self.executable.mod.imports[0].imports[0].inspect_source()
+        self.program, self.executable = cuda_resources.built(graph, arch, precision, self.sizes)
+        self.source = cuda_resources.source_of(self.executable)
         self.labels = self.program.storage.labels
 
     def sample(self, seed, sizes=None):

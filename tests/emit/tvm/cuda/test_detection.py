@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import convchain
+from benchmarks import cuda_resources
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.program import CudaProgram
 from convchain.ir import ops, reference
@@ -13,7 +14,6 @@ from convchain.ir.detection import NmsRule, corners, detections
 from convchain.ir.dims import symbol
 from convchain.ir.rewrites import half_precision
 from convchain.system.progress import silent
-from tests.emit.tvm.cuda import resources
 from tests.emit.tvm.cuda.harness import Built
 from tests.support import graph_of, normal, placeholder
 
@@ -69,7 +69,7 @@ def test_decoding_with_nms_takes_at_most_10_launches(tmp_path, heads, lowered, o
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_a_detector_fits_the_gpu_and_spills_nothing(tmp_path):
     built = Built(detector(tmp_path, 2).graph, 90)
-    assert resources.faults(built.program, resources.compile_with_nvcc(built.source, 90, tmp_path), 90) == []
+    assert cuda_resources.faults(built.program, cuda_resources.compile_with_nvcc(built.source, 90, tmp_path), 90) == []
 
 
 def test_detections_from_few_and_from_too_many_candidates(emulator, tmp_path):

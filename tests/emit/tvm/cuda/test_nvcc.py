@@ -7,10 +7,12 @@ import shutil
 import pytest
 from tvm.target import Target
 
+from benchmarks import cuda_resources
 from convchain import cuda_toolkit
-from convchain.emit.tvm.cuda import tiles
+from convchain.emit.tvm.cuda import conv, tiles
 from convchain.ir import ops
-from tests.emit.tvm.cuda import resources, variants
+from convchain.ir.window import Window
+from tests.emit.tvm.cuda import variants
 from tests.emit.tvm.cuda.harness import Built
 from tests.support import graph_of, placeholder
 
@@ -26,8 +28,8 @@ def programs():
     units = {75: ["fma", "mma"], 86: ["fma", "mma"], 90: list(tiles.Unit)}
     return [
         *(("every_tile", arch, unit, channels) for arch in units for unit in units[arch] for channels in (40, 5)),
-        *itertools.product(["windows"], resources.ARCHS, PRECISIONS),
-        *itertools.product(["winograd", "maps", "selections"], resources.ARCHS),
+        *itertools.product(["windows"], cuda_resources.ARCHS, PRECISIONS),
+        *itertools.product(["winograd", "maps", "selections"], cuda_resources.ARCHS),
     ]
 
 
@@ -36,13 +38,26 @@ def programs():
 def test_kernels_fit_the_gpu_and_spill_nothing(tmp_path, program):
     name, arch, *others = program
     built = getattr(variants, name)(arch, *others)
-    assert resources.faults(built.program, resources.compile_with_nvcc(built.source, arch, tmp_path), arch) == []
+    assert (
+        cuda_resources.faults(built.program, cuda_resources.compile_with_nvcc(built.source, arch, tmp_path), arch) == []
+    )
+
+
+@pytest.mark.skipif(not EVERYTHING and not shutil.which("nvdisasm"), reason="nvdisasm is not installed")
+def test_the_main_loop_has_at_most_three_other_instructions_for_each_product(tmp_path):
+    tile = tiles.Tile(tiles.Unit.MMA, 64, 64, 32, 32, slices=2, chunks=8, item_size=2, stages=3, resident=2)
+    x = placeholder(1, 256, 26, 26)
+    graph = graph_of([x], [variants.convolution(x, 64, Window.square(3, pad=1))])
+    built = variants.built_with([lambda layer, context: conv.kernels(layer, tile)], graph, 86, "fp16")
+    cuda_resources.compile_with_nvcc(built.source, 86, tmp_path)
+    (loop,) = [loop for loop in cuda_resources.main_loops(tmp_path).values() if loop.multiplier == "HMMA"]
+    assert loop.multiplies == 16 and loop.others <= 47
 
 
 @needs_nvcc
 def test_fast_math_leaves_division_and_roots_exact(tmp_path):
     x = placeholder(7)
-    resources.compile_with_nvcc(Built(graph_of([x], [ops.Floor()(ops.Sqrt()(x) / x)]), 90).source, 90, tmp_path)
+    cuda_resources.compile_with_nvcc(Built(graph_of([x], [ops.Floor()(ops.Sqrt()(x) / x)]), 90).source, 90, tmp_path)
     instructions = (tmp_path / "kernels.ptx").read_text()
     assert "div.rn" in instructions and "sqrt.rn" in instructions and "approx" not in instructions
 

@@ -71,6 +71,7 @@ def windows(arch, precision):
         convolution(ops.AvgPool(Window.square(3, 2, 1))(ops.Slice(1, 0, 13)(x)), 2, Window.square(1)),
         ops.AvgPool(Window.square(2, 1, 1), counts_padding=True)(photo),
         convolution(line, 7, Window.square(5, 2, 2, rank=1)),
+        convolution(line, 3, Window.square(33, pad=16, rank=1)),
         convolution(cube, 6, Window.square(3, pad=1, rank=3)),
         ops.Dense(normal(5, 1920) / 44, normal(5))(ops.Reshape((2, 1920))(x)),
     ]

@@ -6,6 +6,14 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from convchain import cuda_toolkit
+from convchain.emit.tvm import targets
+from convchain.emit.tvm.cuda import module
+from convchain.emit.tvm.cuda.gpu import Gpu
+from convchain.emit.tvm.cuda.program import CudaProgram
+from convchain.ir.rewrites import half_precision
+from convchain.system.progress import silent
+
 # As TVM compiles them.
 _FLAGS = ["-w", "-cubin", "--keep", "-O3", "--use_fast_math", "--ptxas-options=-v,--register-usage-level=10"]
 _REPORT = re.compile(
@@ -32,6 +40,17 @@ class MainLoop:
     multiplier: str  # such as HMMA
     multiplies: int
     others: int
+
+
+def built(graph, arch, precision, sizes):
+    """The program for a typical GPU of the architecture, and its module, which holds the kernels as source."""
+    program = CudaProgram(half_precision(graph) if precision == "fp16" else graph, sizes, Gpu.typical(arch), silent)
+    with cuda_toolkit.environment(TVM_COMPILE_FORCE_FALLBACK="1"):
+        return program, module.build(program, targets.parse(f"cuda:sm_{arch}"))
+
+
+def source_of(executable):
+    return executable.mod.imports[0].imports[0].inspect_source()
 
 
 def compile_with_nvcc(source: str, arch: int, folder: Path) -> dict[str, Usage]:
