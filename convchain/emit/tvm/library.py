@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import tvm
 from tvm import tirx
 from tvm.support import cc
 
 from convchain.artifact.metadata import MODULE_MARKER, Metadata
+from convchain.emit.tvm import internals
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.planning.memory import ALIGNMENT, Constants
 from convchain.errors import ConvchainError
@@ -84,8 +84,7 @@ def export(compiled: Compiled, metadata: Metadata, path: Path, linker: str) -> N
             return str(source)
 
         def pack_imports(module: tvm.runtime.Module, *_: object) -> str:
-            blob = np.from_dlpack(tvm.get_global_func("runtime.ModulePackImportsToTensor")(module))
-            symbol = tvm.get_global_func("runtime.ModuleImportsBlobName")()
+            symbol, blob = internals.serialised_imports(module)
             return as_assembly(symbol, lambda file: file.write(blob.data))
 
         def link(output: str, inputs: list[str]) -> None:

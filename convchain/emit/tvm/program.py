@@ -1,4 +1,4 @@
-"""What the function `network`, which calls a graph's kernels in order, has in common on every target."""
+"""What every target's program has in common: its kernels' functions, and the memory that they are called on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from convchain.ir.dims import substitute
 from convchain.ir.graph import SizeRules
 from convchain.ir.rewrites import decompose
 
-ENTRY = "network"
+ENTRY = "network"  # the TIR function that calls the kernels in order
 
 _KERNEL_OPS = (*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.Pool, ops.TopK, ops.Nms)
 
@@ -49,8 +49,8 @@ class Functions(dict[ir.GlobalVar, tirx.PrimFunc]):
 class Storage:
     """Knows where every buffer lies: in an input or an output, among the weights, or in the workspace."""
 
-    def __init__(self, plan: Plan, typical_sizes: Mapping[str, int]) -> None:
-        self.plan, self.typical_sizes = plan, typical_sizes
+    def __init__(self, plan: Plan, rules: SizeRules, typical_sizes: Mapping[str, int]) -> None:
+        self.plan, self._rules, self.typical_sizes = plan, rules, typical_sizes
         self.constants = Constants()
         self._passed = [*plan.inputs.values(), *plan.outputs.values()]
         self._uses: list[list[Buffer]] = []
@@ -66,10 +66,17 @@ class Storage:
         passed = {view.buffer for view in self._passed}
         self._uses.append([buffer for buffer in buffers if buffer.value is None and buffer not in passed])
 
-    def enter(
-        self, rules: SizeRules, weights: tir.Value, extra_bytes: Index = 0, workspace: tir.Value = None
-    ) -> "Frame":
-        """Declare the last parameters of `network`: inputs, outputs, clock. Check sizes, and claim the workspace."""
+    def fixed_workspace(self) -> View:
+        """For a graph without symbolic sizes, whose caller may allocate it."""
+        _, size = Arena(self._uses, {}).offsets({})
+        return View.dense((size + 1,), "uint8")  # never empty
+
+    def enter(self, weights: tir.Value, extra_bytes: Index = 0, workspace: tir.Value = None) -> "Frame":
+        """Writes the entry function's prologue.
+
+        It declares the last parameters (inputs, outputs, clock), checks the sizes, and allocates the workspace
+        unless one is given.
+        """
         sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
         bases = {}
         for number, view in enumerate(self._passed):
@@ -78,8 +85,8 @@ class Storage:
         marks = ir.Var("marks", "int64")
         clock = tir.Pointer.to(T.arg("clock", T.buffer([marks, tir.index(2)], "int64", layout=None)).data, "int64")
 
-        holds = [substitute(dim, sizes) > 0 for dim in rules.positive]
-        holds += [tirx.EQ(*(tir.index(substitute(dim, sizes)) for dim in pair)) for pair in rules.equal]
+        holds = [substitute(dim, sizes) > 0 for dim in self._rules.positive]
+        holds += [tirx.EQ(*(tir.index(substitute(dim, sizes)) for dim in pair)) for pair in self._rules.equal]
         for condition in holds:
             with T.Assert(condition, "The network cannot take this size: its maps would be empty or not line up."):
                 T.evaluate(0)
@@ -92,7 +99,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Frame:
-    """The memory of one call of `network`."""
+    """The memory of one call of the entry function."""
 
     sizes: Mapping[str, ir.Var]
     bases: Mapping[Buffer, tir.Value]

@@ -4,13 +4,14 @@ import tvm
 from tvm import relax
 from tvm.s_tir import dlight
 
+from convchain.artifact.module_functions import MAIN
 from convchain.errors import ConvchainError
 
 
 def build(module: tvm.IRModule, target: tvm.target.Target) -> relax.VMExecutable:
     """Compile high-level Relax: fused operators, with TVM's generic schedules on a GPU."""
     # TVM's fusion fails on some chains of operators with symbolic extents.
-    is_dynamic = bool(relax.analysis.defined_symbolic_vars(module["main"]))
+    is_dynamic = bool(relax.analysis.defined_symbolic_vars(module[MAIN]))
     try:
         with tvm.transform.PassContext(disabled_pass=["FuseOps"] if is_dynamic else []):
             if target.kind.name == "metal":

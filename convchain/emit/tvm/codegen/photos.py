@@ -4,16 +4,16 @@ from tvm import ir, tirx
 from tvm.target import Target
 from tvm.tirx.script.builder import ir as T
 
+from convchain.artifact.module_functions import RESIZE_PHOTO
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 
-NAME = "resize_photo"
 _LANES = 16  # LLVM splits vectors that are wider than the processor's
 _PIXEL = 4  # lanes that hold all channels of one pixel
 
 
 def resize_photo(host: Target) -> tirx.PrimFunc:
-    return tir.function(_write).with_attr({"global_symbol": NAME, "target": host.with_host(host)})
+    return tir.function(_write).with_attr({"global_symbol": RESIZE_PHOTO, "target": host.with_host(host)})
 
 
 def _write() -> None:

@@ -18,13 +18,14 @@ from tvm import ir, sym, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import ir as T
 
+from convchain.emit.tvm.internals import ON_STACK
+
 Index = Any  # an int, or a TIR integer
 Value = Any  # a TIR scalar or vector
 Condition = Any  # a bool, or a TIR one
 
 # Kernels compute in the second type what memory holds in the first.
 _COMPUTED_AS = {"float16": "float32"}
-_ON_STACK = {"disable_lower_builtin": True}
 _index_type = ContextVar("index_type", default="int64")
 _LONGEST_BUFFER = {"int32": 2**31 - 1, "int64": 2**40}
 
@@ -180,7 +181,7 @@ def opaque(value: Value) -> Value:
     """Hides a float from TVM, whose analysis fails on those with known bounds, in a cell that LLVM removes."""
     if not _is_float(value):
         return value
-    cell = T.alloc_buffer((1,), str(value.ty.dtype), scope="local", layout=None, annotations=_ON_STACK)
+    cell = T.alloc_buffer((1,), str(value.ty.dtype), scope="local", layout=None, annotations=ON_STACK)
     T.buffer_store(cell, value, [0])
     return T.Bind(cell[0])
 
@@ -220,9 +221,7 @@ class Pointer:
     @classmethod
     def local(cls, count: int, dtype: str = "float32") -> Pointer:
         """Stack memory. LLVM keeps it in registers if all its indices are constants."""
-        buffer = T.alloc_buffer(
-            (count,), _stored_as(dtype), scope="local", align=64, layout=None, annotations=_ON_STACK
-        )
+        buffer = T.alloc_buffer((count,), _stored_as(dtype), scope="local", align=64, layout=None, annotations=ON_STACK)
         return cls(buffer, dtype)
 
     @classmethod

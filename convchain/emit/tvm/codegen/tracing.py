@@ -5,6 +5,7 @@ import json
 from tvm import tirx
 from tvm.tirx.script.builder import ir as T
 
+from convchain.artifact.module_functions import SHOW_RESULT
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.planning.plan import Plan
 from convchain.emit.tvm.program import Frame
@@ -18,4 +19,4 @@ def show_results(frame: Frame, plan: Plan, steps_done: int, is_traced: tir.Value
         for layer, view in results:
             address = tirx.reinterpret("int64", frame.address(view))
             layout = (tir.index(substitute(dim, frame.sizes)) for dim in (*view.shape, *view.strides))
-            T.evaluate(tirx.call_packed("convchain.show_result", json.dumps(layer), view.dtype, address, *layout))
+            T.evaluate(tirx.call_packed(SHOW_RESULT, json.dumps(layer), view.dtype, address, *layout))

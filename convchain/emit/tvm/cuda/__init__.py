@@ -1,10 +1,12 @@
 """Kernels for NVIDIA GPUs, and the host code that launches them."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 
 import tvm
 
 from convchain import cuda_toolkit
+from convchain.emit.tvm import internals
 from convchain.emit.tvm.cuda import module
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.program import CudaProgram
@@ -22,8 +24,8 @@ def build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Tar
     program = CudaProgram(graph, typical_sizes, gpu, progress)
     progress("Compiling", 0, 0)
     if gpu.arch == cuda_toolkit.present_arch() and cuda_toolkit.compiler():
-        compiling = cuda_toolkit.compiling_for(gpu.arch, and_later=True)
+        compiling: AbstractContextManager = cuda_toolkit.compiling_for(gpu.arch, and_later=True)
     else:
-        compiling = cuda_toolkit.environment(TVM_COMPILE_FORCE_FALLBACK="1")
+        compiling = internals.keeping_cuda_source()
     with compiling:
         return Compiled(module.build(program, target))

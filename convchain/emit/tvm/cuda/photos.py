@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from convchain.artifact.module_functions import FILTER_SCORES, FIT_PHOTO
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Pointer, Value
 from convchain.emit.tvm.cuda import instructions
@@ -53,8 +54,8 @@ def _filter_scores(kernel: CudaKernel) -> None:
 
 # Each kernel by the name of the function that launches it, with the integers that follow its addresses.
 KERNELS = {
-    "fit_photo": (_fit_photo, ["batch", "height", "width"]),
-    "filter_scores": (
+    FIT_PHOTO: (_fit_photo, ["batch", "height", "width"]),
+    FILTER_SCORES: (
         _filter_scores,
         ["anchors", "classes", "box_step", "edge_step", "anchor_step", "class_step", "threshold_bits"],
     ),

@@ -1,15 +1,14 @@
-"""Writes a graph's kernels, and the host functions that launch them."""
+"""Writes a graph's CUDA kernels, and lists the launches that run them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-import tvm
 from tvm import ir, tirx
 from tvm.tirx.script.builder import ir as T
 
-from convchain.emit.tvm.codegen import tir, tracing
+from convchain.emit.tvm import internals
+from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cuda import dispatch, elementwise, instructions, photos
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.kernel import INDEX_TYPE, MAX_ELEMENTS, Context, CudaKernel, Writer
@@ -17,17 +16,14 @@ from convchain.emit.tvm.cuda.prepare import planned, prepared
 from convchain.emit.tvm.planning.fusion import Group
 from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.views import View
-from convchain.emit.tvm.program import ENTRY, Functions, Storage
+from convchain.emit.tvm.program import Functions, Storage
 from convchain.errors import ConvchainError
 from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import before_thresholds
 from convchain.system.progress import Progress
 
-_DEVICE_KERNEL = 2  # TVM's calling convention for what the host launches
-_LAUNCH_PARAMETERS = ["blockIdx.x", "threadIdx.x", "tirx.use_dyn_shared_memory"]
-_START_EARLY = "tirx.use_programtic_dependent_launch"  # TVM's spelling
-_TOO_LARGE = f"CUDA kernels take tensors of up to {MAX_ELEMENTS:,} elements. Use a smaller batch or size."
+TOO_LARGE = f"CUDA kernels take tensors of up to {MAX_ELEMENTS:,} elements. Use a smaller batch or size."
 
 
 @dataclass(frozen=True)
@@ -44,53 +40,54 @@ class Launch:
         T.evaluate(tirx.call_packed(self.name, *addresses, *narrow_sizes, *geometry))
 
 
+def kernel_module(kernels: Mapping[str, tirx.PrimFunc], gpu: Gpu) -> ir.IRModule:
+    """The kernels as device functions, which `Launch.emit` can launch by these names."""
+    return ir.IRModule(
+        {name: internals.as_cuda_kernel(f, name, gpu.arch, gpu.overlaps_kernels) for name, f in kernels.items()}
+    )
+
+
 class CudaProgram:
-    """`network` takes a workspace if the shapes are fixed, and then whether to trace, the weights, inputs,
-    outputs and a clock.
-    """
+    """The kernels, their launches and their memory. entry.py writes the host functions that make those launches."""
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], gpu: Gpu, progress: Progress) -> None:
-        self._rules, self.is_static = graph.size_rules, not typical_sizes
+        rules, self.is_static = graph.size_rules, not typical_sizes
         graph = prepared(graph)
-        self.storage = Storage(planned(graph, typical_sizes), typical_sizes)
+        self.storage = Storage(planned(graph, typical_sizes), rules, typical_sizes)
         inputs, outputs = self.storage.plan.inputs, self.storage.plan.outputs
         self._context = Context(gpu, typical_sizes, {view.buffer for view in inputs.values()})
-        self._kernels, self._hosts = Functions(), dict[str, tirx.PrimFunc]()
+        self._kernels = Functions()
+        self.dynamic_extents: set[Dim] = set()  # which must stay within MAX_ELEMENTS at run time
 
         steps, exact = self.storage.plan.steps, before_thresholds(graph)
         self.launches: list[Launch] = []
-        self._extents: set[Dim] = set()
-        self._steps_done: dict[int, list[int]] = {}  # by the number of launches that are done
+        self.steps_done: dict[int, list[int]] = {}  # by the number of launches that are done
         for number, step in enumerate(steps):
             progress("Writing kernels", number, len(steps))
-            self._steps_done.setdefault(len(self.launches), []).append(number)
+            self.steps_done.setdefault(len(self.launches), []).append(number)
             for write in dispatch.kernels(step, self._context, step.group.main in exact):
                 launch, method = self._written(step, write)
                 self.storage.use(launch.views, step.label + method)
                 self.launches.append(launch)
-        self._steps_done.setdefault(len(self.launches), []).append(len(steps))
+        self.steps_done.setdefault(len(self.launches), []).append(len(steps))
+
         no_layer = _copy_of(ops.Constant(np.zeros((), "f4"))())
-        self._stamp, _ = self._written(no_layer, _write_stamp)
-        self._define_host(ENTRY, self._write_entry)
+        self.timestamp, _ = self._written(no_layer, _write_timestamp)
+        self.photo_launches: dict[str, Launch] = {}
         if [len(view.shape) for view in inputs.values()] == [4]:
             for name, (writer, integers) in photos.KERNELS.items():
-                self._define_launcher(name, no_layer, writer, integers)
+                self.photo_launches[name], _ = self._written(no_layer, writer, Context(gpu, dict.fromkeys(integers, 1)))
 
-        # A CUDA graph holds addresses, so it works on tensors of its own, which these fill and empty.
-        self.copies: list[tuple[str, Launch]] = []
+        # A CUDA graph holds addresses, so it works on tensors of its own. Inputs are copied in, and outputs out.
+        self.copies: list[tuple[Step, Launch]] = []
         if self.is_static:
             for node in [*(graph.inputs[name] for name in inputs), *(graph.outputs[name] for name in outputs)]:
-                self._define_copy(node)
+                step = _copy_of(node)
+                launch, _ = self._written(step, elementwise.write, Context(gpu, {}, [step.operands[0].buffer]))
+                self.copies.append((step, launch))
 
-    def module(self, target: tvm.target.Target) -> ir.IRModule:
-        attributes = {
-            "target": tvm.target.Target({"kind": "cuda", "arch": target.attrs["arch"]}),
-            "calling_conv": _DEVICE_KERNEL,
-            "tirx.is_global_func": True,
-            "tirx.kernel_launch_params": [_START_EARLY] * self._context.gpu.overlaps_kernels + _LAUNCH_PARAMETERS,
-        }
-        kernels = {name.name_hint: function.with_attr(attributes) for name, function in self._kernels.items()}
-        return ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in (kernels | self._hosts).items()})
+    def module(self) -> ir.IRModule:
+        return kernel_module({name.name_hint: kernel for name, kernel in self._kernels.items()}, self._context.gpu)
 
     def _written(self, step: Step, write: Writer, context: Context | None = None) -> tuple[Launch, str]:
         kernel = CudaKernel(step, context or self._context)
@@ -103,65 +100,15 @@ class CudaProgram:
     def _check_sizes(self, views: Sequence[View], kernel: CudaKernel) -> None:
         extents = {extent for view in views for extent in (view.buffer.size, volume(view.shape))}
         if max(map(kernel.typical, extents)) > MAX_ELEMENTS:
-            raise ConvchainError(f"{kernel.step.label}: {_TOO_LARGE}")
-        self._extents |= {extent for extent in extents if not isinstance(extent, int)}
-
-    def _define_host(self, name: str, write: Callable[[], None]) -> None:
-        self._hosts[name] = tir.function(write)
-
-    def _write_entry(self) -> None:
-        workspace = None
-        if self.is_static:
-            workspace = T.arg("workspace", T.buffer([ir.Var("room", "int64")], "uint8", layout=None)).data
-        is_traced = T.arg("is_traced", ir.Var("is_traced", "int64"))
-        weights = T.arg("weights", T.buffer([tir.index(self.storage.constants.size)], "uint8", layout=None)).data
-        frame = self.storage.enter(self._rules, weights, workspace=workspace)
-        self.workspace_bytes = frame.end + 1
-        for extent in sorted(self._extents, key=str):
-            with T.Assert(substitute(extent, frame.sizes) <= MAX_ELEMENTS, _TOO_LARGE):
-                T.evaluate(0)
-
-        for number, launch in enumerate([*self.launches, None]):
-            for steps_done in self._steps_done.get(number, ()):
-                tracing.show_results(frame, self.storage.plan, steps_done, is_traced)
-            for _ in tir.when(frame.is_profiled):
-                self._stamp.emit([(frame.clock + 2 * number).address], frame.sizes)
-            if launch:
-                with T.serial(0, 1):  # a scope, since TVM would otherwise nest all that follows under each address
-                    launch.emit([frame.address(view) for view in launch.views], frame.sizes)
-
-    def _define_launcher(self, name: str, step: Step, writer: Writer, integers: Sequence[str]) -> None:
-        """A function that takes a kernel's addresses and integers, and launches it."""
-        launch, _ = self._written(step, writer, Context(self._context.gpu, dict.fromkeys(integers, 1)))
-
-        def write() -> None:
-            names = [*(f"address_{number}" for number in range(len(launch.views))), *integers]
-            values = [T.arg(name, ir.Var(name, "int64")) for name in names]
-            pairs = zip(values, launch.views, strict=False)
-            addresses = [tirx.reinterpret(tir.address_parameter("", view.dtype).ty, value) for value, view in pairs]
-            launch.emit(addresses, dict(zip(integers, values[len(addresses) :], strict=True)))
-
-        self._define_host(name, write)
-
-    def _define_copy(self, node: Node) -> None:
-        step, name = _copy_of(node), f"copy_{len(self.copies)}"
-        (source,) = step.operands
-        launch, _ = self._written(step, elementwise.write, Context(self._context.gpu, {}, [source.buffer]))
-
-        def write() -> None:
-            tensor = partial(T.buffer, list(map(tir.index, node.shape)), node.dtype, align=1, layout=None)
-            bases = {source.buffer: T.arg("source", tensor()).data, step.out.buffer: T.arg("target", tensor()).data}
-            launch.emit([bases[view.buffer] for view in launch.views], {})
-
-        self._define_host(name, write)
-        self.copies.append((name, launch))
+            raise ConvchainError(f"{kernel.step.label}: {TOO_LARGE}")
+        self.dynamic_extents |= {extent for extent in extents if not isinstance(extent, int)}
 
 
 def _copy_of(node: Node) -> Step:
     return Step(Group(node), [], [View.dense(node.shape, node.dtype)], View.dense(node.shape, node.dtype))
 
 
-def _write_stamp(kernel: CudaKernel) -> None:
+def _write_timestamp(kernel: CudaKernel) -> None:
     """The GPU's own time, in seconds and nanoseconds."""
     clock, now = kernel.tensor(View.dense((2,), "int64")), tir.let(instructions.nanoseconds())
     kernel.threads = 1

@@ -58,9 +58,12 @@ class Constants:
         self.size = ALIGNMENT  # never empty
         self._parts = deque[np.ndarray]()
         self._offsets: dict[Buffer, int] = {}
+        self._is_written = False
 
     def offset(self, buffer: Buffer) -> int:
         """In bytes. The first call for a buffer adds it."""
+        if self._is_written:
+            raise RuntimeError("the weights are written, and their offsets forgotten")
         if buffer not in self._offsets and buffer.value is not None:
             self._offsets[buffer] = self.size
             self._parts.append(buffer.value)
@@ -70,6 +73,7 @@ class Constants:
     def write(self, file: BinaryIO) -> None:
         """Each part is released once it is written, so that the weights are not held twice."""
         self._offsets.clear()
+        self._is_written = True
         file.write(bytes(ALIGNMENT))
         while self._parts:
             value = np.ascontiguousarray(self._parts.popleft())
