@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
@@ -13,6 +13,7 @@ import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.ir.dims import Dim, Expr, Shape, shape_text, static_volume, substitute, symbols_in
+from convchain.ir.dtypes import FLOATS, DTypes
 
 MAX_TENSOR_ELEMENTS = 1 << 34
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
@@ -70,11 +71,13 @@ def at(origin: Origin) -> Iterator[None]:
 
 
 class Op:
-    """Base of all ops: frozen dataclasses that hold attributes, a shape rule and a NumPy meaning.
+    """Base of all ops: frozen dataclasses that hold attributes, data types, a shape rule and a NumPy meaning.
 
     Axes are never negative. Calling an op makes a node: `Sigmoid()(x)`.
     """
 
+    # What each input may hold. The last entry also stands for any further inputs.
+    input_dtypes: ClassVar[tuple[DTypes, ...]] = (FLOATS,)
     # Whether a rounding error in an input can change the output by much.
     discontinuous: ClassVar[bool] = False
 
@@ -145,7 +148,7 @@ def constant(value: Any, dtype: str = "float32") -> Node:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One tensor and how to compute it. A node whose shapes do not fit cannot be made."""
+    """One tensor and how to compute it. A node whose shapes or data types do not fit cannot be made."""
 
     op: Op
     inputs: tuple[Node, ...]
@@ -156,6 +159,7 @@ class Node:
 
     def __post_init__(self) -> None:
         types = [x.type for x in self.inputs]
+        _check_dtypes(self.op, types)
         object.__setattr__(self, "type", self.op.infer(*types))
         for left, right in self.equalities():
             if isinstance(left - right, int):
@@ -216,6 +220,14 @@ class Node:
 
 
 Operand: TypeAlias = Node | float | np.ndarray
+
+
+def _check_dtypes(op: Op, inputs: Sequence[TensorType]) -> None:
+    for index, x in enumerate(inputs):
+        allowed = op.input_dtypes[min(index, len(op.input_dtypes) - 1)]
+        if x.dtype not in allowed:
+            which = f" as input {index + 1}" if len(inputs) > 1 else ""
+            raise ShapeError(f"{type(op).__name__} takes {allowed.description}{which}, not {x}.")
 
 
 def _arithmetic(name: str, left: Operand, right: Operand) -> Node:

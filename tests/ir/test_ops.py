@@ -1,5 +1,7 @@
 """Each op's meaning on values small enough to work out by hand, and its shape rule."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -94,6 +96,38 @@ def test_values_have_the_inferred_types_and_inputs_are_left_alone(name):
 def test_a_node_that_does_not_fit_cannot_be_made(make, words):
     with pytest.raises(ShapeError, match=words):
         make(placeholder(2, 3, 4))
+
+
+BYTES = placeholder(1, 1, 4, dtype="int8")
+FLAGS = placeholder(1, 1, 4, dtype="bool")
+REALS = placeholder(1, 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "message"),
+    [
+        (ops.Conv(KERNEL.astype("i1"), BIAS.astype("i1"), PADDED), [BYTES], "floating-point values, not int8[1, 1, 4]"),
+        (ops.ConvTranspose(KERNEL.astype("i1"), BIAS.astype("i1"), PADDED), [BYTES], "floating-point values, not int8"),
+        (ops.Dense(KERNEL[0].astype("i1"), BIAS.astype("i1")), [placeholder(1, 2, dtype="int8")], "floating-point"),
+        (ops.MaxPool(PADDED), [BYTES], "floating-point values, not int8"),
+        (ops.Div(), [REALS, BYTES], "floating-point values as input 2, not int8"),
+        (ops.Add(), [FLAGS, FLAGS], "numbers as input 1, not bool"),
+        (ops.Where(), [REALS, REALS, REALS], "booleans as input 1, not float32"),
+        (ops.Where(), [FLAGS, REALS, FLAGS], "numbers as input 3, not bool"),
+        (ops.GatherElements(2), [REALS, BYTES], "int64 indices as input 2, not int8"),
+        (ops.Nms(1, 0.5), [placeholder(1, 1, 4, dtype="float16"), placeholder(1, 1)], "float32 values as input 1"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_an_op_refuses_data_types_that_it_does_not_declare(op, inputs, message):
+    with pytest.raises(ShapeError, match=re.escape(f"{type(op).__name__} takes {message}")):
+        op(*inputs)
+
+
+@pytest.mark.parametrize("x", [BYTES, FLAGS, REALS], ids=lambda x: x.dtype)
+def test_any_data_type_can_be_moved(x):
+    moved = ops.Gather(0)(ops.Concat(0)(x, ops.Transpose((1, 0, 2))(x)), constant([1], "int64"))
+    assert moved.type == x.type
 
 
 def test_a_shape_error_names_its_place():

@@ -11,11 +11,6 @@ def check_axis(axis: int, x: TensorType) -> None:
         raise ShapeError(f"{x} has no axis {axis}.")
 
 
-def check_float(x: TensorType) -> None:
-    if not x.dtype.startswith("float"):
-        raise ShapeError(f"this operation takes floating-point values, not {x.dtype}.")
-
-
 def common_dtype(types: Sequence[TensorType]) -> str:
     if len({x.dtype for x in types}) != 1:
         raise ShapeError(f"the operands {' and '.join(map(str, types))} must have one data type.")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from convchain.ir.dims import Dim
-from convchain.ir.graph import Op, ShapeError, TensorType
-from convchain.ir.ops.checks import broadcast_equalities, broadcast_shape, check_float, common_dtype
+from convchain.ir.dtypes import ANY, BOOLEANS, NUMBERS
+from convchain.ir.graph import Op, TensorType
+from convchain.ir.ops.checks import broadcast_equalities, broadcast_shape, common_dtype
 
 
 @dataclass(frozen=True)
@@ -20,24 +21,20 @@ class Elementwise(Op):
         return broadcast_equalities([x.shape for x in inputs])
 
     def result_dtype(self, *inputs: TensorType) -> str:
-        check_float(inputs[0])
         return common_dtype(inputs)
 
 
 class Arithmetic(Elementwise):
-    """Takes integers as well as floats."""
+    """Integers wrap around when they overflow."""
 
-    def result_dtype(self, *inputs: TensorType) -> str:
-        if inputs[0].dtype == "bool":
-            raise ShapeError("arithmetic takes numbers, not booleans.")
-        return common_dtype(inputs)
+    input_dtypes = (NUMBERS,)
 
 
 class Comparison(Arithmetic):
     discontinuous = True
 
     def result_dtype(self, *inputs: TensorType) -> str:
-        super().result_dtype(*inputs)
+        common_dtype(inputs)
         return "bool"
 
 
@@ -80,12 +77,12 @@ class Equal(Comparison):
 class Where(Elementwise):
     """`condition, a, b` gives `a` where the condition holds, else `b`."""
 
+    input_dtypes = (BOOLEANS, NUMBERS)
+
     def evaluate(self, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.where(condition, a, b)
 
     def result_dtype(self, *inputs: TensorType) -> str:
-        if inputs[0].dtype != "bool" or inputs[1].dtype == "bool":
-            raise ShapeError("Where takes a boolean condition and two tensors of numbers.")
         return common_dtype(inputs[1:])
 
 
@@ -94,6 +91,8 @@ class Cast(Elementwise):
     """Floats become integers by rounding toward zero."""
 
     dtype: str
+
+    input_dtypes = (ANY,)
 
     def result_dtype(self, *inputs: TensorType) -> str:
         return self.dtype
@@ -160,7 +159,7 @@ class LeakyRelu(Elementwise):
 
 
 class PRelu(Elementwise):
-    """LeakyRelu whose slopes are a second input, which must not stretch the first."""
+    """LeakyRelu whose slopes are a second input, which must broadcast to the shape of the first."""
 
     def equalities(self, *inputs: TensorType) -> Iterable[tuple[Dim, Dim]]:
         stretched = zip(inputs[0].shape[::-1], self.infer(*inputs).shape[::-1], strict=False)

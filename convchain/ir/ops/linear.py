@@ -8,7 +8,7 @@ import numpy as np
 
 from convchain.ir.dims import Dim, shape_text, static
 from convchain.ir.graph import Op, ShapeError, TensorType
-from convchain.ir.ops.checks import broadcast_equalities, broadcast_shape, check_float, common_dtype
+from convchain.ir.ops.checks import broadcast_equalities, broadcast_shape, common_dtype
 from convchain.ir.window import Window
 
 
@@ -30,7 +30,7 @@ class Linear(Op):
 
     def _check(self, x: TensorType, channels: int) -> None:
         if not self.weight.dtype == self.bias.dtype == x.dtype:
-            raise ShapeError(f"{self.weight.dtype} weights cannot take {x}.")
+            raise ShapeError(f"{self.weight.dtype} weights with a {self.bias.dtype} bias cannot take {x}.")
         if self.bias.shape != (self.filters,):
             raise ShapeError(f"{self.filters} filters cannot have a bias of {shape_text(self.bias.shape)}.")
         if x.shape[1] != channels:
@@ -118,7 +118,6 @@ class MatMul(Op):
     evaluate = staticmethod(np.matmul)
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        check_float(a)
         if min(a.rank, b.rank) < 2:
             raise ShapeError(f"MatMul takes matrices, not {a} and {b}.")
         batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])

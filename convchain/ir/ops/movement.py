@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from convchain.ir.dims import Dim, Shape, shape_text, static, volume
+from convchain.ir.dtypes import ANY, INDICES, DTypes
 from convchain.ir.graph import Op, ShapeError, TensorType
 from convchain.ir.ops.checks import agreed, check_axis, common_dtype
 from convchain.ir.window import Pads
+
+
+class Movement(Op):
+    input_dtypes: ClassVar[tuple[DTypes, ...]] = (ANY,)
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Range(Op):
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(Movement):
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
@@ -42,7 +48,7 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(Movement):
     order: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
@@ -55,7 +61,7 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
-class Expand(Op):
+class Expand(Movement):
     """Stretch the axes of extent 1 to `shape`, which has the same rank."""
 
     shape: Shape
@@ -73,7 +79,7 @@ class Expand(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(Movement):
     """`length` cells of one axis, from `start` on, `step` apart. A negative step runs backwards."""
 
     axis: int
@@ -101,7 +107,7 @@ class Slice(Op):
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(Movement):
     axis: int
 
     def infer(self, *inputs: TensorType) -> TensorType:
@@ -120,7 +126,7 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(Movement):
     """Surround every axis with `value`."""
 
     pads: Pads
@@ -136,15 +142,17 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
-class Gather(Op):
-    """`x, indices`: pick whole slices along `axis`. The indices are a vector of int64, all within range."""
+class Gather(Movement):
+    """`x, indices`: pick whole slices along `axis`. The indices are a vector, all within range."""
 
     axis: int
 
+    input_dtypes = (ANY, INDICES)
+
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         check_axis(self.axis, x)
-        if indices.rank != 1 or indices.dtype != "int64":
-            raise ShapeError(f"Gather takes a vector of int64 indices, not {indices}.")
+        if indices.rank != 1:
+            raise ShapeError(f"Gather takes a vector of indices, not {indices}.")
         return x.with_extent(self.axis, indices.shape[0])
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
@@ -152,15 +160,17 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
-class GatherElements(Op):
+class GatherElements(Movement):
     """`x, indices`: like Gather, with an index for each output element. The other axes are as in `x`."""
 
     axis: int
 
+    input_dtypes = (ANY, INDICES)
+
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         check_axis(self.axis, x)
-        if indices.rank != x.rank or indices.dtype != "int64":
-            raise ShapeError(f"GatherElements takes int64 indices of the rank of {x}, not {indices}.")
+        if indices.rank != x.rank:
+            raise ShapeError(f"GatherElements takes indices of the rank of {x}, not {indices}.")
         return x.with_shape(indices.shape)
 
     def equalities(self, x: TensorType, indices: TensorType) -> Iterable[tuple[Dim, Dim]]:
@@ -171,7 +181,7 @@ class GatherElements(Op):
 
 
 @dataclass(frozen=True)
-class BlockShuffle(Op):
+class BlockShuffle(Movement):
     """Trades pixels for channels: split the axes, reorder them, and merge them again."""
 
     block: int
@@ -218,7 +228,7 @@ class DepthToSpace(BlockShuffle):
 
 
 @dataclass(frozen=True)
-class Upsample(Op):
+class Upsample(Movement):
     """Nearest-neighbour enlargement: repeat each cell of each spatial axis a whole number of times."""
 
     factors: tuple[int, ...]

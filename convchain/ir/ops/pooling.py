@@ -8,7 +8,7 @@ import numpy as np
 
 from convchain.ir.dims import Dim
 from convchain.ir.graph import Op, ShapeError, TensorType
-from convchain.ir.ops.checks import check_axis, check_float
+from convchain.ir.ops.checks import check_axis
 from convchain.ir.window import Window
 
 _MAX_LRN_SIZE = 4095
@@ -19,7 +19,6 @@ class Pool(Op):
     window: Window
 
     def infer(self, x: TensorType) -> TensorType:
-        check_float(x)
         window, size = self.window, self.window.spatial_shape(x)
         counts = window.output_size(size)
         is_wide = any(max(pads) >= span for pads, span in zip(window.pads, window.spans, strict=True))
@@ -71,7 +70,6 @@ class Lrn(Op):
         return Window((self.size,), (1,), (1,), (((self.size - 1) // 2, self.size // 2),))
 
     def infer(self, x: TensorType) -> TensorType:
-        check_float(x)
         if x.rank != 4 or self.size % 2 != 1 or self.size < 1:
             raise ShapeError(f"LRN takes an odd size and a 4-D input, not {self.size} and {x}.")
         if self.size > _MAX_LRN_SIZE:
@@ -90,7 +88,6 @@ class Reduce(Op):
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        check_float(x)
         if not self.axes or len(set(self.axes)) != len(self.axes):
             raise ShapeError(f"a reduction needs distinct axes, not {list(self.axes)}.")
         for axis in self.axes:
@@ -120,7 +117,6 @@ class Softmax(Op):
     axis: int
 
     def infer(self, x: TensorType) -> TensorType:
-        check_float(x)
         check_axis(self.axis, x)
         return x
 

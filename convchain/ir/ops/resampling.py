@@ -8,7 +8,7 @@ import numpy as np
 
 from convchain.ir.dims import Dim, Shape, shape_text
 from convchain.ir.graph import Graph, Op, ShapeError, TensorType, constant
-from convchain.ir.ops.checks import check_float, common_dtype
+from convchain.ir.ops.checks import common_dtype
 
 Mode = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"]
@@ -48,7 +48,6 @@ class Resize(Resampling):
     cubic_a: float = -0.75
 
     def infer(self, x: TensorType) -> TensorType:
-        check_float(x)
         if not self.size or x.rank != len(self.size) + 2 or len(self.scales or self.size) != len(self.size):
             raise ShapeError(f"{x} cannot be resized to {shape_text(self.size)}.")
         return x.with_shape((*x.shape[:2], *self.size))
@@ -67,7 +66,6 @@ class GridSample(Resampling):
     align_corners: bool = False
 
     def infer(self, x: TensorType, grid: TensorType) -> TensorType:
-        check_float(x)
         if x.rank < 3 or grid.rank != x.rank or grid.shape[-1] != x.rank - 2:
             raise ShapeError(f"{x} cannot be sampled with a grid of {shape_text(grid.shape)}.")
         return TensorType((*x.shape[:2], *grid.shape[1:-1]), common_dtype([x, grid]))

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from convchain.ir.dims import Dim
+from convchain.ir.dtypes import FLOAT32
 from convchain.ir.graph import Op, ShapeError, TensorType
-from convchain.ir.ops.checks import check_axis, check_float
+from convchain.ir.ops.checks import check_axis
 
 Binary = Callable[[Any, Any], Any]
 
@@ -25,7 +26,6 @@ class TopK(Op):
     discontinuous = True
 
     def infer(self, x: TensorType) -> TensorType:
-        check_float(x)
         check_axis(self.axis, x)
         if isinstance(extent := x.shape[self.axis], int) and extent < self.k:
             raise ShapeError(f"axis {self.axis} of {x} has fewer than {self.k} values.")
@@ -54,12 +54,12 @@ class Nms(Op):
     threshold: float
     distance_power: float | None = None
 
+    input_dtypes = (FLOAT32,)
     discontinuous = True
 
     def infer(self, boxes: TensorType, labels: TensorType) -> TensorType:
-        fits = boxes.rank == 3 and boxes.shape == (*labels.shape, 4) and isinstance(boxes.shape[1], int)
-        if not fits or not boxes.dtype == labels.dtype == "float32":
-            raise ShapeError(f"NMS takes float32 of [N, K, 4] and [N, K], not {boxes} and {labels}.")
+        if boxes.rank != 3 or boxes.shape != (*labels.shape, 4) or not isinstance(boxes.shape[1], int):
+            raise ShapeError(f"NMS takes [N, K, 4] and [N, K], not {boxes} and {labels}.")
         if self.threshold < 0:
             raise ShapeError(f"the overlap threshold of NMS is {self.threshold}, which is below 0.")
         return TensorType(labels.shape, "bool")

@@ -17,7 +17,7 @@ from tests.importers.onnx.files import assert_like_onnxruntime, loaded
 from tests.support import normal, opened
 
 KNOWN_LIMITS = {
-    "data type": r"data type \w+ is not|arithmetic on \w+ is not|takes floating-point|not booleans|a tensor\.",
+    "data type": r"data type \w+ is not|arithmetic on \w+ is not|takes floating-point|takes numbers|a tensor\.",
     "empty tensor": r"empty|cannot take \w+ 0|input is float32\[batch, |fixed axes of up to",
     "training": r"training mode|\(Dropout\): its output 2",
     "constants only": r"on constants and shapes|\(Mod\): its input A|\(NonZero\)|on data, it is",
