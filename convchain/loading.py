@@ -78,7 +78,7 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
     if chosen.outputs:
         outputs = _cut(imported, chosen.outputs)
         metadata = replace(metadata, head=None, nms=None, graph_nms=None, class_parents=())
-    elif metadata.head == "nms" and not metadata.graph_nms:
+    elif metadata.layout.has_nms and not metadata.graph_nms:
         metadata = replace(metadata, graph_nms=metadata.nms)
     raw_outputs = {} if chosen.outputs else imported.raw_outputs
 
@@ -110,7 +110,7 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
         names, read = read_names(source) if isinstance(source, Path) else (source, [])
         if classes := None if chosen.outputs else imported.classes or metadata.class_count:
             names = one_for_each_class(
-                names, classes, metadata.head == "ssd", str(read[-1] if read else "names"), notes
+                names, classes, metadata.layout.has_background, str(read[-1] if read else "names"), notes
             )
         metadata = replace(metadata, names=names)
         files += read

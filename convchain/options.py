@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+from convchain.artifact.heads import DARKNET_HEADS
 from convchain.errors import ConvchainError, did_you_mean
 
-HEADS = ("raw", "boxes", "packed", "nms")
 DIALECTS = ("alexeyab", "pjreddie", "hank")
 # The files of each output format. The first is the one that the user names.
 SUFFIXES = {
@@ -155,7 +155,7 @@ def _layer_names(value: Any) -> tuple[str, ...]:
     return tuple(str(name).strip() for name in parts)
 
 
-def _choice(choices: Sequence[str]) -> tuple[Callable[[Any], Any], str]:
+def _choice(choices: Collection[str]) -> tuple[Callable[[Any], Any], str]:
     return lambda value: _require(value.lower() in choices, value.lower()), f"one of {', '.join(choices)}"
 
 
@@ -164,7 +164,7 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "weights": (Path, "a path"),
     "random_weights": _SWITCH,
     "allow_extra_weights": _SWITCH,
-    "head": _choice(HEADS),
+    "head": _choice(DARKNET_HEADS),
     "conf": (_fraction, "a number from 0 to 1"),
     "iou": (_fraction, "a number from 0 to 1"),
     "max_det": (lambda value: _count(value, MAX_DETECTIONS), f"a whole number from 1 to {MAX_DETECTIONS}"),

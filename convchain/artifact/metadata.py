@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from convchain.artifact.heads import HEADS, Head, head_named
+from convchain.artifact.precisions import PRECISIONS
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.errors import ConvchainError
 from convchain.ir.cost import multiply_adds
@@ -29,7 +31,7 @@ class Metadata:
     # Importers fill these in.
     source_format: str
     preprocessing: Preprocessing | None = None  # None: the model does not say
-    head: Literal["raw", "boxes", "packed", "nms", "ssd"] | None = None
+    head: str | None = None  # one of HEADS
     nms: NmsRule | None = None  # None: the outputs do not suffice for NMS
     graph_nms: NmsRule | None = None  # of an NMS in the graph, which no later rule can loosen
     class_parents: tuple[int, ...] = ()  # where class scores are conditional on a parent; -1 for a root
@@ -50,6 +52,11 @@ class Metadata:
     precision: str = "fp32"
     target: Mapping[str, Any] = field(default_factory=dict)
     producer: str = f"convchain {VERSION}"
+
+    @property
+    def layout(self) -> Head:
+        """How the outputs hold boxes, if they do."""
+        return head_named(self.head)
 
     @property
     def class_count(self) -> int | None:
@@ -100,6 +107,9 @@ class Metadata:
                 )
             for older in range(version, FORMAT_VERSION):
                 record = _MIGRATIONS[older](record)
+            for key, known in (("head", HEADS), ("precision", PRECISIONS)):
+                if (name := record.get(key)) is not None and name not in known:
+                    raise ConvchainError(f"{artifact} has the {key} {name!r}, which is unknown. Upgrade convchain.")
             return cls(**{key: _READERS.get(key, _tuples)(value) for key, value in record.items()})
         except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, ArithmeticError, RecursionError) as error:
             raise ConvchainError(f"{artifact} has damaged metadata ({error}). Convert it again.") from error

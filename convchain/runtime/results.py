@@ -1,9 +1,11 @@
 """From a network's outputs to detections and class predictions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from convchain.artifact.heads import Head
 from convchain.artifact.metadata import Metadata
 from convchain.errors import ConvchainError
 from convchain.ir import ops
@@ -34,7 +36,7 @@ class Detection(Prediction):
 class Candidates:
     """The scores above a threshold, in the order of their anchors and then their classes."""
 
-    boxes: np.ndarray  # centre x, centre y, width, height, in the head's own unit
+    boxes: np.ndarray  # in the head's own form and unit
     scores: np.ndarray
     classes: np.ndarray
     class_count: int
@@ -49,20 +51,20 @@ def detections(
     photo_size: tuple[int, ...],
 ) -> list[Detection]:
     """The first sample's detections, best first."""
-    input_pixels = np.array(input_size * 2, "f4")
-    if isinstance(outputs, Candidates) or metadata.head in ("boxes", "packed"):
-        found = outputs if isinstance(outputs, Candidates) else _candidates(outputs, rule)
-        corners, scores, classes = _suppress(found, input_pixels if metadata.head == "packed" else 1, rule, placement)
-    elif metadata.head == "nms":
-        rows = next(iter(outputs.values()))[0]
-        rows = rows[rows[:, 4] > np.float32(rule.conf)]
-        corners, scores, classes = placement.onto_photo(rows[:, :4] / input_pixels), rows[:, 4], rows[:, 5]
-    else:  # an SSD's
-        rows = next(iter(outputs.values()))[0, 0]
-        rows = rows[(rows[:, 0] == 0) & (rows[:, 1] >= 0) & (rows[:, 2] > np.float32(rule.conf))]
-        rows = rows[np.argsort(-rows[:, 2], kind="stable")]
-        corners, scores, classes = placement.onto_photo(rows[:, 3:]), rows[:, 2], rows[:, 1]
-    columns = (classes.astype(int), scores, corners * np.array(photo_size * 2))
+    head = metadata.layout
+    found = outputs if isinstance(outputs, Candidates) else _candidates(outputs, head, rule)
+    unit = np.array(input_size * 2, "f4") if head.in_pixels else 1
+
+    def corners_of(places: np.ndarray) -> np.ndarray:
+        boxes = found.boxes[places] / unit
+        return placement.onto_photo(boxes if head.corners else _corners(boxes))
+
+    if head.has_nms:
+        kept = _largest(found.scores, rule.max_det)
+        corners = corners_of(kept)
+    else:
+        kept, corners = _suppress(found, corners_of, rule)
+    columns = (found.classes[kept], found.scores[kept], corners * np.array(photo_size * 2))
     return [
         Detection(_label(metadata, class_id), class_id, score, tuple(box))
         for class_id, score, box in zip(*(column[: rule.max_det].tolist() for column in columns), strict=True)
@@ -84,28 +86,37 @@ def is_classifier(metadata: Metadata) -> bool:
     return metadata.head is None and metadata.class_count is not None
 
 
-def _candidates(outputs: Arrays, rule: NmsRule) -> Candidates:
-    first = next(iter(outputs.values()))[0]
-    boxes, scores = (first[:4].T, first[4:].T) if len(outputs) == 1 else (first, outputs["scores"][0])
-    anchors, classes = np.divmod(np.flatnonzero(scores > np.float32(rule.conf)), scores.shape[1])
-    return Candidates(boxes.take(anchors, axis=0), scores[anchors, classes], classes, scores.shape[1])
+def _candidates(outputs: Arrays, head: Head, rule: NmsRule) -> Candidates:
+    """Those of the first sample."""
+    columns = {column: x[0] for name, y in outputs.items() for column, x in head.split(name, y).items()}
+    boxes, conf = columns["box"], np.float32(rule.conf)
+    if "scores" in columns:
+        scores = columns["scores"]
+        anchors, classes = np.divmod(np.flatnonzero(scores > conf), scores.shape[1])
+        return Candidates(boxes.take(anchors, axis=0), scores[anchors, classes], classes, scores.shape[1])
+    rows = np.flatnonzero((columns["score"] > conf) & (columns["class"] >= 0) & (columns.get("image", 0) == 0))
+    classes = columns["class"][rows, 0].astype(int)
+    return Candidates(boxes[rows], columns["score"][rows, 0], classes, int(classes.max(initial=0)) + 1)
+
+
+def _corners(boxes: np.ndarray) -> np.ndarray:
+    centres, halves = boxes[:, :2], boxes[:, 2:] / 2
+    return np.concatenate([centres - halves, centres + halves], 1)
 
 
 def _suppress(
-    found: Candidates, unit: np.ndarray | int, rule: NmsRule, placement: Placement
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `ir.detection.detections`, but without its cap. `unit` is the input's size in the boxes' unit."""
+    found: Candidates, corners_of: Callable[[np.ndarray], np.ndarray], rule: NmsRule
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places and corners of the survivors, best first. As `ir.detection.detections`, but without its cap."""
     nms = ops.Nms(found.class_count, rule.iou, rule.distance_power)
     # A box cannot remove a better one, so if the best few give `max_det` survivors, the rest do not matter.
     count = 2 * rule.max_det
     while True:
         best = _largest(found.scores, count)
-        boxes, classes = found.boxes[best] / unit, found.classes[best]
-        centres, halves = boxes[:, :2], boxes[:, 2:] / 2
-        corners = placement.onto_photo(np.concatenate([centres - halves, centres + halves], 1))
-        kept = _survivors(nms, corners, classes)
+        corners = corners_of(best)
+        kept = _survivors(nms, corners, found.classes[best])
         if count >= len(found.scores) or np.count_nonzero(kept) >= rule.max_det:
-            return corners[kept], found.scores[best][kept], classes[kept]
+            return best[kept], corners[kept]
         count *= 4
 
 

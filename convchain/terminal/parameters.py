@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from convchain.artifact.heads import DARKNET_HEADS
 from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError
-from convchain.options import DIALECTS, HEADS, SUFFIXES
+from convchain.options import DIALECTS, SUFFIXES
 from convchain.terminal import display
 
 
@@ -50,7 +51,7 @@ _SHARED = {
     "random_weights": _shared("Network", bool, "Use seeded weights instead of a file.", "--random-weights"),
     "allow_extra_weights": _shared("Network", bool, "The cfg is only the first layers.", "--allow-extra-weights"),
     "dialect": _shared("Network", str, "The Darknet fork that trained it.", metavar="|".join(DIALECTS)),
-    "head": _shared("Detection", str, "By default boxes.", metavar="|".join(HEADS)),
+    "head": _shared("Detection", str, "By default boxes.", metavar="|".join(DARKNET_HEADS)),
     "conf": _shared("Detection", float, "Scores must exceed this. By default 0.25."),
     "iou": _shared("Detection", float, "NMS removes boxes that overlap more. By default 0.45."),
     "max_det": _shared("Detection", int, "The most detections in a photo. By default 300."),

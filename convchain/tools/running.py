@@ -45,7 +45,7 @@ def run_files(
     kind = None if output is None else _FOLDER if output.is_dir() else output.suffix.lower()
     if kind not in (None, _FOLDER, ".npz", ".json", *_PICTURE_SUFFIXES):
         raise ConvchainError(f"The output must be a folder or end in .npz, .json, .png or .jpg, and {output} does not.")
-    gives_findings = runner.metadata.head not in (None, "raw") or is_classifier(runner.metadata)
+    gives_findings = runner.metadata.layout.outputs or is_classifier(runner.metadata)
     from_arrays = any(file.suffix.lower() in ARRAY_SUFFIXES for file in files)
     wants_arrays = from_arrays or kind == ".npz" or not gives_findings
     if wants_arrays and kind not in (None, ".npz"):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from convchain.artifact.heads import Column, Head, head_named
 from convchain.ir.images import TO_CHANNELS_FIRST
 from convchain.ir.signature import Arrays
 
@@ -19,22 +20,24 @@ _LEAF_ROWS = 32
 def output_errors(name: str, got: np.ndarray, want: np.ndarray, head: str | None, inputs: Arrays) -> np.ndarray:
     """An error for each value, or for each row of detections. Infinite for a NaN or another shape."""
     got, want = got.astype("f8"), want.astype("f8")
-    if holds_ssd_rows(want, head) and holds_ssd_rows(got, head):
-        return _rows(_with_one_filler(got), _with_one_filler(want), filler=-1)
+    layout = head_named(head)
+    if "image" in layout.columns(name) and _differ_only_in_rows(got, want):
+        return _rows(_with_one_filler(name, got, layout), _with_one_filler(name, want, layout), layout.filler)
     if got.shape != want.shape:
         return np.array([np.inf])
+    if not layout.columns(name):
+        return overall_errors(got, want)
+
     side = max((extent for x in inputs.values() for extent in x.shape[2:]), default=1)
-    match head, name:
-        case "nms", "detections":
-            units = np.array([side] * 4 + [1, 1])
-            out_of_order = np.nan_to_num(np.diff(got[..., 4])).clip(0).ravel()
-            return np.concatenate([*map(_rows, got / units, want / units), out_of_order[out_of_order > 0]])
-        case "packed", "output":
-            boxes = own_scale_errors(got[:, :4] / side, want[:, :4] / side)
-            return np.concatenate([boxes, overall_errors(got[:, 4:], want[:, 4:])], axis=1)
-        case "boxes", "boxes":
-            return own_scale_errors(got, want)
-    return overall_errors(got, want)
+    got_columns, want_columns = (
+        _in_fractions(layout.split(name, y), side if layout.in_pixels else 1) for y in (got, want)
+    )
+    if not layout.has_nms:
+        return np.concatenate([_MEASURES[key](x, want_columns[key]) for key, x in got_columns.items()], axis=2)
+    got, want = (np.concatenate(list(columns.values()), axis=2) for columns in (got_columns, want_columns))
+    out_of_order = np.nan_to_num(np.diff(got_columns["score"], axis=1)).clip(0).ravel()
+    errors = [_rows(rows, others, layout.filler) for rows, others in zip(got, want, strict=True)]
+    return np.concatenate([*errors, out_of_order[out_of_order > 0]])
 
 
 def overall_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
@@ -48,8 +51,11 @@ def own_scale_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
     return _difference(got, want, 1 + np.abs(want).clip(0, _OVERFLOW))
 
 
-def holds_ssd_rows(y: np.ndarray, head: str | None) -> bool:
-    return head == "ssd" and y.ndim == 4 and (*y.shape[:2], y.shape[3]) == (1, 1, 7)
+def _absolute_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    return _difference(got, want, 1)
+
+
+_MEASURES = {"box": own_scale_errors, "scores": overall_errors, "score": overall_errors, "class": _absolute_errors}
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -69,13 +75,21 @@ def _difference(got: np.ndarray, want: np.ndarray, scale: np.ndarray | float) ->
     return np.where(np.isnan(error), np.where(np.isnan(got) & np.isnan(want), 0, np.inf), error)
 
 
-def _with_one_filler(y: np.ndarray) -> np.ndarray:
-    """SSD's detections, and one filler row for all, since Caffe's own result has no fixed length."""
-    rows = y[0, 0]
-    return np.vstack([rows[~(rows[:, 1] < 0)], np.full(7, -1)])
+def _differ_only_in_rows(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.ndim == b.ndim == 4 and all(a.shape[axis] == b.shape[axis] for axis in (0, 1, 3))
 
 
-def _rows(got: np.ndarray, want: np.ndarray, filler: float = 0) -> np.ndarray:
+def _in_fractions(columns: dict[Column, np.ndarray], side: int) -> dict[Column, np.ndarray]:
+    return {column: x / side if column == "box" else x for column, x in columns.items()}
+
+
+def _with_one_filler(name: str, y: np.ndarray, layout: Head) -> np.ndarray:
+    """A whole batch's detections, and one filler row for all, since Caffe's own result has no fixed length."""
+    is_filler = layout.split(name, y)["class"].ravel() < 0
+    return np.vstack([y[0, 0, ~is_filler], np.full(y.shape[3], layout.filler)])
+
+
+def _rows(got: np.ndarray, want: np.ndarray, filler: float) -> np.ndarray:
     """For detections, where near ties may come in any order: each row's error against its closest match.
 
     Unused rows get none, since their agreement shows nothing.

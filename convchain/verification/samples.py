@@ -14,7 +14,6 @@ from convchain.ir.layers import backbone
 from convchain.ir.rewrites.precision import SAFE_HALF, peak
 from convchain.ir.samples import Tone, sample_inputs
 from convchain.ir.signature import Arrays, nearest_allowed
-from convchain.verification.comparison import holds_ssd_rows
 
 # Trained detectors find nothing in mild noise. Harsher noise makes them see things.
 _HARSH_CONTRASTS = (4, 16, 64)
@@ -86,7 +85,8 @@ def extreme_samples(graph: Graph, metadata: Metadata) -> list[Sample]:
 
 def is_telling(outputs: Arrays, metadata: Metadata) -> bool:
     """Whether the outputs hold more than zeros, NaN and filler rows."""
-    values = [y[..., 2] > 0 if holds_ssd_rows(y, metadata.head) else y for y in outputs.values()]
+    head = metadata.layout
+    values = [head.split(name, y)["score"] > 0 if head.has_nms else y for name, y in outputs.items()]
     return any((np.isfinite(y) & (y != 0)).any() for y in values)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from convchain.artifact.heads import HEADS
 from convchain.artifact.metadata import Metadata
 from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
@@ -17,7 +18,7 @@ from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
 from convchain.system.arrays import write_arrays
 from convchain.system.staging import staged
 from convchain.verification import Mismatch, seeded_samples
-from convchain.verification.comparison import holds_ssd_rows, output_errors, squeezed
+from convchain.verification.comparison import output_errors, squeezed
 from convchain.verification.reading_back import Interpreted, read_back
 from convchain.verification.settings import differences, settings_of
 from convchain.version import VERSION
@@ -74,8 +75,8 @@ def record(case: Case, scratch: Path) -> Verdict:
     if of_photo and _compared(inputs, of_photo, Metadata(""), inputs, DEFAULT_TOLERANCE).error is None:
         return Verdict("wrong", f'{INPUTS} is not what "run_photo" gives now. Delete it to record from the photo')
     outputs = model.run(inputs)
-    if model.metadata.source_format == "darknet" and model.metadata.head not in (None, "raw"):
-        for head in ["raw", "boxes"] if model.metadata.head == "nms" else ["raw"]:  # detections alone show little
+    if model.metadata.source_format == "darknet" and model.metadata.layout.outputs:
+        for head in ["raw", "boxes"] if model.metadata.layout.has_nms else ["raw"]:  # detections alone show little
             outputs |= case.load(head=head, **_WITHOUT_THRESHOLDS).run(inputs)
     if unfit := [name for name, y in outputs.items() if np.isnan(y).any()]:
         return Verdict("wrong", f"{unfit[0]} holds NaN, which is no baseline. Put a realistic input in {INPUTS}")
@@ -100,7 +101,7 @@ def _compared(outputs: Arrays, expected: Arrays, metadata: Metadata, inputs: Arr
         got = outputs[name]
         if metadata.source_format == "darknet" and squeezed(got.shape) == squeezed(want.shape):
             got = got.reshape(want.shape)  # Darknet's own flat outputs have no shape
-        if got.shape != want.shape and not holds_ssd_rows(got, metadata.head):
+        if got.shape != want.shape and "image" not in metadata.layout.columns(name):
             return Verdict("wrong", f"{name} has the shape {list(got.shape)}, not {list(want.shape)}")
         error = float(output_errors(name, got, want, metadata.head, inputs).max(initial=0))
         if error > limit:
@@ -120,10 +121,10 @@ def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
     if route == "caffe":  # which has no head
         return
     rest = {name: y for name, y in expected.items() if name not in raw}
-    if "detections" in rest and "boxes" in rest:
-        detections = rest.pop("detections")
-        yield {"head": "boxes", **_WITHOUT_THRESHOLDS}, rest
-        yield {}, {"detections": detections}
+    boxes = {name: y for name, y in rest.items() if name in HEADS["boxes"].outputs}
+    if boxes and len(boxes) < len(rest):  # recorded beside the detections of an NMS
+        yield {"head": "boxes", **_WITHOUT_THRESHOLDS}, boxes
+        yield {}, {name: y for name, y in rest.items() if name not in boxes}
     elif rest:
         yield {}, rest
 

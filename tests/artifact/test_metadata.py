@@ -48,7 +48,13 @@ def test_an_artifact_describes_itself(shapes, shapes_artifact):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"format_version": 99}, "Upgrade convchain"), ({"inputs": 3}, "damaged"), ({"multiply_adds": "f(1)"}, "damaged")],
+    [
+        ({"format_version": 99}, "Upgrade convchain"),
+        ({"head": "masks"}, "the head 'masks', which is unknown. Upgrade convchain"),
+        ({"precision": "fp4"}, "the precision 'fp4', which is unknown. Upgrade convchain"),
+        ({"inputs": 3}, "damaged"),
+        ({"multiply_adds": "f(1)"}, "damaged"),
+    ],
 )
 def test_metadata_that_cannot_be_read_is_refused(shapes, change, cause):
     with pytest.raises(ConvchainError, match=cause):

@@ -14,9 +14,10 @@ from functools import cache
 import pytest
 
 import convchain
+from convchain.artifact.heads import DARKNET_HEADS
 from convchain.ir.dims import substitute, volume
 from convchain.loading import load_structure
-from convchain.options import DIALECTS, HEADS
+from convchain.options import DIALECTS
 from tests.support import IS_LONG, MODELS, Case
 
 MUTANTS = 50_000 if IS_LONG else 1_500
@@ -105,7 +106,7 @@ def write_mutant(number, folder):
         options = {"random_weights": True}
     choices = [{}, {}, {"batch": "dynamic"}, {"size": "dynamic"}]
     if suffix == ".cfg":
-        choices += [{"dialect": rng.choice(DIALECTS)}] * 3 + [{"head": rng.choice(HEADS)}]
+        choices += [{"dialect": rng.choice(DIALECTS)}] * 3 + [{"head": rng.choice(list(DARKNET_HEADS))}]
     return model, options | rng.choice(choices)
 
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from convchain.artifact.heads import HEADS, Column, Head
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.importers.darknet.builder import Built
 from convchain.importers.darknet.network import Network
 from convchain.importers.imported import Imported, Note
 from convchain.ir import Graph, Node, Origin, at, ops
-from convchain.ir.build import concat, extents, transpose
+from convchain.ir.build import cast, concat, extents, transpose
 from convchain.ir.detection import NmsRule, corners, detections
 from convchain.ir.graph import ancestors
 from convchain.options import Options
@@ -36,16 +37,17 @@ def imported(built: Built, options: Options, files: list[Path], notes: list[Note
     metadata = Metadata("darknet", _preprocessing(built), default_sizes=net.sizes, dialect=net.dialect or "alexeyab")
     raw_outputs, classes = {}, None
     if net.heads and not options.outputs:
-        head: Any = options.head or "boxes"
+        name = options.head or "boxes"
+        head = HEADS[name]
         rule = options.applied_to(NmsRule(distance_power=net.heads[-1].distance_power), *_NMS_OPTIONS)
         with at(Origin("head", files[0].name)):
             outputs = _head_outputs(net, head, rule)
-        raw_outputs = {} if options.head else _head_outputs(net, "raw", rule)
+        raw_outputs = {} if options.head else _head_outputs(net, HEADS["raw"], rule)
         classes = net.nominal(net.heads[0].scores.shape[2])
-        decodable = head == "nms" or (head != "raw" and not any(found.objectness for found in net.heads))
+        decodable = head.has_nms or (head.outputs and not any(found.objectness for found in net.heads))
         if not decodable:
-            options.refuse(*_NMS_OPTIONS, because=f"--head {head} gives no detections here; --head nms does")
-        metadata = replace(metadata, head=head, nms=rule if decodable else None)
+            options.refuse(*_NMS_OPTIONS, because=f"--head {name} gives no detections here; --head nms does")
+        metadata = replace(metadata, head=name, nms=rule if decodable else None)
     else:
         unused = _NMS_OPTIONS if options.head == "raw" else ("head", *_NMS_OPTIONS)
         options.refuse(*unused, because="the outputs include no detection head")
@@ -64,7 +66,7 @@ def _trainer_notes(net: Network, metadata: Metadata, options: Options, file: str
             yield Note(file, "hank's predict() ignores letter_box", f"{follows}; to stretch, pass --no-letterbox")
         if metadata.nms and metadata.nms.distance_power is not None:
             yield Note(file, "hank's predict() ignores nms_kind", f"{follows}; for plain IoU, remove the key")
-    if net.has_silu and metadata.head not in (None, "raw") and not net.heads[0].section.flag("new_coords"):
+    if net.has_silu and metadata.layout.outputs and not net.heads[0].section.flag("new_coords"):
         yield Note(
             file,
             "boxes are decoded as the cfg says, but YOLOR's PyTorch code has its own rule",
@@ -86,8 +88,8 @@ def _preprocessing(built: Built) -> Preprocessing:
     return Preprocessing(fit, sampling="darknet", scale=(1 / 255,))
 
 
-def _head_outputs(net: Network, head: str, rule: NmsRule) -> dict[str, Node]:
-    if head == "raw":
+def _head_outputs(net: Network, head: Head, rule: NmsRule) -> dict[str, Node]:
+    if not head.outputs:
         return {f"raw_{index}": found.raw for index, found in enumerate(net.heads)}
     classes = net.heads[0].scores.shape[2]
     for other in net.heads:
@@ -96,20 +98,39 @@ def _head_outputs(net: Network, head: str, rule: NmsRule) -> dict[str, Node]:
                 "classes",
                 f"this head has {other.scores.shape[2]} classes and the first {classes}. Use --head raw.",
             )
+    if head.has_nms:
+        return dict.fromkeys(head.outputs, _detections(net, rule))
 
+    unit = extents(*net.input_size(net.heads[0].section) * 2) if head.in_pixels else None
+    outputs = {}
+    for name, columns in head.outputs.items():
+        parts = [[_column(column, found.boxes, found.scores, head, unit) for column in columns] for found in net.heads]
+        rows = concat([concat(part, 2) for part in parts], 1)
+        outputs[name] = transpose(rows, 0, 2, 1) if head.transposed else rows
+    return outputs
+
+
+def _column(column: Column, boxes: Node, scores: Node, head: Head, unit: Node | None) -> Node:
+    match column:
+        case "box":
+            boxes = corners(boxes) if head.corners else boxes
+            return boxes * unit if unit else boxes
+        case "scores":
+            return scores
+        case "score":
+            return ops.ReduceMax((2,))(scores)
+        case "class":
+            return cast(ops.TopK(2, 1)(scores), "float32")
+    raise ValueError(f"A Darknet head has no {column} column.")
+
+
+def _detections(net: Network, rule: NmsRule) -> Node:
+    """Rows of corners in pixels, score and class."""
     boxes = concat([found.boxes for found in net.heads], 1)
-    if head == "boxes":
-        return {"boxes": boxes, "scores": concat([found.scores for found in net.heads], 1)}
-    width, height = net.input_size(net.heads[0].section)
-    if head == "packed":
-        pixels = extents(width, height, width, height)
-        rows = concat([concat([found.boxes * pixels, found.scores], 2) for found in net.heads], 1)
-        return {"output": transpose(rows, 0, 2, 1)}
-
     scores = [
         ops.Where()(ops.Greater()(found.objectness, rule.conf), found.scores, 0) if found.objectness else found.scores
         for found in net.heads
     ]
+    width, height = net.input_size(net.heads[0].section)
     # Overlaps are measured on fractions, as Darknet measures them; only the result is in pixels.
-    rows = detections(corners(boxes), concat(scores, 1), rule)
-    return {"detections": rows * extents(width, height, width, height, 1, 1)}
+    return detections(corners(boxes), concat(scores, 1), rule) * extents(width, height, width, height, 1, 1)

@@ -8,13 +8,14 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from convchain.artifact.heads import DARKNET_HEADS, HEADS
 from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError, MissingWeights
 from convchain.ir.layers import before_nms
 from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.loading import load, source_format
 from convchain.model import NMS_OPTIONS, Model
-from convchain.options import HEADS, Options, StrPath
+from convchain.options import Options, StrPath
 from convchain.runtime.photos import Photo
 from convchain.runtime.runner import photo_inputs, photo_pixels
 from convchain.system.arrays import ARRAY_SUFFIXES, read_inputs
@@ -82,7 +83,7 @@ def _readings(
         if not made.nms or made.head == "ssd":  # 0.1.0 recorded thresholds that it could not apply
             overridden += NMS_OPTIONS
         options = {name: value for name, value in made.options.items() if name not in overridden} | options
-    if format == "darknet" and made.head in HEADS:
+    if format == "darknet" and made.head in DARKNET_HEADS:
         options.setdefault("head", made.head)
 
     try:
@@ -97,9 +98,10 @@ def _readings(
         options |= {"size": None, "batch": None, "input_shapes": shapes}
         model = load(path, weights, progress=progress, **options)
     yield _with_ssd_thresholds(model, made.options, given)
-    if model.raw:
-        yield load(path, weights, progress=progress, head="raw", **options | dict.fromkeys(NMS_OPTIONS))
-        yield load(path, weights, progress=progress, head="packed", **options)
+    for head in DARKNET_HEADS if model.raw else ():
+        if head != model.metadata.head and not HEADS[head].has_nms:  # another converter's NMS has rules of its own
+            thresholds = {} if HEADS[head].outputs else dict.fromkeys(NMS_OPTIONS)
+            yield load(path, weights, progress=progress, head=head, **options | thresholds)
 
 
 def _with_ssd_thresholds(model: Model, recorded: Mapping[str, Any], given: Options) -> Model:

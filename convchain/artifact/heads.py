@@ -1,0 +1,71 @@
+"""The table of heads: how a detector's outputs hold its boxes. Composing, reading and comparing them follow from it.
+
+An output is [N, rows, width], and each row is one box. Its columns, in order, are some of these:
+
+| Column | Width | Holds |
+|---|---|---|
+| box | 4 | Centre x, centre y, width and height; or with `corners`, left, top, right and bottom |
+| scores | classes | A score for each class |
+| score, class | 1 each | One score, and the class that it is for |
+| image | 1 | The sample that the row belongs to. All samples then share one list, [1, 1, rows, width] |
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+Column = Literal["box", "scores", "score", "class", "image"]
+
+ANY_NAME = "*"  # for an output that keeps the name that the model gave it
+_WIDTHS = {"box": 4, "score": 1, "class": 1, "image": 1}
+
+
+@dataclass(frozen=True)
+class Head:
+    outputs: Mapping[str, tuple[Column, ...]]  # empty if they are not decoded to boxes
+    corners: bool = False
+    in_pixels: bool = False  # of the input; otherwise boxes are in fractions of it
+    transposed: bool = False  # [N, width, rows]
+    has_nms: bool = False
+    filler: float = 0  # in every column of the rows that the NMS leaves unused
+    has_background: bool = False  # one of the classes stands for "nothing"
+
+    def columns(self, output: str) -> tuple[Column, ...]:
+        return self.outputs.get(output) or self.outputs.get(ANY_NAME, ())
+
+    def split(self, output: str, y: ndarray) -> dict[Column, ndarray]:
+        """A view of [N, rows, width] for each of the output's columns."""
+        columns = self.columns(output)
+        rows = y[0] if "image" in columns else y.swapaxes(1, 2) if self.transposed else y
+        views, start = {}, 0
+        for column in columns:
+            width = _WIDTHS.get(column) or rows.shape[2] - sum(_WIDTHS.get(other, 0) for other in columns)
+            views[column] = rows[..., start : start + width]
+            start += width
+        return views
+
+
+# Those that `--head` chooses from.
+DARKNET_HEADS = {
+    "raw": Head({}),
+    "boxes": Head({"boxes": ("box",), "scores": ("scores",)}),
+    "packed": Head({"output": ("box", "scores")}, in_pixels=True, transposed=True),
+    "nms": Head({"detections": ("box", "score", "class")}, corners=True, in_pixels=True, has_nms=True),
+}
+_CAFFE_HEADS = {
+    "ssd": Head(
+        {ANY_NAME: ("image", "class", "score", "box")}, corners=True, has_nms=True, filler=-1, has_background=True
+    ),
+}
+HEADS = ChainMap(DARKNET_HEADS, _CAFFE_HEADS)
+
+
+def head_named(name: str | None) -> Head:
+    """A model without a head gives plain tensors, as the raw head does."""
+    return HEADS[name or "raw"]
