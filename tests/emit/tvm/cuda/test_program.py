@@ -66,8 +66,9 @@ def test_a_dynamic_tensor_beyond_32_bit_indices_is_refused_when_it_comes(emulato
         built.run(emulator, tmp_path, [built.sample(0, {"n": 2})])
 
 
-@pytest.mark.skipif(cuda_toolkit.why_no_gpu() is None, reason="this machine has a GPU")
 def test_a_module_made_without_a_gpu_runs_on_a_later_one(emulator, tmp_path):
+    if cuda_toolkit.why_no_gpu() is None:
+        pytest.skip("this machine has a GPU")
     paths = [SHAPES / "shapes.cfg", SAMPLE, tmp_path / "portable.so", tmp_path / "own.so"]
     verification = convchain.load(paths[0]).save(paths[2], target="cuda").verification
     assert "needs an NVIDIA GPU of sm_75 or later" in verification.not_run
