@@ -12,16 +12,14 @@ import tvm_ffi
 
 from convchain import cuda_toolkit
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.module_functions import LABELS, MAIN, PROFILE, launches_of, tensors_of
 from convchain.errors import CannotRunHere, ConvchainError
 from convchain.runtime.cuda_driver import Current, Graph, Pinned, Stream
 from convchain.runtime.cuda_photos import CandidateFilter, PhotoFitter
 from convchain.runtime.photos import Fitting
 from convchain.runtime.results import Candidates
 from convchain.runtime.tvm_engine import TvmEngine, check_processor
-
-# Held while TVM launches a network's kernels or uses the default stream. Runners on one file share their kernels,
-# which TVM sets up without a lock, and the default stream is out of bounds while TVM records a graph.
-_in_tvm = threading.RLock()
+from convchain.runtime.tvm_internals import cuda_lock, empty_memory_pools
 
 _UNLOADABLE = {
     "CUDA_ERROR_NO_BINARY_FOR_GPU": "it holds machine code for {arch} alone. Convert the model again",
@@ -40,19 +38,21 @@ class CudaEngine(TvmEngine):
         archs = {other for other in cuda_toolkit.present_archs() if other >= cuda_toolkit.arch_number(arch)}
         with self._refusing(), Current(device), cuda_toolkit.compiling_for(min(archs), and_later=len(archs) > 1):
             self._load()
-            with _in_tvm:
+            with cuda_lock:
                 self._start(tvm.cuda(device), pooled=True)
-                is_fixed = self._machine.implements_function("main_launches")
+                is_fixed = self._machine.implements_function(launches_of(MAIN))
                 # With a stream of its own, a Runner overlaps with others.
                 self._stream = Stream(device, is_default=not is_fixed)
-                self._lock = threading.RLock() if is_fixed else _in_tvm
-                self._network = self._replayed("main") if is_fixed else _Launched(self._main, self._device, metadata)
+                self._lock = threading.RLock() if is_fixed else cuda_lock
+                self._network = (
+                    self._graph_network(MAIN) if is_fixed else _EagerNetwork(self._main, self._device, metadata)
+                )
             self._uploads, self._downloads = (
                 [Pinned(device) for _ in xs] for xs in (metadata.inputs, metadata.outputs)
             )
             self._dtypes = [np.dtype(y.dtype) for y in metadata.outputs.values()]
-            self._fitter = PhotoFitter.of(self._library.module, metadata, self._stream)
-            self._filter = CandidateFilter.of(self._library.module, metadata, self._stream)
+            self._fitter = PhotoFitter.of(self._library, metadata, self._stream)
+            self._filter = CandidateFilter.of(self._library, metadata, self._stream)
 
     def __del__(self) -> None:
         """TVM would keep the memory in its pool, and leave the thread on this GPU."""
@@ -62,7 +62,7 @@ class CudaEngine(TvmEngine):
                 _empty_pools(index)
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with self._turn():
+        with self._on_own_stream():
             self._upload(arrays, self._network.inputs([x.shape for x in arrays]))
             return self._downloaded(self._network.launch())
 
@@ -72,7 +72,7 @@ class CudaEngine(TvmEngine):
         """None if the CPU must prepare this photo. With `conf`, the scores above it may stand in for the outputs."""
         if not (self._fitter and self._fitter.can_fit(pixels, fitting)):
             return None
-        with self._turn():
+        with self._on_own_stream():
             self._fitter.fit(pixels, fitting, *self._network.inputs([fitting.shape]))
             outputs = self._network.launch()
             return (self._filter and conf is not None and self._filter.above(conf, outputs)) or self._downloaded(
@@ -80,21 +80,21 @@ class CudaEngine(TvmEngine):
             )
 
     def _profile(self, arrays: Sequence[np.ndarray], runs: int) -> tuple[list[np.ndarray], str]:
-        if not self._machine.implements_function("labels"):  # a dynamic module, or one from convchain 0.1
+        if not self._machine.implements_function(LABELS):  # a dynamic module, or one from convchain 0.1
             return super()._profile(arrays, runs)
-        with self._turn():
-            network, clocks = self._replayed("profile"), []
+        with self._on_own_stream():
+            network, clocks = self._graph_network(PROFILE), []
             self._upload(arrays, network.inputs([]))
             for _ in range(runs):
                 network.launch()
                 clock = self._stream.fetch(network.clock.data_ptr(), 8 * network.clock.numel())
                 clocks.append(clock.view(np.int64).reshape(-1, 2))
-            return clocks, self._machine["labels"]()
+            return clocks, self._machine[LABELS]()
 
-    def _replayed(self, function: str) -> "_Replayed":
-        with _in_tvm:
-            network = _Replayed(self._machine, function, self._stream, self.metadata)
-            Stream(self._index, is_default=True).synchronise()  # on which the weights may still be on their way
+    def _graph_network(self, function: str) -> "_GraphNetwork":
+        with cuda_lock:
+            network = _GraphNetwork(self._machine, function, self._stream, self.metadata)
+            Stream(self._index, is_default=True).synchronise()  # TVM uploads the weights on that stream
         return network
 
     def _upload(self, arrays: Sequence[np.ndarray], addresses: Sequence[int]) -> None:
@@ -112,15 +112,15 @@ class CudaEngine(TvmEngine):
         return [view.copy() for view in views]
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The caller's own thread does the work, one call at a time."""
+    def _on_own_stream(self) -> Iterator[None]:
+        """For one call at a time, which runs on the caller's thread."""
         stream = tvm_ffi.use_raw_stream(self._device, self._stream.handle)
         with self._lock, self._refusing(), Current(self._index), stream:
             yield
 
     def _call(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Any:
         """For `profile` and `trace`, whose results TVM fetches on the default stream."""
-        with _in_tvm, self._refusing(), Current(self._index), tvm_ffi.use_raw_stream(self._device, 0):
+        with cuda_lock, self._refusing(), Current(self._index), tvm_ffi.use_raw_stream(self._device, 0):
             result = function(*map(self._tensor, arrays))
             Stream(self._index, is_default=True).synchronise()
             return result
@@ -140,14 +140,14 @@ class CudaEngine(TvmEngine):
             raise ConvchainError(f"TVM cannot run {self._path}: {error}") from error
 
 
-class _Replayed:
+class _GraphNetwork:
     """Fixed shapes: the kernels of `main` or `profile`, as one graph.
 
     Those functions have graphs too, but TVM records them in a mode that makes other threads' CUDA calls fail.
     """
 
     def __init__(self, machine: tvm_ffi.Module, function: str, stream: Stream, metadata: Metadata) -> None:
-        self._launch, self._tensors = machine[f"{function}_launches"], list(machine[f"{function}_tensors"]())
+        self._launch, self._tensors = machine[launches_of(function)], list(machine[tensors_of(function)]())
         *passed, self.clock, _ = self._tensors
         self._addresses = [x.data_ptr() for x in passed[: len(metadata.inputs)]]
         self._outputs = passed[len(metadata.inputs) :]
@@ -161,13 +161,13 @@ class _Replayed:
         if self._graph:
             self._graph.launch()
             return self._outputs
-        with _in_tvm:
+        with cuda_lock:
             self._launch(*self._tensors)  # which loads the kernels
             self._graph = Graph(self._stream, lambda: self._launch(*self._tensors))
         return self._outputs
 
 
-class _Launched:
+class _EagerNetwork:
     """Dynamic shapes: `main` launches the kernels one by one. TVM's pools are safe only on one stream, the default."""
 
     def __init__(self, main: tvm_ffi.Function, device: tvm_ffi.Device, metadata: Metadata) -> None:
@@ -188,6 +188,6 @@ class _Launched:
 
 
 def _empty_pools(device: int) -> None:
-    """They keep a block for each size that they have met."""
-    with Current(device):  # since TVM moves to each GPU in turn
-        tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()
+    """They keep a block of each size that they have met. The thread's current GPU stays as it is."""
+    with Current(device):
+        empty_memory_pools()

@@ -7,10 +7,12 @@ import numpy as np
 import tvm_ffi
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.module_functions import FILTER_SCORES, FIT_PHOTO
 from convchain.ir.detection import MAX_CANDIDATES
 from convchain.runtime.cuda_driver import Memory, Pinned, Stream
 from convchain.runtime.photos import LETTERBOX_GREY, Fitting, Taps, lines_of
 from convchain.runtime.results import Candidates
+from convchain.runtime.tvm_internals import Library
 
 _BYTE = np.dtype(np.uint8)
 _MOST_BYTES = 1 << 28  # of a photo, to keep pinned
@@ -21,7 +23,7 @@ _CANDIDATE = np.dtype([("pair", "i4"), ("score", "f4"), ("box", "f4", 4)])
 
 
 class _Kernel:
-    """One of a module's functions, with a block on each side for what it reads or writes."""
+    """One of a module's functions, with a host and a device buffer. Modules from convchain 0.1 lack them."""
 
     def __init__(self, function: tvm_ffi.Function, stream: Stream) -> None:
         self._function, self._stream = function, stream
@@ -30,10 +32,10 @@ class _Kernel:
 
 class PhotoFitter(_Kernel):
     @classmethod
-    def of(cls, module: tvm_ffi.Module, metadata: Metadata, stream: Stream) -> Self | None:
+    def of(cls, library: Library, metadata: Metadata, stream: Stream) -> Self | None:
         """None unless the module takes float32 of [N, 3, H, W]."""
         is_usual = [(x.dtype, x.shape[1:2]) for x in metadata.inputs.values()] == [("float32", (3,))]
-        return cls(function, stream) if is_usual and (function := _find(module, "fit_photo")) else None
+        return cls(function, stream) if is_usual and (function := library.tir_function(FIT_PHOTO)) else None
 
     @staticmethod
     def can_fit(pixels: np.ndarray, fitting: Fitting) -> bool:
@@ -61,10 +63,10 @@ class PhotoFitter(_Kernel):
 
 class CandidateFilter(_Kernel):
     @classmethod
-    def of(cls, module: tvm_ffi.Module, metadata: Metadata, stream: Stream) -> Self | None:
+    def of(cls, library: Library, metadata: Metadata, stream: Stream) -> Self | None:
         """None unless the outputs are boxes with a score for each class."""
         is_usual = metadata.head in ("boxes", "packed") and {y.dtype for y in metadata.outputs.values()} == {"float32"}
-        return cls(function, stream) if is_usual and (function := _find(module, "filter_scores")) else None
+        return cls(function, stream) if is_usual and (function := library.tir_function(FILTER_SCORES)) else None
 
     def above(self, conf: float, outputs: Any) -> Candidates | None:
         """Those of the first sample, or None if there are too many."""
@@ -90,11 +92,6 @@ class CandidateFilter(_Kernel):
         found = records[1 : 1 + count]
         found = found[found["pair"].argsort()]  # threads claim their records in any order
         return Candidates(found["box"], found["score"], found["pair"] % classes, classes)
-
-
-def _find(module: tvm_ffi.Module, name: str) -> tvm_ffi.Function | None:
-    """Modules from convchain 0.1 have neither kernel."""
-    return module.get_function(name, True) if module.implements_function(name, query_imports=True) else None
 
 
 @lru_cache(maxsize=16)

@@ -11,40 +11,38 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-import tvm_ffi
-
+from convchain.runtime.tvm_internals import size_thread_pool
 from convchain.system import processor
 
-_SHARE_THE_GIVEN_CPUS = -3  # one of TVM's affinity modes
 _FIRST_PROCESS = os.getpid()
-_pool = threading.local()
 
 
 class Threads:
-    """One call runs at a time: on the main thread if that calls and its pool will do, else on a helper."""
+    """One call runs at a time: in place if the main thread makes it and has a large enough pool, else on a worker."""
 
     def __init__(self, count: int | None) -> None:
         setting = os.environ.get("TVM_NUM_THREADS", "")
         self.count = count or (int(setting) if setting.isdecimal() else 0) or processor.usable_cores()
-        # By process, since a fork may leave a lock held, and leaves a helper without its thread.
+        # By process, since a fork may leave a lock held, and leaves a worker without its thread.
         self._locks: dict[int, threading.Lock] = {}
-        self._helpers: dict[int, _Helper] = {}
+        self._workers: dict[int, _Worker] = {}
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         process, count = os.getpid(), self.count
         lock = self._locks.setdefault(process, threading.Lock())
 
         def locked() -> Any:
-            _size_pool(count)
+            size_thread_pool(count)
             with lock:
                 return function(*arguments)
 
-        if process == _FIRST_PROCESS and threading.current_thread() is threading.main_thread() and _size_pool(count):
+        is_main = process == _FIRST_PROCESS and threading.current_thread() is threading.main_thread()
+        if is_main and size_thread_pool(count):
             return locked()
-        return (self._helpers.get(process) or self._helpers.setdefault(process, _Helper())).run(locked)
+        return (self._workers.get(process) or self._workers.setdefault(process, _Worker())).run(locked)
 
 
-class _Helper:
+class _Worker:
     """A thread that ends with this object, which frees its pool and its workspace.
 
     A ThreadPoolExecutor would refuse work once the main thread has ended, though others may still be serving.
@@ -68,13 +66,3 @@ def _serve(jobs: SimpleQueue) -> None:
         except BaseException as error:
             outcome.set_exception(error)
         del job, outcome  # or the caller's arrays would live until the next call
-
-
-def _size_pool(count: int) -> bool:
-    """Whether the calling thread's pool now has so many threads."""
-    if getattr(_pool, "asked", None) != count:
-        cpus = processor.usable_cpus()
-        slots = [str(cpus[slot % len(cpus)]) for slot in range(max(count, len(cpus)))]
-        tvm_ffi.get_global_func("runtime.config_threadpool")(_SHARE_THE_GIVEN_CPUS, count, slots)
-        _pool.asked, _pool.size = count, tvm_ffi.get_global_func("runtime.NumThreads")()
-    return _pool.size == count

@@ -7,28 +7,31 @@ from contextvars import ContextVar
 import numpy as np
 import tvm_ffi
 
+from convchain.artifact.module_functions import SHOW_RESULT
 from convchain.ir.signature import Trace
+from convchain.runtime.tvm_internals import register_callback
 
-# Takes an address on the module's device and a size, and gives those bytes.
+# Takes an address on the module's device and a size, and returns those bytes.
 Read = Callable[[int, int], np.ndarray]
 
-_wish: ContextVar[tuple[Collection[str], Read, Trace]] = ContextVar("wish")
+# The layers that the current call asks for, how to read them, and where they go.
+_request: ContextVar[tuple[Collection[str], Read, Trace]] = ContextVar("request")
 
 
 def traced(trace: tvm_ffi.Function, layers: Collection[str], read: Read, *inputs: tvm_ffi.Tensor) -> Trace:
+    register_callback(SHOW_RESULT, _keep)
     results: Trace = []
-    token = _wish.set((layers, read, results))
+    token = _request.set((layers, read, results))
     try:
         trace(*inputs)
     finally:
-        _wish.reset(token)
+        _request.reset(token)
     return results
 
 
-@tvm_ffi.register_global_func("convchain.show_result", override=True)
 def _keep(quoted_layer: str, dtype: str, address: int, *layout: int) -> None:
     """`layout` is the shape, and then the strides in elements."""
-    (layers, read, results), layer = _wish.get(), json.loads(quoted_layer)
+    (layers, read, results), layer = _request.get(), json.loads(quoted_layer)
     if layers and layer not in layers:
         return
     rank, item_size = len(layout) // 2, np.dtype(dtype).itemsize

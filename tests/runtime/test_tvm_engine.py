@@ -14,7 +14,7 @@ import pytest
 from convchain import ConvchainError, Runner
 from convchain.ir import ops
 from convchain.ir.dims import symbol
-from convchain.runtime import tvm_engine
+from convchain.runtime import tvm_engine, tvm_internals
 from convchain.system import processor
 from tests.support import SAMPLE, assert_close, model_of, normal, placeholder
 
@@ -127,7 +127,7 @@ def test_a_module_that_this_cpu_cannot_execute_is_refused(shapes_so, monkeypatch
     if not needed:
         pytest.skip("this machine's modules need no extension")
     monkeypatch.setattr(processor, "extensions", lambda: frozenset(needed[1:]))
-    monkeypatch.setattr(tvm_engine, "_load", pytest.fail)
+    monkeypatch.setattr(tvm_internals, "load_library", pytest.fail)
     with pytest.raises(ConvchainError, match=f"this CPU lacks {needed[0]}"):
         Runner(shapes_so)
 
