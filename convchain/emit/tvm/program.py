@@ -40,7 +40,7 @@ class Functions(dict[ir.GlobalVar, tirx.PrimFunc]):
         for name in similar:
             if tvm_ffi.structural_equal(self[name], function):
                 return name
-        name = ir.GlobalVar(f"{type(step.op or step.group.root.op).__name__.lower()}_{len(self)}")
+        name = ir.GlobalVar(f"{step.group.name.lower().replace('+', '_')}_{len(self)}")
         self[name] = function
         similar.append(name)
         return name

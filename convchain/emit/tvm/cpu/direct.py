@@ -9,9 +9,9 @@ import numpy as np
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
 from convchain.emit.tvm.cpu.blocks import Blocking, Blocks
+from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.gemm import Lookahead, Sums, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.cpu.prepare import pool_size
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Step
 from convchain.emit.tvm.planning.views import View, merged
 from convchain.ir import ops
@@ -23,15 +23,15 @@ _MAX_LISTED_TAPS = 1024  # their offsets lie on the stack
 def walked_views(step: Step, conv: ops.Conv) -> list[View]:
     """The input at each window's first cell, then the step's results: pixel axes first, merged where possible."""
     x, results, window = step.main_inputs[0].channels_last(), [v.channels_last() for v in step.results], conv.window
-    steps = (1, *(stride * size for stride, size in zip(window.strides, pool_size(conv), strict=True)), 1)
+    steps = (1, *(stride * size for stride, size in zip(window.strides, pool_size(step.group), strict=True)), 1)
     strides = tuple(stride * step for stride, step in zip(x.strides, steps, strict=True))
     views = [replace(x, shape=(*results[0].shape[:-1], x.shape[-1]), strides=strides), *results]
     return views if window.is_padded else merged(views, len(x.shape) - 1)
 
 
-def pixels_per_tile(conv: ops.Conv, rows: int) -> int:
-    """With pooling built in, an output pixel takes one row of the tile for each cell of its pool."""
-    return rows // math.prod(pool_size(conv))
+def pixels_per_tile(step: Step, rows: int) -> int:
+    """With a fused pool, an output pixel takes one row of the tile for each cell of its pool."""
+    return rows // math.prod(pool_size(step.group))
 
 
 def follows_lines(line: int, pixels: int, is_fixed: bool) -> bool:
@@ -54,7 +54,7 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     streams_weights = conv.weight.size > kernel.machine.l2 // 8
 
     def run(blocking: Blocking, along_lines: bool) -> None:
-        tile, per_tile = blocking.tile, pixels_per_tile(conv, blocking.tile.rows)
+        tile, per_tile = blocking.tile, pixels_per_tile(kernel.step, blocking.tile.rows)
         pixels = _Pixels(x.shape[:-1], per_tile, along_lines)
         for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).shared_out(filters):
             for panel, count in panels:
@@ -78,7 +78,7 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
                             channel = block.group * filters + panel * tile.panel + column
                             epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
 
-    line, per_tile = x.shape[-2], pixels_per_tile(conv, tile.rows)
+    line, per_tile = x.shape[-2], pixels_per_tile(kernel.step, tile.rows)
     if not follows_lines(kernel.typical(x_view.shape[-2]), per_tile, is_fixed=isinstance(line, int)):
         run(blocking, along_lines=False)
         return
@@ -135,7 +135,7 @@ class _Taps:
     def __init__(self, kernel: CpuKernel, conv: ops.Conv, x: Tensor) -> None:
         source, self._x = kernel.step.main_inputs[0], x
         self._window: Window = conv.window
-        self._channels, self._pool = conv.weight.shape[1], pool_size(conv)
+        self._channels, self._pool = conv.weight.shape[1], pool_size(kernel.step.group)
         self._size, self._strides = ([kernel.dim(dim) for dim in dims[2:]] for dims in (source.shape, source.strides))
         self._pool_offsets = [
             tir.dot([cell * stride for cell, stride in zip(cells, conv.window.strides, strict=True)], self._strides)

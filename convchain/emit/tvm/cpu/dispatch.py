@@ -6,8 +6,8 @@ from convchain.emit.tvm.cpu import direct, winograd
 from convchain.emit.tvm.cpu.costs import Choice
 from convchain.emit.tvm.cpu.depthwise import slide
 from convchain.emit.tvm.cpu.elementwise import map_all
+from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.cpu.prepare import pool_size
 from convchain.emit.tvm.cpu.selection import select
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.emit.tvm.planning.plan import Step
@@ -39,8 +39,9 @@ def problem_of(step: Step, typical_sizes: Mapping[str, int], exact: bool) -> Pro
     if not isinstance(conv, ops.Conv) or is_depthwise(conv):
         return None
     batch, _, *size = (substitute(dim, typical_sizes) for dim in step.out.shape)
-    unpooled = tuple(extent * pool for extent, pool in zip(size, pool_size(conv), strict=True))
+    pool = pool_size(step.group)
+    unpooled = tuple(extent * cells for extent, cells in zip(size, pool, strict=True))
     extent = direct.walked_views(step, conv)[0].shape[-2]
     line = substitute(extent, typical_sizes), isinstance(extent, int)
     channels, filters = conv.weight.shape[1], conv.filters // conv.groups
-    return Problem(conv.window, conv.groups, channels, filters, batch, unpooled, pool_size(conv), *line, exact)
+    return Problem(conv.window, conv.groups, channels, filters, batch, unpooled, pool, *line, exact)

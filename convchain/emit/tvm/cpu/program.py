@@ -11,9 +11,9 @@ from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
-from convchain.emit.tvm.cpu.prepare import prepared
+from convchain.emit.tvm.cpu.prepare import planned, prepared
 from convchain.emit.tvm.planning.memory import aligned
-from convchain.emit.tvm.planning.plan import Step, plan
+from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import Functions, Storage, in_kernel_ops
 from convchain.ir import Graph, Node, ops
@@ -48,7 +48,7 @@ class CpuProgram:
 
     def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], machine: Machine, progress: Progress) -> None:
         lowered = prepared(in_kernel_ops(graph), machine)
-        self.storage = Storage(plan(lowered, machine.pitch), graph.size_rules, typical_sizes)
+        self.storage = Storage(planned(lowered, machine), graph.size_rules, typical_sizes)
         self.calls: list[Call] = []
         self.scratch_bytes = 0  # for each thread
         self._machine, self._kernels = machine, Functions()
@@ -72,7 +72,7 @@ class CpuProgram:
         problems = {
             number: problem
             for number, step in enumerate(steps)
-            if (problem := problem_of(step, self.storage.typical_sizes, step.group.main in exact))
+            if (problem := problem_of(step, self.storage.typical_sizes, step.group.first in exact))
         }
         return dict(zip(problems, costs.choose(list(problems.values()), self._machine, budget), strict=True))
 

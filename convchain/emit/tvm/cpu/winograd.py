@@ -14,10 +14,10 @@ from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.codegen.winograd_transforms import Algorithm, transformed
 from convchain.emit.tvm.cpu.blocks import Block, Blocking, Blocks
+from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.gemm import Lookahead, Sums, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel, prefetch
 from convchain.emit.tvm.cpu.machine import LINE
-from convchain.emit.tvm.cpu.prepare import pool_size
 from convchain.ir import ops
 
 
@@ -58,7 +58,7 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, how: Winograd) -> None:
 class _Layer:
     def __init__(self, kernel: CpuKernel, conv: ops.Conv, how: Winograd) -> None:
         self.conv, self.how, self.tile, self.lanes = conv, how, how.blocking.tile, kernel.machine.lanes
-        self.down, self.across, self.pool = how.down, how.across, pool_size(conv)
+        self.down, self.across, self.pool = how.down, how.across, pool_size(kernel.step.group)
         self.filters, self.channels = conv.filters // conv.groups, conv.weight.shape[1]
         self.depth = how.chunk or self.channels
         self.chunks = self.channels // self.depth

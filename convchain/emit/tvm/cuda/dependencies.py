@@ -28,8 +28,8 @@ def _sources(step: Step) -> dict[Node, int]:
     """The nodes that a step reads, also through views and concatenations, each with the number of aligned axes."""
     group, found = step.group, dict[Node, int]()
     waiting = [(x, _common_axes(x, group.root) if x.rank == group.root.rank else 0) for x in group.operands]
-    if group.main:
-        waiting += _aligned_inputs(group.main)
+    if group.first:
+        waiting += _aligned_inputs(group.first)
     while waiting:
         node, axes = waiting.pop()
         if node not in found or axes < found[node]:

@@ -65,7 +65,7 @@ class CudaProgram:
         for number, step in enumerate(steps):
             progress("Writing kernels", number, len(steps))
             self.steps_done.setdefault(len(self.launches), []).append(number)
-            for write in dispatch.kernels(step, self._context, step.group.main in exact):
+            for write in dispatch.kernels(step, self._context, step.group.first in exact):
                 launch, method = self._written(step, write)
                 self.storage.use(launch.views, step.label + method)
                 self.launches.append(launch)

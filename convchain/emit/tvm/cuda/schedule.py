@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from convchain.emit.tvm.cuda import top_k
 from convchain.emit.tvm.cuda.dependencies import dependencies
-from convchain.emit.tvm.planning.plan import WINDOW_OPS, Plan, Step
+from convchain.emit.tvm.planning.plan import Plan, Step
 from convchain.emit.tvm.planning.views import View
 from convchain.ir import ops
 from convchain.ir.dims import Shape, substitute, volume
@@ -66,7 +66,7 @@ class _Scheduler:
     def launches(self) -> Iterator[list[_Numbers]]:
         waiting: list[int] = []
         for number, step in enumerate(self._steps):
-            if not isinstance(step.op, WINDOW_OPS):
+            if not step.group.has_window:
                 waiting.append(number)
                 continue
             needed = set(self._needs[number])

@@ -1,25 +1,30 @@
 """Turns a graph into steps that read and write views. All targets with kernels of our own share this.
 
-Maps lie channels-last. Reshapes, transposes and slices cost nothing, since they only change strides, and
-neither does a concatenation, since its parts are written in place. A copy is made where that cannot be done.
+Feature maps are stored channels-last. Reshapes, transposes and slices cost nothing, since they only change strides,
+and neither does a concatenation, since its parts are written in place. Planning has three phases:
+
+1. Forward, each node gets a default view: the one that suits the kernel that writes it.
+2. Backward, outputs, concatenations and reshapes give their inputs a preferred view: the place that spares a copy.
+3. Forward, each group becomes a step that writes to its preferred view, or else to its default one. A copy is added
+   wherever a tensor then is not where its reader needs it.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from convchain.emit.tvm.planning.fusion import Group, fuse
+from convchain.emit.tvm.planning.fusion import PLACED_OPS, Group, HasKernel, fuse
 from convchain.emit.tvm.planning.views import VIEW_OPS, View
 from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import shape_text
 from convchain.ir.graph import Op
 from convchain.ir.layers import layer_results
 
-WINDOW_OPS = (ops.Conv, ops.Pool)
-# A window op reads up to this many channels wherever they lie, as the first layer reads a photo's planes.
+_LEAVES = (ops.Input, ops.Constant)
+# A window op takes up to this many channels in any layout, so that the first layer reads a photo's planes in place.
 FEW_CHANNELS = 4
 
-# How many elements to set aside for each pixel of a map with so many channels.
+# The stride between pixels, in elements, for a feature map with so many channels.
 Pitch = Callable[[int], int]
 
 
@@ -29,22 +34,23 @@ class Step:
 
     group: Group
     main_inputs: Sequence[View]
-    operands: Sequence[View]  # those of the group, stretched to the shape of `out`
+    operands: Sequence[View]  # those of the group, broadcast to the shape of `out`
     out: View
 
     @property
     def op(self) -> Op | None:
-        return self.group.main.op if self.group.main else None
+        """That of the first stage, which reads `main_inputs`."""
+        return self.group.first.op if self.group.first else None
 
     @property
     def label(self) -> str:
-        node = self.group.main or self.group.root
-        name = type(node.op).__name__ if self.op or self.group.elementwise else "Copy"
+        node = self.group.first or self.group.root
+        name = self.group.name if self.op or self.group.elementwise else "Copy"
         return f"{node.origin.layer} {name} {shape_text(self.out.shape)}".lstrip()
 
     @property
     def results(self) -> list[View]:
-        """The views that are walked along with the output."""
+        """The views of the epilogue, which share the output's coordinates."""
         return [self.out, *self.operands]
 
 
@@ -53,69 +59,75 @@ class Plan:
     inputs: Mapping[str, View]
     outputs: Mapping[str, View]
     steps: Sequence[Step]
-    # By the number of steps that are done: the layers' results that have just become whole.
+    # By the number of steps that are done: the layers' results that have just been completed.
     layer_results: Mapping[int, Sequence[tuple[str, View]]]
 
 
-def plan(graph: Graph, pitch: Pitch) -> Plan:
-    return _Planner(graph, pitch).plan()
+def plan(graph: Graph, pitch: Pitch, has_kernel: HasKernel | None = None) -> Plan:
+    planner = _Planner(graph, pitch, fuse(graph, has_kernel))
+    planner.assign_default_views()
+    planner.propagate_preferred_views()
+    return planner.write_steps()
 
 
 class _Planner:
-    def __init__(self, graph: Graph, pitch: Pitch) -> None:
-        self.graph, self.pitch, self.groups = graph, pitch, fuse(graph)
-        self.nodes = [node for node in graph.nodes if node in self.groups or isinstance(node.op, _LEAVES + _ARRANGERS)]
-        self.natural: dict[Node, View] = {}  # where each node would lie if no reader had a wish
-        self.wanted: dict[Node, View] = {}
-        self.views: dict[Node, View] = {}
+    def __init__(self, graph: Graph, pitch: Pitch, groups: Mapping[Node, Group]) -> None:
+        self.graph, self.pitch, self.groups = graph, pitch, groups
+        self.nodes = [node for node in graph.nodes if node in groups or isinstance(node.op, PLACED_OPS)]
+        self.outputs = {name: View.dense(node.shape, node.dtype) for name, node in graph.outputs.items()}
+        self.default: dict[Node, View] = {}
+        self.preferred: dict[Node, View] = {}
+        self.views: dict[Node, View] = {}  # where each node is, after the steps so far
         self.steps: list[Step] = []
 
-    def plan(self) -> Plan:
+    def assign_default_views(self) -> None:
         for node in self.nodes:
-            self.natural[node] = self._natural_view(node)
+            self.default[node] = self._default_view(node)
 
-        outputs = {name: View.dense(node.shape, node.dtype) for name, node in self.graph.outputs.items()}
+    def propagate_preferred_views(self) -> None:
         for name, node in self.graph.outputs.items():
-            self._wish(node, outputs[name])
+            self._prefer(node, self.outputs[name])
         for node in reversed(self.nodes):
-            for x, view in self._places_of_inputs(node):
-                self._wish(x, view)
+            for x, view in self._in_place_inputs(node):
+                self._prefer(x, view)
 
+    def write_steps(self) -> Plan:
         results = set(layer_results(self.graph))
-        whole: dict[int, list[tuple[str, View]]] = {}
+        complete: dict[int, list[tuple[str, View]]] = {}
         for node in self.nodes:
-            self.views[node] = self._realise(node)
+            self.views[node] = self._materialise(node)
             # A layer's result in float16 may reach memory only as the float32 that a head reads.
             is_widened = node.op == ops.Cast("float32") and node.inputs[0] not in self.views
             shown = node.inputs[0] if is_widened and node not in results else node
             if shown in results and not self._is_constant(node):
-                whole.setdefault(len(self.steps), []).append((shown.origin.layer, self.views[node]))
+                complete.setdefault(len(self.steps), []).append((shown.origin.layer, self.views[node]))
         for name, node in self.graph.outputs.items():
-            self._copy(node, outputs[name])
-        inputs = {name: self.natural[node] for name, node in self.graph.inputs.items()}
-        return Plan(inputs, outputs, self.steps, whole)
+            self._copy(node, self.outputs[name])
+        inputs = {name: self.default[node] for name, node in self.graph.inputs.items()}
+        return Plan(inputs, self.outputs, self.steps, complete)
 
-    def _natural_view(self, node: Node) -> View:
+    def _default_view(self, node: Node) -> View:
         if isinstance(node.op, ops.Constant):
             return View.of(node.op.value)
         if isinstance(node.op, VIEW_OPS):
-            return self.natural[node.inputs[0]].through(node) or self._copied_reshape(node)
+            return self.default[node.inputs[0]].through(node) or self._copied_reshape(node)
         group = self.groups.get(node)
-        if group and group.main and isinstance(group.main.op, WINDOW_OPS):
+        if group and group.has_window:
             return self._dense(node, inner=1)
         if group and group.main and isinstance(group.main.op, ops.MatMul):
             return self._dense(node, inner=None)
+        # Any other node keeps the innermost axis that most of its inputs have. A tie goes to the channels.
         sources = group.main_inputs[:1] or group.operands if group else node.inputs
         votes = Counter(
             inner
             for x in sources
-            if x.rank == node.rank and not self._is_constant(x) and (inner := self.natural[x].inner) is not None
+            if x.rank == node.rank and not self._is_constant(x) and (inner := self.default[x].inner) is not None
         )
         return self._dense(node, max(votes, key=lambda axis: (votes[axis], axis == 1), default=None))
 
     def _copied_reshape(self, node: Node) -> View:
-        """Channels-last if that keeps the source's closest elements together."""
-        inner = self.natural[node.inputs[0]].inner
+        """For a reshape that strides cannot express: channels-last if the source's innermost axis stays in a pixel."""
+        inner = self.default[node.inputs[0]].inner
         if node.rank > 2 and inner is not None and isinstance(channels := node.shape[1], int):
             view = self._dense(node, inner=1)
             source = view.back_through(node)
@@ -128,22 +140,22 @@ class _Planner:
         return View.dense(node.shape, node.dtype, inner, self.pitch(channels) if isinstance(channels, int) else None)
 
     def _is_constant(self, node: Node) -> bool:
-        return self.natural[node].buffer.value is not None
+        return self.default[node].buffer.value is not None
 
-    def _wish(self, node: Node, view: View) -> None:
-        """The first wish for a node wins, unless that layout would slow its kernel or its other readers."""
-        main = self.groups[node].main if node in self.groups else None
-        any_layout = self.graph.uses(node) == 1 and not (main and isinstance(main.op, WINDOW_OPS))
-        if not isinstance(node.op, _LEAVES) and (any_layout or self.natural[node].inner in (None, view.inner)):
-            self.wanted.setdefault(node, view)
+    def _prefer(self, node: Node, view: View) -> None:
+        """The first preference wins. It may not change the innermost axis of a window op, or of a shared node."""
+        any_layout = self.graph.uses(node) == 1 and not (node in self.groups and self.groups[node].has_window)
+        if not isinstance(node.op, _LEAVES) and (any_layout or self.default[node].inner in (None, view.inner)):
+            self.preferred.setdefault(node, view)
 
-    def _place(self, node: Node) -> View:
+    def _destination(self, node: Node) -> View:
         """Where to write a node that needs memory of its own."""
-        return self.wanted.get(node) or self.natural[node]
+        return self.preferred.get(node) or self.default[node]
 
-    def _places_of_inputs(self, node: Node) -> list[tuple[Node, View]]:
+    def _in_place_inputs(self, node: Node) -> list[tuple[Node, View]]:
+        """Where the inputs of a concatenation or a view op must be written for it to need no kernel."""
         if isinstance(node.op, ops.Concat):
-            whole, axis, parts = self._place(node), node.op.axis, []
+            whole, axis, parts = self._destination(node), node.op.axis, []
             start: Dim = 0
             for x in node.inputs:
                 parts.append((x, replace(whole.sliced(axis, start, x.shape[axis]), shape=x.shape)))
@@ -151,35 +163,35 @@ class _Planner:
             return parts
         if isinstance(node.op, VIEW_OPS):
             (x,) = node.inputs
-            has_own_memory = node in self.wanted or self.natural[node].buffer is not self.natural[x].buffer
-            if has_own_memory and (view := self._place(node).back_through(node)):
+            has_own_memory = node in self.preferred or self.default[node].buffer is not self.default[x].buffer
+            if has_own_memory and (view := self._destination(node).back_through(node)):
                 return [(x, view)]
         return []
 
-    def _realise(self, node: Node) -> View:
+    def _materialise(self, node: Node) -> View:
+        """Adds the steps that bring the node into memory, and returns where it is."""
         if isinstance(node.op, _LEAVES):
-            return self.natural[node]
+            return self.default[node]
         if isinstance(node.op, VIEW_OPS):
-            return self._realise_view(node)
-        out = self._place(node)
+            return self._materialise_view(node)
+        out = self._destination(node)
         if group := self.groups.get(node):
-            is_window = group.main and isinstance(group.main.op, WINDOW_OPS)
-            inputs = [self._channels_last(x) if is_window else self.views[x] for x in group.main_inputs]
+            inputs = [self._channels_last(x) if group.has_window else self.views[x] for x in group.main_inputs]
             self.steps.append(Step(group, inputs, [self.views[x].broadcast(out.shape) for x in group.operands], out))
-        for x, view in self._places_of_inputs(node):
+        for x, view in self._in_place_inputs(node):
             self._copy(x, view)
         return out
 
-    def _realise_view(self, node: Node) -> View:
+    def _materialise_view(self, node: Node) -> View:
         (x,) = node.inputs
-        places = self._places_of_inputs(node)
+        places = self._in_place_inputs(node)
         if places and places[0][1] == self.views[x]:
-            return self._place(node)
+            return self._destination(node)
         if view := self.views[x].through(node):
             return view
         if places:
             self._copy(x, places[0][1])
-            return self._place(node)
+            return self._destination(node)
         row_major = View.dense(x.shape, x.dtype)
         self._copy(x, row_major)
         return replace(View.dense(node.shape, node.dtype), buffer=row_major.buffer)
@@ -194,7 +206,3 @@ class _Planner:
     def _copy(self, node: Node, out: View) -> None:
         if self.views[node] != out:
             self.steps.append(Step(Group(node), [], [self.views[node]], out))
-
-
-_LEAVES = (ops.Input, ops.Constant)
-_ARRANGERS = (ops.Concat, *VIEW_OPS)

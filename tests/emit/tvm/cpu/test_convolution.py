@@ -9,9 +9,8 @@ import pytest
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.dispatch import problem_of
-from convchain.emit.tvm.cpu.prepare import prepared
+from convchain.emit.tvm.cpu.prepare import planned, prepared
 from convchain.emit.tvm.cpu.winograd import Winograd
-from convchain.emit.tvm.planning.plan import plan
 from convchain.ir import Window, ops
 from convchain.ir.build import concat
 from convchain.ir.dims import symbol
@@ -106,7 +105,7 @@ def test_each_method_matches_the_reference(variant, seed):
     is_dynamic = rng.random() < 0.35
     shapes = [random_shape(rng, channels * groups, window, longest) for _ in range(1 + 2 * is_dynamic)]
     model = model_around(lambda x: pool(conv(x)), shapes[0], is_dynamic)
-    steps = plan(prepared(model.graph, machine), machine.pitch).steps
+    steps = planned(prepared(model.graph, machine), machine).steps
     (problem,) = filter(None, (problem_of(step, model.metadata.default_sizes, exact=False) for step in steps))
     assert np.prod(problem.pool) == (4 if pooled else 1)
     method = rng.choice([*filter(wanted, costs.methods(problem, replace(machine, cores=8)))])
@@ -142,6 +141,6 @@ def test_the_largest_patches_err_by_little():
     x, window = placeholder(1, 256, 24, 24), Window.square(3, pad=1)
     model = model_of([x], [ops.Conv(normal(64, 256, 3, 3) / 48, np.zeros(64, "f4"), window)(x)])
     machine, inputs = MACHINES["avx2"], {"x": normal(*x.shape, seed=1)}
-    (problem,) = filter(None, (problem_of(step, {}, False) for step in plan(model.graph, machine.pitch).steps))
+    (problem,) = filter(None, (problem_of(step, {}, False) for step in planned(model.graph, machine).steps))
     largest = max(filter(is_stored, costs.methods(problem, machine)), key=lambda m: m.down.outputs + m.across.outputs)
     assert_same(Compiled(model, machine, largest)(inputs), model.run(inputs), TOLERANCE)

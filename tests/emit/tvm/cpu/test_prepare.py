@@ -1,8 +1,8 @@
-"""Each rewrite for the CPU fires where it should, and keeps the numbers."""
+"""Each rewrite and fusion for the CPU fires where it should, and keeps the numbers."""
 
 import pytest
 
-from convchain.emit.tvm.cpu.prepare import prepared
+from convchain.emit.tvm.cpu.prepare import planned, prepared
 from convchain.ir import Window, ops, reference
 from tests.emit.tvm.cpu.support import MACHINES
 from tests.support import assert_close, model_of, normal, placeholder
@@ -23,12 +23,14 @@ def conv(x, size=1, groups=1):
         (ops.ReduceMean((1,))(conv(X)), ["Conv", "ReduceMean"]),
         (ops.AvgPool(HALVE)(conv(X, size=3)), ["Conv", "AvgPool"]),
         (ops.AvgPool(Window.square(3, stride=2, pad=1), counts_padding=True)(conv(X)), ["Conv", "AvgPool"]),
-        (ops.MaxPool(HALVE)(ops.LeakyRelu(0.1)(conv(X, size=3))), ["PooledConv", "LeakyRelu"]),
-        (ops.MaxPool(HALVE)(ops.LeakyRelu(-0.1)(conv(X))), ["Conv", "LeakyRelu", "MaxPool"]),
-        (ops.MaxPool(HALVE)(ops.Mish()(conv(X))), ["Conv", "Mish", "MaxPool"]),
-        (ops.AvgPool(HALVE)(ops.MaxPool(HALVE)(conv(X))), ["PooledConv", "AvgPool"]),
-        (ops.ReduceMean((2, 3))(ops.MaxPool(HALVE)(conv(X))), ["PooledConv", "ReduceMean"]),
-        (ops.MaxPool(HALVE)(ops.AvgPool(HALVE)(conv(X))), ["AvgPool", "PooledConv"]),
+        (ops.MaxPool(HALVE)(ops.LeakyRelu(0.1)(conv(X, size=3))), ["Conv+MaxPool"]),
+        (ops.MaxPool(HALVE)(ops.LeakyRelu(-0.1)(conv(X))), ["Conv", "MaxPool"]),
+        (ops.MaxPool(HALVE)(ops.Mish()(conv(X))), ["Conv", "MaxPool"]),
+        (ops.AvgPool(HALVE)(ops.MaxPool(HALVE)(conv(X))), ["Conv+MaxPool", "AvgPool"]),
+        (ops.ReduceMean((2, 3))(ops.MaxPool(HALVE)(conv(X))), ["Conv+MaxPool", "ReduceMean"]),
+        (ops.MaxPool(HALVE)(ops.AvgPool(HALVE)(conv(X))), ["AvgPool", "Conv+MaxPool"]),
+        (ops.MaxPool(HALVE)(ops.MaxPool(HALVE)(conv(X))), ["Conv+MaxPool", "MaxPool"]),
+        (ops.MaxPool(HALVE)(conv(X, size=3, groups=8)), ["Conv", "MaxPool"]),
         (ops.MaxPool(Window.square(9, pad=4))(X), ["MaxPool", "MaxPool"]),
         (conv(X, size=3, groups=4), ["Conv"]),
     ],
@@ -36,5 +38,5 @@ def conv(x, size=1, groups=1):
 def test_rewrites_keep_the_numbers(y, expected):
     graph, inputs = model_of([X], [y]).graph, {"x": normal(*X.shape)}
     rewritten = prepared(graph, MACHINES["avx2"])
-    assert [type(node.op).__name__ for node in rewritten.nodes if node.inputs] == expected
+    assert [step.group.name for step in planned(rewritten, MACHINES["avx2"]).steps if step.op] == expected
     assert_close(reference.run(rewritten, inputs)["y0"], reference.run(graph, inputs)["y0"])

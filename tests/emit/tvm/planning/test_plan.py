@@ -29,6 +29,30 @@ def test_activations_and_residuals_join_their_convolution():
     assert kernels(x, conv(ops.LeakyRelu(0.1)(conv(a, 8)) + a, 8)) == ["Conv"] * 3
 
 
+def fused_steps(x, *outputs):
+    """For a target that has a kernel for every chain of window ops."""
+    steps = plan(graph_of([x], outputs), pitch=lambda channels: channels, has_kernel=lambda *_: True).steps
+    return [step for step in steps if step.op]
+
+
+def test_an_inverted_residual_can_be_one_step():
+    x = placeholder(1, 4, 9, 9)
+    expanded = ops.Clip(0, 6)(conv(x, 24))
+    filtered = ops.Conv(normal(24, 1, 3, 3), normal(24), Window.square(3, pad=1), groups=24)(expanded) * 0.5
+    (step,) = fused_steps(x, conv(filtered, 4) + x)
+    assert [stage.root for stage in step.group.stages[:2]] == [expanded, filtered]
+    assert step.label == "Conv+Conv+Conv [1, 4, 9, 9]"
+    assert step.op is expanded.inputs[0].op
+    assert step.main_inputs == step.operands  # both are x
+
+
+def test_a_producer_stays_apart_if_its_result_or_an_operand_is_in_memory():
+    x = placeholder(1, 4, 9, 9)
+    a = conv(x, 4)
+    for outputs in ([conv(a, 4) + a], [conv(a, 4), a], [conv(a + x, 4)]):
+        assert [step.group.name for step in fused_steps(x, *outputs)] == ["Conv", "Conv"]
+
+
 def test_concatenations_and_slices_copy_nothing():
     x = placeholder(symbol("batch"), 3, symbol("height"), 9)
     a = conv(x, 16)
