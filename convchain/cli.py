@@ -6,21 +6,11 @@ from typing import Annotated, Any
 import typer
 
 import convchain
+from convchain.artifact.formats import FORMATS, format_options, runnable_suffixes
+from convchain.importers import IMPORTERS
+from convchain.options import NMS_OPTIONS, OPTIONS
 from convchain.terminal import display, reports
-from convchain.terminal.parameters import (
-    DARKNET,
-    PHOTOS,
-    SAVING,
-    SHAPES,
-    THRESHOLDS,
-    AsJson,
-    Quiet,
-    Threads,
-    Weights,
-    argument,
-    option,
-    taking,
-)
+from convchain.terminal.parameters import SAVING, AsJson, Quiet, Threads, Weights, argument, option, taking
 from convchain.terminal.parsing import Command, Group
 from convchain.terminal.process import exiting_cleanly
 
@@ -31,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Artifact = Annotated[Path, argument("An .onnx or .so file.")]
+Artifact = Annotated[Path, argument(f"An {' or '.join(runnable_suffixes())} file.")]
 DynamicSize = Annotated[str | None, option("For a dynamic artifact: 608x352.", metavar="WxH")]
 
 
@@ -55,28 +45,28 @@ def root(
 
 
 @app.command(cls=Command)
-@taking(*SAVING, *SHAPES, *DARKNET, *PHOTOS, "device")
+@taking(*SAVING, *IMPORTERS["darknet"].options, "device")
 def darknet(model: Annotated[Path, argument("The .cfg file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Darknet model."""
     _convert(model, format="darknet", weights=weights, **options)
 
 
 @app.command(cls=Command)
-@taking(*SAVING, *SHAPES, "random_weights", *PHOTOS, "device")
+@taking(*SAVING, *IMPORTERS["caffe"].options, "device")
 def caffe(model: Annotated[Path, argument("The .prototxt file.")], weights: Weights = None, **options: Any) -> None:
     """Convert a Caffe model."""
     _convert(model, format="caffe", weights=weights, **options)
 
 
 @app.command(cls=Command)
-@taking(*SAVING, *SHAPES, *PHOTOS, "device")
+@taking(*SAVING, *IMPORTERS["onnx"].options, "device")
 def onnx(model: Annotated[Path, argument("The .onnx file.")], **options: Any) -> None:
     """Convert an ONNX model, and repair it where it has one possible meaning."""
     _convert(model, format="onnx", **options)
 
 
 @app.command(cls=Command)
-@taking(*THRESHOLDS, "letterbox", "device")
+@taking(*NMS_OPTIONS, "letterbox", "device")
 def run(
     artifact: Artifact,
     inputs: Annotated[list[Path], argument("Photos, folders of photos, .npy files or one .npz.")],
@@ -98,7 +88,7 @@ def run(
 
 
 @app.command(cls=Command)
-@taking(*SHAPES, *DARKNET, *PHOTOS)
+@taking(*OPTIONS)
 def inspect(
     model: Annotated[Path, argument("A .cfg, .prototxt, .onnx, .relay or .so file.")],
     weights: Weights = None,
@@ -114,7 +104,7 @@ def inspect(
 
 
 @app.command(cls=Command)
-@taking(*SHAPES, *DARKNET, *PHOTOS, "device")
+@taking(*OPTIONS, "device")
 def verify(
     model: Annotated[Path, argument("A .cfg, .prototxt or .onnx file.")],
     against: Annotated[Path, option("A .so or .relay file, or an .onnx or .prototxt from any converter.")],
@@ -157,11 +147,11 @@ def bench(
 
 
 @app.command(cls=Command)
-@taking("opset", "target", "device")
+@taking(*format_options(), "device")
 def zoo(
     folder: Annotated[Path, argument("It has a folder for each model, at any depth.")],
     to: Annotated[
-        list[str] | None, option("Any of reference,onnx,tvm,caffe,relay. By default the first two.", metavar="ROUTES")
+        list[str] | None, option(f"Any of reference,{','.join(FORMATS)}. By default the first two.", metavar="ROUTES")
     ] = None,
     record: Annotated[bool, option("Write the baselines instead of checking them.", "--record")] = False,
     only: Annotated[str, option("Only the cases whose path holds this.", "--only", "-k")] = "",
@@ -183,10 +173,10 @@ def zoo(
 
 
 def _convert(model: Path, **options: Any) -> None:
-    saving = {name: options.pop(name) for name in SAVING}
+    saving = {name: options.pop(name) for name in SAVING if name in options}
     with display.progress_bar() as progress:
         loaded = convchain.load(model, progress=progress, **options)
         for note in loaded.notes:
             display.show_note(str(note))
-        conversion = loaded.save(saving.pop("output"), progress=progress, **saving)
+        conversion = loaded.save(saving.pop("output", None), progress=progress, **saving)
     reports.show_conversion(conversion, [file for file in (model, options.get("weights")) if file])

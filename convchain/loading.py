@@ -12,6 +12,7 @@ import numpy as np
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.preprocessing import MeanImage, Preprocessing
 from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors
+from convchain.importers import IMPORTERS, SOURCE_FORMATS, check_options
 from convchain.importers.files import beside, without_txt
 from convchain.importers.imported import Imported, as_outputs
 from convchain.importers.mean import read_mean
@@ -26,7 +27,6 @@ from convchain.model import Model
 from convchain.options import Options, StrPath, checked_choice, flag
 from convchain.system.progress import Progress, silent
 
-SOURCE_FORMATS = {".cfg": "darknet", ".prototxt": "caffe", ".onnx": "onnx"}
 _WEIGHT_SUFFIXES = (".weights", ".caffemodel")
 
 
@@ -64,7 +64,7 @@ def source_format(path: Path, given: str | None = None) -> str:
         raise ConvchainError(f"{path} holds weights. Are the arguments swapped? The model's text file goes first.")
     if given is None and suffix not in SOURCE_FORMATS:
         raise ConvchainError(f"Cannot tell the format of {path}: it should end in {' or '.join(SOURCE_FORMATS)}.")
-    chosen = checked_choice("format", given or SOURCE_FORMATS[suffix], list(SOURCE_FORMATS.values()))
+    chosen = checked_choice("format", given or SOURCE_FORMATS[suffix], IMPORTERS)
     if SOURCE_FORMATS.get(suffix, chosen) != chosen:
         raise ConvchainError(f"{path} is no {chosen} model, by its suffix. Use `convchain {SOURCE_FORMATS[suffix]}`.")
     return chosen
@@ -73,6 +73,7 @@ def source_format(path: Path, given: str | None = None) -> str:
 def _assembled(path: Path, chosen: Options, format: str | None, progress: Progress, for_numbers: bool = True) -> Model:
     """Unless it is `for_numbers`, the slow steps that change no shape are left out."""
     format = source_format(path, format)
+    check_options(format, chosen)
     imported: Imported = import_module(f"convchain.importers.{format}").read(path, chosen)
     outputs, metadata = dict(imported.graph.outputs), imported.metadata
     if chosen.outputs:

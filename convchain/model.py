@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
+from convchain.artifact.formats import FORMATS, Format, check_format_options
 from convchain.artifact.metadata import Described, Metadata
 from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import CannotRunHere, ConvchainError
@@ -21,7 +21,7 @@ from convchain.importers.imported import Note
 from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
 from convchain.ir.signature import Arrays
-from convchain.options import SUFFIXES, StrPath, checked_choice, flag
+from convchain.options import NMS_OPTIONS, StrPath, checked_choice, flag
 from convchain.runtime.runner import read_metadata
 from convchain.system.progress import Progress, silent
 from convchain.system.staging import is_among, staged
@@ -33,8 +33,6 @@ from convchain.verification.source import check_import, check_import_as_declared
 
 if TYPE_CHECKING:
     from convchain.emit.tvm.targets import Option as Target
-
-NMS_OPTIONS = ("conf", "iou", "max_det")
 
 
 @dataclass(frozen=True)
@@ -107,38 +105,28 @@ class Model(Described):
         path: StrPath | None = None,
         to: str | None = None,
         *,
-        opset: int | None = None,
-        target: Target | None = None,
         precision: str = "fp32",
         verify: bool = True,
         progress: Progress = silent,
+        **options: Any,
     ) -> Conversion:
-        """Like the `to_` methods, with the command's defaults, and with the result of the verification."""
+        """Like the `to_` methods, with the command's defaults, and with the result of the verification.
+
+        `options` are those of the format, such as `opset` or `target`.
+        """
         to, path = self._destination(path, to)
-        if to in ("onnx", "tvm") and re.search(r"[\ud800-\udfff]", str(path.absolute())):
-            raise ConvchainError(f"{path.absolute()} is no UTF-8 path, so runtimes cannot open it. Choose one with -o.")
-        for option, value, owner in (("opset", opset, "onnx"), ("target", target, "tvm")):
-            if value is not None and to != owner:
-                raise ConvchainError(f"{flag(option)} applies only with --to {owner}.")
-        if to == "caffe" and (thresholds := [name for name in NMS_OPTIONS if name in self.metadata.options]):
-            raise ConvchainError(
-                f"{flag(thresholds[0])} does not apply with --to caffe, which writes no NMS. "
-                "Leave it out, or use --to onnx or --to tvm."
-            )
-        model = self.raw if to == "caffe" and self.raw else self
-        metadata = replace(model.metadata, precision=checked_choice("precision", precision, list(PRECISIONS)))
-        formats, rewrite = PRECISIONS[precision].formats, PRECISIONS[precision].rewrite
-        if formats and to not in formats:
-            raise ConvchainError(f"--precision {precision} applies only with --to {' or --to '.join(formats)}.")
-        if to in ("caffe", "relay"):
-            _check_has_fixed_shapes(model.graph, to)
+        format, precision = FORMATS[to], checked_choice("precision", precision, PRECISIONS)
+        check_format_options(options, [to])
+        model = self.raw if self.raw and not format.decodes_boxes else self
+        model._check_can_be_written(path, to, precision)
+        metadata, rewrite = replace(model.metadata, precision=precision), PRECISIONS[precision].rewrite
 
         with staged(path, self.files) as temporary:
             rewritten = resolve_name(rewrite)(model.graph, metadata, progress) if rewrite else Rewritten(model.graph)
             progress(f"Writing {path.name}", 0, 0)
-            _write(to, rewritten.graph, metadata, temporary, opset, target, progress)
-            if to == "tvm":
-                metadata = read_metadata(temporary)  # which has the target spelled out
+            _write(format, rewritten.graph, metadata, temporary, options, progress)
+            if "target" in format.options:
+                metadata = read_metadata(temporary)  # the emitter has recorded what the target needs
             verification = Verification(not_run="it was switched off")
             if verify:
                 progress("Verifying", 0, 0)
@@ -150,6 +138,24 @@ class Model(Described):
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in types.items()) for types in (self.inputs, self.outputs))
         return f"<Model {self.files[0].name}: {inputs} -> {outputs}>"
+
+    def _check_can_be_written(self, path: Path, to: str, precision: str) -> None:
+        format, holders = FORMATS[to], PRECISIONS[precision].formats
+        if format.engine and re.search(r"[\ud800-\udfff]", str(path.absolute())):
+            raise ConvchainError(f"{path.absolute()} is no UTF-8 path, so runtimes cannot open it. Choose one with -o.")
+        if not format.decodes_boxes and (thresholds := [name for name in NMS_OPTIONS if name in self.metadata.options]):
+            raise ConvchainError(
+                f"{flag(thresholds[0])} does not apply with --to {to}, which writes no NMS. "
+                "Leave it out, or use --to onnx or --to tvm."
+            )
+        if holders and to not in holders:
+            raise ConvchainError(f"--precision {precision} applies only with --to {' or --to '.join(holders)}.")
+        for name, node in self.graph.inputs.items():
+            if format.fixed_shapes and not is_static(node.shape):
+                raise ConvchainError(
+                    f"--to {to} needs fixed shapes, but input {name!r} is {node.type}. "
+                    "Give numbers with --batch and --size, or with --input-shape."
+                )
 
     def _verify(self, artifact: Path, metadata: Metadata, extremes: Sequence[Sample]) -> Verification:
         samples = cache(partial(seeded_samples, self.graph, metadata))
@@ -181,39 +187,21 @@ class Model(Described):
         return coverage.added_to(verify_artifact(self.graph, metadata, opened.run, samples(), exact.trace, rounded))
 
     def _destination(self, path: StrPath | None, to: str | None) -> tuple[str, Path]:
-        formats = {suffixes[0]: name for name, suffixes in SUFFIXES.items()}
+        formats = {format.suffix: name for name, format in FORMATS.items()}
         implied = formats.get(Path(path).suffix.lower()) if path else None
-        to = checked_choice("to", to or implied or "onnx", list(SUFFIXES))
+        to = checked_choice("to", to or implied or "onnx", FORMATS)
         if path is None:
             stem = without_txt(self.files[0]).stem
-            while any(is_among(Path(stem + suffix), self.files) for suffix in SUFFIXES[to]):
+            while any(is_among(Path(stem + suffix), self.files) for suffix in FORMATS[to].suffixes):
                 stem += ".converted"
-            return to, Path(stem + SUFFIXES[to][0])
+            return to, Path(stem + FORMATS[to].suffix)
         if implied != to:
-            raise ConvchainError(f"The output for --to {to} must end in {SUFFIXES[to][0]}, and {path} does not.")
+            raise ConvchainError(f"The output for --to {to} must end in {FORMATS[to].suffix}, and {path} does not.")
         return to, Path(path)
 
 
 def _write(
-    to: str, graph: Graph, metadata: Metadata, path: Path, opset: int | None, target: Target | None, progress: Progress
+    format: Format, graph: Graph, metadata: Metadata, path: Path, given: Mapping[str, Any], progress: Progress
 ) -> None:
-    """Only the emitter that is needed is imported, since TVM alone takes seconds."""
-    if to == "onnx":
-        from convchain.emit import onnx
-
-        onnx.write(graph, metadata, path, opset)
-    elif to == "tvm":
-        from convchain.emit import tvm
-
-        tvm.write(graph, metadata, path, target or "llvm", progress)
-    else:
-        import_module(f"convchain.emit.{to}").write(graph, metadata, path)
-
-
-def _check_has_fixed_shapes(graph: Graph, to: str) -> None:
-    for name, node in graph.inputs.items():
-        if not is_static(node.shape):
-            raise ConvchainError(
-                f"--to {to} needs fixed shapes, but input {name!r} is {node.type}. "
-                "Give numbers with --batch and --size, or with --input-shape."
-            )
+    values = [option.default if given.get(name) is None else given[name] for name, option in format.options.items()]
+    resolve_name(format.write)(graph, metadata, path, *values, *[progress] * format.reports_progress)

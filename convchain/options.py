@@ -1,5 +1,6 @@
-"""The keywords of `convchain.load`, checked and brought to one form."""
+"""The table of options: the keywords of `convchain.load`, from which the command's parameters follow."""
 
+# ruff: noqa: RUF009  (`_option` gives a dataclass field, not a shared default)
 from __future__ import annotations
 
 import math
@@ -15,20 +16,9 @@ from convchain.artifact.heads import DARKNET_HEADS
 from convchain.errors import ConvchainError, did_you_mean
 
 DIALECTS = ("alexeyab", "pjreddie", "hank")
-# The files of each output format. The first is the one that the user names.
-SUFFIXES = {
-    "onnx": (".onnx", ".onnx.data"),
-    "caffe": (".prototxt", ".caffemodel"),
-    "tvm": (".so",),
-    "relay": (".relay", ".params.npz"),
-}
 MAX_DETECTIONS = 100_000
 
 _MEAN_SUFFIXES = (".binaryproto", ".npy")
-_SHAPING = (
-    *("random_weights", "allow_extra_weights", "dialect", "outputs"),
-    *("head", "conf", "iou", "max_det", "size", "batch", "input_shapes"),
-)
 
 Dynamic = Literal["dynamic"]
 Size = tuple[int, int] | int | str  # as users give it
@@ -36,71 +26,25 @@ StrPath = str | PathLike
 
 
 @dataclass(frozen=True)
-class Options:
-    """None means that the user left the choice to the model."""
+class Values:
+    """What an option takes."""
 
-    weights: Path | None = None
-    random_weights: bool = False
-    allow_extra_weights: bool = False
-    head: str | None = None
-    conf: float | None = None
-    iou: float | None = None
-    max_det: int | None = None
-    size: tuple[int, int] | Dynamic | None = None  # width, height
-    batch: int | Dynamic | None = None
-    input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    outputs: tuple[str, ...] = ()
-    mean: tuple[float, ...] | Path | None = None
-    scale: tuple[float, ...] | None = None
-    channel_order: str | None = None
-    letterbox: bool | None = None
-    dialect: str | None = None
-    names: Path | tuple[str, ...] | None = None
-
-    @classmethod
-    def parse(cls, **given: Any) -> Options:
-        known = [item.name for item in fields(cls)]
-        parsed = {}
-        for name, value in given.items():
-            if name not in known:
-                raise ConvchainError(f"There is no option {name!r}.{did_you_mean(name, known)}")
-            convert, expected = _PARSERS[name]
-            try:
-                if value is not None:
-                    parsed[name] = convert(value)
-            except (ValueError, TypeError, AttributeError) as error:
-                raise ConvchainError(f"{flag(name)} must be {expected}, not {value!r}.") from error
-        return cls(**parsed)
-
-    def applied_to(self, record: Any, *names: str) -> Any:
-        """The dataclass `record`, with those of the named options that the user gave."""
-        return replace(record, **{name: value for name in names if (value := getattr(self, name)) is not None})
-
-    def given(self) -> dict[str, Any]:
-        """The options that the user chose, as keywords."""
-        return {name: value for name, value in vars(self).items() if value != getattr(Options(), name)}
-
-    def shaping(self) -> dict[str, Any]:
-        """Of those, the ones that change the graph. JSON can hold them."""
-        return {name: value for name, value in self.given().items() if name in _SHAPING}
-
-    def refuse(self, *names: str, because: str) -> None:
-        """For options that the model at hand has no use for."""
-        for name in names:
-            if name in self.given():
-                raise ConvchainError(f"{flag(name)} does not apply: {because}.")
+    kind: Any = str  # on the command line
+    parse: Callable[[Any], Any] = lambda value: value  # to the one form that `Options` holds
+    expected: str = ""  # completes "It must be ...", for when `parse` raises
+    metavar: str | None = None
+    merge: Callable[[list[str]], Any] | None = None  # the texts of a flag that may be repeated, to one value
 
 
-def flag(option: str) -> str:
-    return "--" + option.replace("_", "-").replace("input-shapes", "input-shape")
-
-
-def checked_choice(option: str, value: str, choices: Sequence[str]) -> str:
-    if value not in choices:
-        raise ConvchainError(
-            f"{flag(option)} must be one of {', '.join(choices)}, not {value!r}.{did_you_mean(str(value), choices)}"
-        )
-    return value
+@dataclass(frozen=True)
+class Option:
+    group: str  # its panel in the help
+    help: str
+    values: Values = Values()
+    default: Any = None
+    flags: tuple[str, ...] = ()  # by default its name with hyphens
+    shapes_graph: bool = False  # so that artifacts record it, and `verify` loads the source with it
+    settings: tuple[str, ...] = ()  # the keys of `verification.settings` that it chooses
 
 
 def _require(condition: bool, value: Any) -> Any:
@@ -155,30 +99,169 @@ def _layer_names(value: Any) -> tuple[str, ...]:
     return tuple(str(name).strip() for name in parts)
 
 
-def _choice(choices: Collection[str]) -> tuple[Callable[[Any], Any], str]:
-    return lambda value: _require(value.lower() in choices, value.lower()), f"one of {', '.join(choices)}"
+def _shapes_by_name(texts: list[str]) -> dict[str, str]:
+    shapes = dict(text.rpartition("=")[::2] for text in texts)
+    if "" in shapes or len(shapes) < len(texts):
+        raise ConvchainError("Give --input-shape once for each input, with its name: data=1x3x224x224.")
+    return shapes
 
 
-_SWITCH = (lambda value: bool(_require(value in (True, False), value)), "True or False")
-_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "weights": (Path, "a path"),
-    "random_weights": _SWITCH,
-    "allow_extra_weights": _SWITCH,
-    "head": _choice(DARKNET_HEADS),
-    "conf": (_fraction, "a number from 0 to 1"),
-    "iou": (_fraction, "a number from 0 to 1"),
-    "max_det": (lambda value: _count(value, MAX_DETECTIONS), f"a whole number from 1 to {MAX_DETECTIONS}"),
-    "size": (_or_dynamic(_size), "a width and height such as 608x352, one number for both, or dynamic"),
-    "batch": (_or_dynamic(_count), "a positive whole number or dynamic"),
-    "input_shapes": (
-        lambda shapes: {name: _extents(shape) for name, shape in shapes.items()},
-        "an input's name with its shape, such as data=1x3x224x224",
-    ),
-    "outputs": (_layer_names, "a list of layer names"),
-    "mean": (_mean, "a number, one for each channel such as 104,117,123, or a .binaryproto or .npy file"),
-    "scale": (_numbers, "a number, or one for each channel, such as 0.0171,0.0175,0.0174"),
-    "channel_order": _choice(("rgb", "bgr")),
-    "letterbox": _SWITCH,
-    "dialect": _choice(DIALECTS),
-    "names": (_class_names, "a path, or a list of strings"),
-}
+def _one_of(choices: Collection[str]) -> Values:
+    expected, metavar = f"one of {', '.join(choices)}", "|".join(choices)
+    return Values(str, lambda value: _require(value.lower() in choices, value.lower()), expected, metavar)
+
+
+_SWITCH = Values(bool, lambda value: bool(_require(value in (True, False), value)), "True or False")
+_FRACTION = Values(float, _fraction, "a number from 0 to 1")
+
+
+def _option(*described: Any, **more: Any) -> Any:
+    """A field of `Options`. The arguments are those of `Option`."""
+    option = Option(*described, **more)
+    if option.default == {}:  # which instances must not share
+        return field(default_factory=dict, metadata={"option": option})
+    return field(default=option.default, metadata={"option": option})
+
+
+@dataclass(frozen=True)
+class Options:
+    """None means that the user left the choice to the model."""
+
+    weights: Path | None = _option(
+        "Arguments", "By default, the file beside the model with its stem.", Values(Path, Path, "a path")
+    )
+    size: tuple[int, int] | Dynamic | None = _option(
+        "Network",
+        "608x352 (width first), 608, or dynamic.",
+        Values(str, _or_dynamic(_size), "a width and height such as 608x352, one number for both, or dynamic", "WxH"),
+        shapes_graph=True,
+    )
+    batch: int | Dynamic | None = _option(
+        "Network",
+        "A number, or dynamic.",
+        Values(str, _or_dynamic(_count), "a positive whole number or dynamic"),
+        shapes_graph=True,
+    )
+    input_shapes: Mapping[str, tuple[int, ...]] = _option(
+        "Network",
+        "data=1x3x224x224. Repeat it for other inputs.",
+        Values(
+            list[str],
+            lambda shapes: {name: _extents(shape) for name, shape in shapes.items()},
+            "an input's name with its shape, such as data=1x3x224x224",
+            "NAME=SHAPE",
+            merge=_shapes_by_name,
+        ),
+        default={},
+        flags=("--input-shape",),
+        shapes_graph=True,
+    )
+    outputs: tuple[str, ...] = _option(
+        "Network",
+        "Cut the network at these layers, such as conv_9,conv_12.",
+        Values(list[str], _layer_names, "a list of layer names", "LAYERS", merge=",".join),
+        default=(),
+        shapes_graph=True,
+    )
+    random_weights: bool = _option(
+        "Network", "Use seeded weights instead of a file.", _SWITCH, default=False, shapes_graph=True
+    )
+    allow_extra_weights: bool = _option(
+        "Network", "The cfg is only the first layers.", _SWITCH, default=False, shapes_graph=True
+    )
+    dialect: str | None = _option("Network", "The Darknet fork that trained it.", _one_of(DIALECTS), shapes_graph=True)
+
+    head: str | None = _option("Detection", "By default boxes.", _one_of(DARKNET_HEADS), shapes_graph=True)
+    conf: float | None = _option(
+        "Detection", "Scores must exceed this. By default 0.25.", _FRACTION, shapes_graph=True, settings=("nms.conf",)
+    )
+    iou: float | None = _option(
+        "Detection",
+        "NMS removes boxes that overlap more. By default 0.45.",
+        _FRACTION,
+        shapes_graph=True,
+        settings=("nms.iou",),
+    )
+    max_det: int | None = _option(
+        "Detection",
+        "The most detections in a photo. By default 300.",
+        Values(int, lambda value: _count(value, MAX_DETECTIONS), f"a whole number from 1 to {MAX_DETECTIONS}"),
+        shapes_graph=True,
+        settings=("nms.max_det",),
+    )
+
+    names: Path | tuple[str, ...] | None = _option(
+        "Photos",
+        "A list of class names, a .data file or a label map. By default the .names beside the model.",
+        Values(Path, _class_names, "a path, or a list of strings"),
+        settings=("names",),
+    )
+    mean: tuple[float, ...] | Path | None = _option(
+        "Photos",
+        "Subtracted from pixels of 0 to 255, such as 104,117,123, or a .binaryproto or .npy.",
+        Values(str, _mean, "a number, one for each channel such as 104,117,123, or a .binaryproto or .npy file"),
+        settings=("preprocessing", "preprocessing.mean", "preprocessing.mean_image", "preprocessing.crop_fraction"),
+    )
+    scale: tuple[float, ...] | None = _option(
+        "Photos",
+        "Multiplies the pixels after that.",
+        Values(str, _numbers, "a number, or one for each channel, such as 0.0171,0.0175,0.0174"),
+        settings=("preprocessing", "preprocessing.scale"),
+    )
+    channel_order: str | None = _option(
+        "Photos",
+        "The order that the model takes.",
+        _one_of(("rgb", "bgr")),
+        settings=("preprocessing", "preprocessing.channel_order"),
+    )
+    letterbox: bool | None = _option(
+        "Photos", "Keep a photo's proportions, with grey bars.", _SWITCH, settings=("preprocessing.fit",)
+    )
+
+    @classmethod
+    def parse(cls, **given: Any) -> Options:
+        parsed = {}
+        for name, value in given.items():
+            if name not in OPTIONS:
+                raise ConvchainError(f"There is no option {name!r}.{did_you_mean(name, OPTIONS)}")
+            try:
+                if value is not None:
+                    parsed[name] = OPTIONS[name].values.parse(value)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise ConvchainError(f"{flag(name)} must be {OPTIONS[name].values.expected}, not {value!r}.") from error
+        return cls(**parsed)
+
+    def applied_to(self, record: Any, *names: str) -> Any:
+        """The dataclass `record`, with those of the named options that the user gave."""
+        return replace(record, **{name: value for name in names if (value := getattr(self, name)) is not None})
+
+    def given(self) -> dict[str, Any]:
+        """The options that the user chose, as keywords."""
+        return {name: value for name, value in vars(self).items() if value != OPTIONS[name].default}
+
+    def shaping(self) -> dict[str, Any]:
+        """Of those, the ones that change the graph. JSON can hold them."""
+        return {name: value for name, value in self.given().items() if OPTIONS[name].shapes_graph}
+
+    def refuse(self, *names: str, because: str) -> None:
+        """For options that the model at hand has no use for."""
+        for name in names:
+            if name in self.given():
+                raise ConvchainError(f"{flag(name)} does not apply: {because}.")
+
+
+OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Options)}
+NMS_OPTIONS = ("conf", "iou", "max_det")
+
+
+def flag(name: str) -> str:
+    flags = OPTIONS[name].flags if name in OPTIONS else ()
+    return flags[-1] if flags else "--" + name.replace("_", "-")
+
+
+def checked_choice(option: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ConvchainError(
+            f"{flag(option)} must be one of {', '.join(choices)}, not {value!r}.{did_you_mean(str(value), choices)}"
+        )
+    return value

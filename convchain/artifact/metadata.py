@@ -17,7 +17,7 @@ from convchain.ir.cost import multiply_adds
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import Dim, Shape, parse_dim
 from convchain.ir.graph import Graph, SizeRules, TensorType
-from convchain.options import MAX_DETECTIONS, Options, flag
+from convchain.options import MAX_DETECTIONS, NMS_OPTIONS, Options, flag
 from convchain.version import VERSION
 
 FORMAT_VERSION = 2
@@ -142,7 +142,7 @@ class Described:
 
 def check_within_graph_nms(options: Options, limits: NmsRule, head: str | None, model: str) -> None:
     """Refuses thresholds that ask for detections which the graph's own NMS has already dropped."""
-    wanted = options.applied_to(limits, "conf", "iou", "max_det")
+    wanted = options.applied_to(limits, *NMS_OPTIONS)
     conflicts = {
         ("conf", "confidence_threshold"): np.float32(wanted.conf) < np.float32(limits.conf),
         ("iou", "nms_threshold"): np.float32(wanted.iou) != np.float32(limits.iou),

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from convchain.artifact.formats import format_of, runnable_suffixes
 from convchain.artifact.metadata import Described, Metadata, check_within_graph_nms
 from convchain.errors import ConvchainError, file_errors
 from convchain.ir import Shape
@@ -15,7 +17,7 @@ from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
 from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_last
 from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
-from convchain.options import Options, Size, StrPath
+from convchain.options import NMS_OPTIONS, Options, Size, StrPath
 from convchain.runtime import results
 from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo
 from convchain.runtime.results import Candidates, Detection, Prediction
@@ -129,7 +131,7 @@ class Runner(Described):
             )
         if limits := self.metadata.graph_nms:
             check_within_graph_nms(options, limits, self.metadata.head, str(self.path))
-        return options.applied_to(self.metadata.nms, "conf", "iou", "max_det")
+        return options.applied_to(self.metadata.nms, *NMS_OPTIONS)
 
 
 def _traits(arrays: Mapping[str, Any]) -> list[object]:
@@ -196,29 +198,41 @@ def _photo_shape(
 
 def read_metadata(path: Path) -> Metadata:
     """What an artifact says about itself. A `.so` is not loaded, so none of its code runs."""
-    if _checked_suffix(path) == ".so":
-        from convchain.runtime import tvm_engine
-
-        return tvm_engine.read_metadata(path)
+    if (format := format_of(path)) and format.describe:
+        _check_is_readable(path)
+        return resolve_name(format.describe)(path)
     return _open(path, threads=1).metadata
 
 
-def _checked_suffix(path: Path) -> str:
-    if path.suffix.lower() not in (".onnx", ".so"):
-        raise ConvchainError(f"{path} is not an artifact that can be run. Convert it to .onnx or .so first.")
+def _open(path: Path, threads: int | None, device: int | None = None) -> Engine:
+    if not ((format := format_of(path)) and format.engine):
+        suffixes = " or ".join(runnable_suffixes())
+        raise ConvchainError(f"{path} is not an artifact that can be run. Convert it to {suffixes} first.")
+    _check_is_readable(path)
+    return resolve_name(format.engine)(path, threads, device)
+
+
+def _check_is_readable(path: Path) -> None:
     with file_errors("read", path):
         path.open("rb").close()
-    return path.suffix.lower()
 
 
-def _open(path: Path, threads: int | None, device: int | None = None) -> Engine:
-    metadata = read_metadata(path) if _checked_suffix(path) == ".so" else None
-    if device is not None and (metadata is None or metadata.target["kind"] == "llvm"):
+def _refuse_device(path: Path, device: int | None) -> None:
+    if device is not None:
         raise ConvchainError(f"--device does not apply: {path} runs on the CPU.")
-    if metadata is None:
-        from convchain.runtime.onnx_engine import OnnxEngine
 
-        return OnnxEngine(path, threads or 0)
+
+def open_onnx(path: Path, threads: int | None, device: int | None) -> Engine:
+    _refuse_device(path, device)
+    from convchain.runtime.onnx_engine import OnnxEngine
+
+    return OnnxEngine(path, threads or 0)
+
+
+def open_module(path: Path, threads: int | None, device: int | None) -> Engine:
+    metadata = read_metadata(path)
+    if metadata.target["kind"] == "llvm":
+        _refuse_device(path, device)
     if metadata.target["kind"] == "cuda":
         from convchain.runtime.cuda_engine import CudaEngine
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from convchain.artifact.formats import format_of
 from convchain.artifact.metadata import Metadata, shape_to_json
 from convchain.errors import ConvchainError
 from convchain.importers.imported import Note
@@ -18,7 +19,6 @@ from convchain.ir.layers import graph_layers, results_of
 from convchain.loading import load_structure
 from convchain.options import Options, StrPath, flag
 from convchain.runtime.runner import read_metadata
-from convchain.verification import relay_reader
 
 REPORT_VERSION = 1
 
@@ -71,10 +71,10 @@ def inspect(path: StrPath, weights: StrPath | None = None, **options: Any) -> In
     """
     path = Path(path)
     given = list(Options.parse(weights=weights, **options).given())
-    if reader := {".so": read_metadata, ".relay": relay_reader.read_metadata}.get(path.suffix.lower()):
+    if (format := format_of(path)) and format.describe:
         if given:
             raise ConvchainError(f"{flag(given[0])} does not apply: {path} is already compiled or lowered.")
-        return Inspection(reader(path))
+        return Inspection(read_metadata(path))
     try:
         model = load_structure(path, weights, **options)
     except ConvchainError:

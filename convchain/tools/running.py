@@ -15,7 +15,7 @@ from PIL import Image
 
 from convchain.errors import ConvchainError, file_errors
 from convchain.ir.signature import Arrays
-from convchain.options import Options
+from convchain.options import NMS_OPTIONS, Options
 from convchain.runtime import Prediction, Runner
 from convchain.runtime.drawing import annotated
 from convchain.runtime.photos import PHOTO_SUFFIXES, opened_photo
@@ -54,7 +54,7 @@ def run_files(
     if len(files) > 1 and not from_arrays and (wants_arrays or kind in _PICTURE_SUFFIXES):
         raise ConvchainError("Arrays or a picture are written for one photo. For several, give -o a .json or a folder.")
     if wants_arrays or is_classifier(runner.metadata):
-        Options.parse(**options).refuse("conf", "iou", "max_det", because="no detections are made")
+        Options.parse(**options).refuse(*NMS_OPTIONS, because="no detections are made")
     if from_arrays:
         Options.parse(**options).refuse("size", "letterbox", because="the inputs are arrays")
     if not wants_arrays:

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 
 from convchain.artifact.caffe_schema import METADATA_COMMENT
+from convchain.artifact.formats import format_of
 from convchain.artifact.metadata import Metadata
 from convchain.emit.topi import identifier
 from convchain.importers.files import read_text
@@ -28,7 +30,7 @@ class Interpreted:
         return reference.run(self.graph, inputs)
 
     def trace(self, inputs: Arrays, layers: Collection[str] = ()) -> Trace:
-        wanted = {*layers, *map(identifier, layers)}  # as Relay spells them
+        wanted = {*layers, *map(identifier, layers)}  # as Relay names them
         seen: Trace = []
 
         def keep(node: Node, value: np.ndarray) -> np.ndarray:
@@ -41,13 +43,17 @@ class Interpreted:
 
 
 def read_back(path: Path) -> Runner | Interpreted:
-    match path.suffix.lower():
-        case ".relay":
-            return Interpreted(*relay_reader.read(path))
-        case ".prototxt":
-            from convchain.importers import caffe
+    format = format_of(path)
+    return resolve_name(format.read)(path) if format and format.read else Runner(path)
 
-            graph = caffe.read(path, Options()).graph
-            made = Metadata.from_comment(read_text(path, "prototxt"), METADATA_COMMENT, str(path))
-            return Interpreted(graph, (made or Metadata("caffe")).describing(graph))
-    return Runner(path)
+
+def read_relay(path: Path) -> Interpreted:
+    return Interpreted(*relay_reader.read(path))
+
+
+def read_caffe(path: Path) -> Interpreted:
+    from convchain.importers import caffe
+
+    graph = caffe.read(path, Options()).graph
+    made = Metadata.from_comment(read_text(path, "prototxt"), METADATA_COMMENT, str(path))
+    return Interpreted(graph, (made or Metadata("caffe")).describing(graph))

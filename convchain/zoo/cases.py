@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from convchain.errors import ConvchainError
+from convchain.importers import SOURCE_FORMATS
 from convchain.importers.files import read_text, without_txt
 from convchain.ir.signature import Arrays
-from convchain.loading import SOURCE_FORMATS, load
-from convchain.model import NMS_OPTIONS, Model
-from convchain.options import Options
+from convchain.loading import load
+from convchain.model import Model
+from convchain.options import NMS_OPTIONS, Options
 from convchain.system.arrays import read_arrays
 
 CASE_VERSION = 2

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from convchain.artifact.formats import FORMATS
 from convchain.artifact.heads import HEADS
 from convchain.artifact.metadata import Metadata
 from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
 from convchain.loading import source_format
-from convchain.model import NMS_OPTIONS, Model
-from convchain.options import SUFFIXES, Options
+from convchain.model import Model
+from convchain.options import NMS_OPTIONS, Options
 from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
 from convchain.system.arrays import write_arrays
 from convchain.system.staging import staged
@@ -35,13 +36,14 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
     if "refuse" in case.info:
         return _check_refusal(case, scratch)
     inputs, limit = case.inputs, case.info.get("tolerance", DEFAULT_TOLERANCE) * _SLACK.get(route, 1)
-    fixed: dict[str, Any] = (
-        {"input_shapes": {name: x.shape for name, x in inputs.items()}} if route in ("caffe", "relay") else {}
-    )
-    if route == "caffe":  # which has no NMS
+    format, fixed = FORMATS.get(route), dict[str, Any]()
+    if format and format.fixed_shapes:
+        fixed["input_shapes"] = {name: x.shape for name, x in inputs.items()}
+    only_raw = bool(format and not format.decodes_boxes)
+    if only_raw:
         fixed |= _WITHOUT_THRESHOLDS
     largest = 0.0
-    for index, (options, expected) in enumerate(_views(case, route)):
+    for index, (options, expected) in enumerate(_views(case, only_raw)):
         try:
             model = case.load(**options | fixed)
         except ConvchainError as error:
@@ -110,7 +112,7 @@ def _compared(outputs: Arrays, expected: Arrays, metadata: Metadata, inputs: Arr
     return Verdict("right", error=largest)
 
 
-def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
+def _views(case: Case, only_raw: bool) -> Iterator[tuple[dict[str, Any], Arrays]]:
     """Options to load the model with, and the outputs to expect then. A Darknet baseline may cover several heads."""
     expected = case.expected
     raw = {name: y for name, y in expected.items() if name.startswith("raw_")}
@@ -118,7 +120,7 @@ def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
         yield {}, expected
         return
     yield {"head": "raw", **_WITHOUT_THRESHOLDS}, raw
-    if route == "caffe":  # which has no head
+    if only_raw:
         return
     rest = {name: y for name, y in expected.items() if name not in raw}
     boxes = {name: y for name, y in rest.items() if name in HEADS["boxes"].outputs}
@@ -132,7 +134,7 @@ def _views(case: Case, route: str) -> Iterator[tuple[dict[str, Any], Arrays]]:
 def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Model | Runner | Interpreted:
     if route == "reference":
         return model
-    return read_back(model.save(stem.with_suffix(SUFFIXES[route][0]), **saving).path)
+    return read_back(model.save(stem.with_suffix(FORMATS[route].suffix), **saving).path)
 
 
 def _on_photo(converted: Model | Runner | Interpreted, photo: Path) -> Arrays:

@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from convchain.artifact.formats import FORMATS, check_format_options
 from convchain.errors import ConvchainError
-from convchain.options import StrPath, checked_choice, flag
+from convchain.importers import IMPORTERS
+from convchain.options import StrPath, checked_choice
 from convchain.system import processor
 from convchain.system.progress import Progress, silent
 from convchain.system.staging import staged
@@ -18,16 +20,6 @@ from convchain.zoo.report import Report, Result
 
 DEFAULT_ROUTES = ("reference", "onnx")
 
-# The modules of each route, which are imported once for all processes.
-_NEEDS = {
-    "reference": [],
-    "onnx": ["convchain.emit.onnx", "convchain.runtime.onnx_engine"],
-    "caffe": ["convchain.emit.caffe"],
-    "relay": ["convchain.emit.relay"],
-    "tvm": ["tvm.relax", "convchain.emit.tvm", "convchain.runtime.tvm_engine"],
-}
-_IMPORTERS = ["convchain.importers.darknet", "convchain.importers.caffe", "convchain.importers.onnx"]
-
 
 def run(
     folder: StrPath,
@@ -35,26 +27,23 @@ def run(
     *,
     record: bool = False,
     only: str = "",
-    opset: int | None = None,
-    target: str | None = None,
     jobs: int | None = None,
     timeout: float = 600,
     json: StrPath | None = None,
     junit: StrPath | None = None,
     progress: Progress = silent,
+    **options: Any,
 ) -> Report:
     """Check each case under `folder` whose path holds `only` on each route, or with `record` write its baseline.
 
-    Each check has a process of its own, so a calling script needs `if __name__ == "__main__":`.
+    `options` are those of the formats, such as `opset` or `target`. Each check has a process of its own, so a calling
+    script needs `if __name__ == "__main__":`.
     """
     if record and to is not None:
         raise ConvchainError("--to does not apply with --record, which writes the reference's results. Leave it out.")
     folder, routes = Path(folder), _routes(DEFAULT_ROUTES if to is None else to)
-    saving: dict[str, dict[str, Any]] = {"onnx": {"opset": opset}, "tvm": {"target": target}}
-    for route, options in saving.items():
-        for option, value in options.items():
-            if value is not None and (route not in routes or record):
-                raise ConvchainError(f"{flag(option)} applies only when checking with --to {route}.")
+    check_format_options(options, () if record else routes, "when checking with")
+    saving = {name: {key: options.get(key) for key in format.options} for name, format in FORMATS.items()}
     if (jobs is not None and jobs < 1) or not 0 < timeout <= 1e6:
         raise ConvchainError("--jobs must be at least 1, and --timeout from 0 to a million seconds.")
     if json and junit and Path(json).resolve() == Path(junit).resolve():
@@ -75,17 +64,23 @@ def run(
     with ExitStack() as stack:  # a path that cannot be written is refused before the long part
         guarded = [file for case in cases for file in case.files]
         json_file, junit_file = (path and stack.enter_context(staged(Path(path), guarded)) for path in (json, junit))
-        preload = [checking.__name__, *_IMPORTERS, *(module for route in routes for module in _NEEDS[route])]
-        report = _results(plan, jobs or processor.usable_cores(), timeout, preload, progress)
-        for file, spell in ((json_file, report.to_json), (junit_file, report.to_junit)):
+        report = _results(plan, jobs or processor.usable_cores(), timeout, _preloaded(routes), progress)
+        for file, text_of in ((json_file, report.to_json), (junit_file, report.to_junit)):
             if file:
-                Path(file).write_text(spell() + "\n", encoding="utf-8")
+                Path(file).write_text(text_of() + "\n", encoding="utf-8")
     return report
 
 
 def _routes(to: str | Sequence[str]) -> list[str]:
     words = [word.strip() for text in ([to] if isinstance(to, str) else to) for word in text.split(",")]
-    return [checked_choice("to", word, list(_NEEDS)) for word in dict.fromkeys(words or [""])]
+    return [checked_choice("to", word, ["reference", *FORMATS]) for word in dict.fromkeys(words or [""])]
+
+
+def _preloaded(routes: list[str]) -> list[str]:
+    """The modules that are imported once for all processes."""
+    formats = [FORMATS[route] for route in routes if route in FORMATS]
+    emitters = [module for format in formats for module in (format.write.partition(":")[0], *format.preload)]
+    return [checking.__name__, *(f"convchain.importers.{name}" for name in IMPORTERS), *emitters]
 
 
 def _must_be_refused(case: Case) -> bool:

@@ -10,17 +10,15 @@ import pytest
 
 import convchain
 from convchain import ConvchainError
-from convchain.options import SUFFIXES
+from convchain.artifact.formats import FORMATS
 from convchain.system.staging import staged
 from tests.support import contents
 
-FORMATS = list(SUFFIXES)
-
 
 def plant_earlier_output(to):
-    for suffix in SUFFIXES[to]:
+    for suffix in FORMATS[to].suffixes:
         Path("out" + suffix).write_text("earlier")
-    return "out" + SUFFIXES[to][0]
+    return "out" + FORMATS[to].suffix
 
 
 def write_pair(path):

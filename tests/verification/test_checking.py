@@ -1,16 +1,16 @@
 """Verification stops faults, and raises no false alarms."""
 
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 
 import convchain
 from convchain import ConvchainError
+from convchain.artifact.formats import FORMATS
 from convchain.ir import Window, ops, reference
-from convchain.options import SUFFIXES
 from convchain.verification import Mismatch, seeded_samples, verify
 from tests.faults import with_fault
 from tests.support import SHAPES, TWO_HEADS, contents, model_of, normal, placeholder
@@ -26,9 +26,10 @@ def lost_bias(op):
 
 def plant(monkeypatch, to, fault):
     """From now on, the emitter for `to` writes `fault(op)` in place of each op."""
-    emitter = import_module(f"convchain.emit.{to}")
-    write = emitter.write
-    monkeypatch.setattr(emitter, "write", lambda graph, *rest: write(with_fault(graph, fault), *rest))
+    write = resolve_name(FORMATS[to].write)
+    monkeypatch.setattr(
+        FORMATS[to].write.replace(":", "."), lambda graph, *rest: write(with_fault(graph, fault), *rest)
+    )
 
 
 def judge(model, spoil):
@@ -52,9 +53,9 @@ def judge_with_rounding(model, error=2e-6):
 
 
 @pytest.mark.parametrize("fault", [wrong_slope, lost_bias])
-@pytest.mark.parametrize("to", SUFFIXES)
+@pytest.mark.parametrize("to", FORMATS)
 def test_a_fault_in_an_emitter_is_stopped(shapes, workspace, monkeypatch, to, fault):
-    output = Path("out" + SUFFIXES[to][0])
+    output = Path("out" + FORMATS[to].suffix)
     output.write_text("earlier")
     before = contents(workspace)
     plant(monkeypatch, to, fault)
@@ -84,7 +85,7 @@ def test_a_fault_is_stopped_where_nms_would_hide_it(tmp_path, monkeypatch, to):
 
     plant(monkeypatch, to, in_the_first_head)
     with pytest.raises(ConvchainError, match="a tensor before the NMS is off by"):
-        convchain.load(SHAPES / "shapes.cfg", head="nms").save(tmp_path / f"out{SUFFIXES[to][0]}")
+        convchain.load(SHAPES / "shapes.cfg", head="nms").save(tmp_path / f"out{FORMATS[to].suffix}")
 
 
 def test_losing_the_only_detection_to_a_tie_proves_nothing():

@@ -25,8 +25,6 @@ from convchain.options import Options
 
 
 def read(path: Path, options: Options) -> Imported:
-    options.refuse("head", "dialect", "allow_extra_weights", because="it is for Darknet models")
-    options.refuse("iou", because="a Caffe net has its own NMS, or none")
     if options.outputs:
         options.refuse("conf", "max_det", because="--outputs gives plain tensors, not detections")
     # A byte that is not UTF-8 becomes the very escape that stands for it in a string.

@@ -15,9 +15,7 @@ from convchain.ir import Graph, Node, Origin, at, ops
 from convchain.ir.build import cast, concat, extents, transpose
 from convchain.ir.detection import NmsRule, corners, detections
 from convchain.ir.graph import ancestors
-from convchain.options import Options
-
-_NMS_OPTIONS = ("conf", "iou", "max_det")
+from convchain.options import NMS_OPTIONS, Options
 
 
 def check_defined(net: Network, cuts: Sequence[str]) -> None:
@@ -39,17 +37,17 @@ def imported(built: Built, options: Options, files: list[Path], notes: list[Note
     if net.heads and not options.outputs:
         name = options.head or "boxes"
         head = HEADS[name]
-        rule = options.applied_to(NmsRule(distance_power=net.heads[-1].distance_power), *_NMS_OPTIONS)
+        rule = options.applied_to(NmsRule(distance_power=net.heads[-1].distance_power), *NMS_OPTIONS)
         with at(Origin("head", files[0].name)):
             outputs = _head_outputs(net, head, rule)
         raw_outputs = {} if options.head else _head_outputs(net, HEADS["raw"], rule)
         classes = net.nominal(net.heads[0].scores.shape[2])
         decodable = head.has_nms or (head.outputs and not any(found.objectness for found in net.heads))
         if not decodable:
-            options.refuse(*_NMS_OPTIONS, because=f"--head {name} gives no detections here; --head nms does")
+            options.refuse(*NMS_OPTIONS, because=f"--head {name} gives no detections here; --head nms does")
         metadata = replace(metadata, head=name, nms=rule if decodable else None)
     else:
-        unused = _NMS_OPTIONS if options.head == "raw" else ("head", *_NMS_OPTIONS)
+        unused = NMS_OPTIONS if options.head == "raw" else ("head", *NMS_OPTIONS)
         options.refuse(*unused, because="the outputs include no detection head")
         outputs = {"output": net.output}
         metadata = replace(metadata, class_parents=net.class_parents.get(net.output, ()))

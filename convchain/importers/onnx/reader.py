@@ -27,9 +27,6 @@ _LAST_IR_WITH_WEIGHTS_AS_INPUTS = 3
 
 
 def read(path: Path, options: Options) -> Imported:
-    options.refuse("weights", "random_weights", "allow_extra_weights", because="an ONNX model brings its own weights")
-    options.refuse("head", "dialect", because="this is not a Darknet model")
-    options.refuse("conf", "iou", "max_det", because="an ONNX model keeps the thresholds that it was written with")
     model = parse(path)
     try:
         return _imported(model, path, options)

@@ -14,8 +14,8 @@ from convchain.errors import ConvchainError, MissingWeights
 from convchain.ir.layers import before_nms
 from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.loading import load, source_format
-from convchain.model import NMS_OPTIONS, Model
-from convchain.options import Options, StrPath
+from convchain.model import Model
+from convchain.options import NMS_OPTIONS, Options, StrPath
 from convchain.runtime.photos import Photo
 from convchain.runtime.runner import photo_inputs, photo_pixels
 from convchain.system.arrays import ARRAY_SUFFIXES, read_inputs

@@ -3,22 +3,8 @@
 from collections.abc import Collection
 
 from convchain.artifact.metadata import Metadata
+from convchain.options import OPTIONS
 from convchain.verification.settings import differences, settings_of
-
-# The options that choose each setting.
-_OPTIONS = {
-    "names": ("names",),
-    "preprocessing": ("mean", "scale", "channel_order"),
-    "preprocessing.fit": ("letterbox",),
-    "preprocessing.crop_fraction": ("mean",),
-    "preprocessing.mean": ("mean",),
-    "preprocessing.mean_image": ("mean",),
-    "preprocessing.scale": ("scale",),
-    "preprocessing.channel_order": ("channel_order",),
-    "nms.conf": ("conf",),
-    "nms.iou": ("iou",),
-    "nms.max_det": ("max_det",),
-}
 
 
 def compare_settings(
@@ -35,7 +21,7 @@ def compare_settings(
         del ours["nms"], ours["class_parents"]
     faults, others = list[str](), list[str]()
     for key, clause in differences(theirs, {name: value for name, value in ours.items() if value}).items():
-        is_asked_for = any(option in given for option in _OPTIONS.get(key, ()))
+        is_asked_for = any(key in OPTIONS[name].settings for name in given)
         is_stated = bool(theirs[key.partition(".")[0]])
         is_fault = is_asked_for or (is_stated and (is_edited or key == "names"))
         (faults if is_fault else others).append(f"its {clause}")
