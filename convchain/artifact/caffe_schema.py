@@ -46,11 +46,11 @@ def net_message(floats_as_bytes: bool = True) -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="caffemodel.proto", syntax="proto2")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
-        for name, (number, spelling) in fields.items():
-            kind = spelling.removesuffix("[]")
+        for name, (number, declaration) in fields.items():
+            kind = declaration.removesuffix("[]")
             if floats_as_bytes and kind in ("float", "double"):
                 kind = "bytes"
-            label = field.LABEL_REPEATED if spelling.endswith("[]") else field.LABEL_OPTIONAL
+            label = field.LABEL_REPEATED if declaration.endswith("[]") else field.LABEL_OPTIONAL
             entry = message.field.add(name=name, number=number, label=label)
             if kind in _MESSAGES:
                 entry.type, entry.type_name = field.TYPE_MESSAGE, f".{kind}"

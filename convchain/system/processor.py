@@ -1,5 +1,6 @@
 """What this machine's processor can execute, in LLVM's words, so that building and loading agree on it."""
 
+import math
 import os
 import platform
 from functools import cache
@@ -53,7 +54,7 @@ def usable_cores() -> int:
     """Hardware threads of one core count once, and a container's quota is the limit."""
     cores = len({_text(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in usable_cpus()})
     quota, _, period = _text(Path("/sys/fs/cgroup/cpu.max")).partition(" ")
-    return min(cores, -(-int(quota) // int(period))) if quota.isdigit() else cores
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
 
 
 def _text(path: Path) -> str:

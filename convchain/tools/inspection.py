@@ -24,7 +24,7 @@ REPORT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSummary:
     origin: Origin
     ops: Sequence[str]
     shape: Shape  # of its last tensor
@@ -45,7 +45,7 @@ class Inspection:
     """Where sizes are symbolic, the counts are for `metadata.default_sizes`."""
 
     metadata: Metadata
-    layers: Sequence[Layer] = ()  # none for an artifact that only describes itself
+    layers: Sequence[LayerSummary] = ()  # none for an artifact that only describes itself
     totals: Totals | None = None
     notes: Sequence[Note] = ()
 
@@ -95,7 +95,7 @@ def _own_metadata(path: Path) -> Metadata | None:
     return metadata if metadata.sources else None
 
 
-def _measure(graph: Graph, sizes: Mapping[str, int]) -> tuple[list[Layer], int]:
+def _measure(graph: Graph, sizes: Mapping[str, int]) -> tuple[list[LayerSummary], int]:
     """The layers in an order in which they can run, and the most bytes of their results that are alive at once."""
     groups = graph_layers(graph)
     handed_on = {node for nodes in groups for node in results_of(nodes, graph)} | set(graph.inputs.values())
@@ -112,7 +112,7 @@ def _measure(graph: Graph, sizes: Mapping[str, int]) -> tuple[list[Layer], int]:
         stored = {*nodes, *read} - counted
         counted |= stored
         layers.append(
-            Layer(
+            LayerSummary(
                 origin=nodes[0].origin,
                 ops=list(dict.fromkeys(_describe(node) for node in nodes)),
                 shape=nodes[-1].shape,

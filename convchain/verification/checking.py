@@ -9,7 +9,7 @@ from convchain.ir.dims import shape_text
 from convchain.verification.heads import Tracer, check_head
 from convchain.verification.outputs import Run, judge
 from convchain.verification.results import Coverage, Verification
-from convchain.verification.samples import Sample, is_telling, seeded_samples
+from convchain.verification.samples import Sample, is_informative, seeded_samples
 
 _MOST_NAMES = 3
 
@@ -77,5 +77,5 @@ def _blind_spots(graph: Graph, metadata: Metadata, samples: Sequence[Sample]) ->
         more = f" and {len(idle) - _MOST_NAMES} more" * (len(idle) > _MOST_NAMES)
         yield f"the weights of {', '.join(idle[:_MOST_NAMES])}{more}, which only zeros reached"
     for name in graph.outputs:
-        if not any(is_telling({name: sample.expected[name]}, metadata) for sample in samples):
+        if not any(is_informative({name: sample.expected[name]}, metadata) for sample in samples):
             yield f"output {name!r}, which held nothing to compare"

@@ -15,8 +15,8 @@ from convchain.ir.layers import layer_results
 from convchain.ir.signature import Arrays, Trace
 from convchain.verification.comparison import overall_errors, views_like
 
-_GLANCE = 512  # values by which candidates are ranked
-_FINALISTS = 3
+_SAMPLED_VALUES = 512  # by which candidates are ranked
+_FINALISTS = 3  # the best candidates, which are then compared in full
 
 Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -89,7 +89,7 @@ def closest(value: np.ndarray, candidates: Trace, measure: Measure = overall_err
     def error(view: np.ndarray, want: np.ndarray) -> float:
         return float(measure(view.astype("f4"), want.astype("f4")).max())
 
-    places = np.random.default_rng(0).integers(value.size, size=_GLANCE)
+    places = np.random.default_rng(0).integers(value.size, size=_SAMPLED_VALUES)
     views = [(view, name) for name, tensor in candidates for view in views_like(tensor, value.shape)]
     views.sort(key=lambda pair: error(pair[0].flat[places], value.flat[places]))
     finalists = (Match(error(view, value), name, view) for view, name in views[:_FINALISTS])

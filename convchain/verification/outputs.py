@@ -9,7 +9,7 @@ from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.signature import Arrays
 from convchain.verification.comparison import output_errors
 from convchain.verification.results import Mismatch, Verification, off_by
-from convchain.verification.samples import Sample, is_telling
+from convchain.verification.samples import Sample, is_informative
 
 # What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
 _ROUNDING = 1e-5
@@ -20,7 +20,12 @@ Run = Callable[[Arrays], Arrays]
 
 
 def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tolerance: float) -> Verification:
-    """Raises Mismatch if `outputs` are not those of the sample."""
+    """Raises Mismatch if `outputs` are not those of the sample.
+
+    Rounding can flip an argmax, an NMS or a step. So an output may have as many wrong values as move when the reference
+    itself is perturbed like rounding. If most of an output's values move, it is ill-conditioned on this sample: that
+    count then bounds nothing, and more wrong values, or a majority, mean "not verified" instead of a mismatch.
+    """
     errors = _errors(graph, outputs, sample, metadata)
     wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
     unstable = dict.fromkeys(wrong, 0)
@@ -28,22 +33,22 @@ def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tol
     if any(wrong.values()):
         strength = tolerance / 10 if has_steps else _ROUNDING
         for sign in (1, -1):
-            shaken = reference.run(graph, sample.inputs, _shake(graph, sign * strength))
-            for name, error in _errors(graph, shaken, sample, metadata).items():
+            perturbed = reference.run(graph, sample.inputs, _perturb(graph, sign * strength))
+            for name, error in _errors(graph, perturbed, sample, metadata).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
-    # A step's zeros are results like any other. Those of a saturated softmax say nothing.
-    telling = {name: errors[name].size if has_steps else np.count_nonzero(y) for name, y in sample.expected.items()}
-    chaotic = {name for name in errors if wrong[name] and 2 * unstable[name] > telling[name]}
-    unexplained = {name for name in errors if wrong[name] > unstable[name]} - chaotic
-    if failed := [name for name, error in errors.items() if name in unexplained or np.isinf(error).any()]:
+    # A step's zeros are results like any other. Those of a saturated softmax say nothing, so they are not counted.
+    half = {name: (errors[name].size if has_steps else np.count_nonzero(y)) / 2 for name, y in sample.expected.items()}
+    ill_conditioned = {name for name in errors if wrong[name] and unstable[name] > half[name]}
+    unexplained = {name for name in errors if wrong[name] > unstable[name]}
+    if failed := [name for name in errors if name in unexplained - ill_conditioned or np.isinf(errors[name]).any()]:
         fault = off_by(errors[failed[0]].max(), tolerance)
         raise Mismatch(f"output {failed[0]!r} {fault}", [graph.outputs[name] for name in failed], sample.inputs)
-    if any(2 * wrong[name] > telling[name] or wrong[name] > unstable[name] for name in chaotic):
+    if any(name in unexplained or wrong[name] > half[name] for name in ill_conditioned):
         return Verification(
             not_run="on these inputs, rounding alone changes most of the network's output", remedy="input"
         )
-    if not is_telling(sample.expected, metadata):
+    if not is_informative(sample.expected, metadata):
         return Verification(not_run="the network gives nothing to compare on these inputs", remedy="input")
     if sample.inputs and not any(x.any() for x in sample.inputs.values()):
         return Verification(not_run="inputs of only zeros can show no fault in the weights", remedy="input")
@@ -63,7 +68,7 @@ def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata) -
     return errors
 
 
-def _shake(graph: Graph, strength: float) -> reference.Observer:
+def _perturb(graph: Graph, strength: float) -> reference.Observer:
     """Noise like rounding, but stronger. Opposite strengths push each near tie both ways."""
     rng = np.random.default_rng(0)
 
@@ -75,9 +80,9 @@ def _shake(graph: Graph, strength: float) -> reference.Observer:
         # Results of exp span many magnitudes, and each is rounded on its own scale.
         scale = typical if isinstance(node.op, ops.Linear | ops.MatMul) else value
         noise = rng.uniform(-1, 1, value.shape)
-        shaken = value + noise * strength * scale
+        perturbed = value + noise * strength * scale
         if isinstance(node.op, ops.Sigmoid):
-            shaken = (shaken + (1 + noise) * np.copysign(_SIGMOID_ERROR, strength)).clip(0)
-        return shaken.astype(value.dtype)
+            perturbed = (perturbed + (1 + noise) * np.copysign(_SIGMOID_ERROR, strength)).clip(0)
+        return perturbed.astype(value.dtype)
 
     return observe

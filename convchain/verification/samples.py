@@ -54,16 +54,16 @@ class Rewritten:
 def seeded_samples(graph: Graph, metadata: Metadata) -> list[Sample]:
     """One at the model's own size. A dynamic graph gets a second, which shows a size that was baked in.
 
-    A graph with a switch, which is an input of one boolean, gets another with all its switches thrown.
+    A graph with inputs of one boolean each gets another, with all of those negated.
     """
     sizes = _own_sizes(graph, metadata)
     # Smaller, to be quick, and by a different share for each symbol, so that swapped ones show.
     other = {name: size * 2 // (3 + index) or 2 for index, (name, size) in enumerate(sizes.items())}
     other = nearest_allowed(other, graph.size_rules) or sizes
-    samples = [_telling_sample(graph, metadata, chosen) for chosen in ([sizes] if other == sizes else [sizes, other])]
+    samples = [_informative_sample(graph, metadata, x) for x in ([sizes] if other == sizes else [sizes, other])]
     inputs = samples[0].inputs
-    if thrown := {name: np.asarray(~x) for name, x in inputs.items() if x.dtype == bool and x.size == 1}:
-        samples.append(Sample.of(graph, inputs | thrown))
+    if negated := {name: np.asarray(~x) for name, x in inputs.items() if x.dtype == bool and x.size == 1}:
+        samples.append(Sample.of(graph, inputs | negated))
     return samples
 
 
@@ -83,7 +83,7 @@ def extreme_samples(graph: Graph, metadata: Metadata) -> list[Sample]:
     return [Sample.of(graph, inputs) for inputs in choices]
 
 
-def is_telling(outputs: Arrays, metadata: Metadata) -> bool:
+def is_informative(outputs: Arrays, metadata: Metadata) -> bool:
     """Whether the outputs hold more than zeros, NaN and filler rows."""
     head = metadata.layout
     values = [head.split(name, y)["score"] > 0 if head.has_nms else y for name, y in outputs.items()]
@@ -94,13 +94,15 @@ def _own_sizes(graph: Graph, metadata: Metadata) -> dict[str, int]:
     return {name: metadata.default_sizes[name] for name in graph.symbols}
 
 
-def _telling_sample(graph: Graph, metadata: Metadata, sizes: Mapping[str, int]) -> Sample:
+def _informative_sample(graph: Graph, metadata: Metadata, sizes: Mapping[str, int]) -> Sample:
+    """Noise, whose contrast rises until the outputs hold something to compare."""
+
     def at(contrast: float, clipped: bool = False) -> Sample:
         return Sample.of(graph, _inputs(graph, metadata, sizes, _contrast(contrast, clipped)))
 
     mild = sample = at(1)
     for contrast in _HARSH_CONTRASTS:
-        if is_telling(sample.expected, metadata):
+        if is_informative(sample.expected, metadata):
             break
         sample = at(contrast)
         if metadata.precision == "fp16" and sample.first_beyond(graph, SAFE_HALF):
@@ -120,8 +122,8 @@ def _inputs(graph: Graph, metadata: Metadata, sizes: Mapping[str, int], tone: To
     inputs = sample_inputs(graph, sizes, tone=tone)
     if metadata.preprocessing and (name := _photo_input(graph, metadata)):
         inputs[name] = pixels = inputs[name] * 255
-        is_turned = is_channels_last(graph.inputs[name].shape)
-        metadata.preprocessing.normalise(pixels.transpose(TO_CHANNELS_FIRST) if is_turned else pixels)
+        planes = pixels.transpose(TO_CHANNELS_FIRST) if is_channels_last(graph.inputs[name].shape) else pixels
+        metadata.preprocessing.normalise(planes)
     return inputs
 
 

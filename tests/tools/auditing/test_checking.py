@@ -16,7 +16,7 @@ CFG = SHAPES / "shapes.cfg"
 
 
 def as_from_another_converter(path, channels_last=False):
-    """Rewrites the file with no metadata, no telling names, and its outputs in reverse."""
+    """Rewrites the file with no metadata, no meaningful names, and its outputs in reverse."""
     model, names = onnx.load(path), {"": ""}
     graph = model.graph
     del model.metadata_props[:], graph.value_info[:]
