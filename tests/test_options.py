@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 
+import convchain
 from convchain import ConvchainError
-from convchain.options import Options
+from convchain.importers import IMPORTERS
+from convchain.options import OPTIONS, Options, flag
 
 
 @pytest.mark.parametrize(
-    ("name", "spellings", "want"),
+    ("name", "forms", "want"),
     [
         ("size", ["608x352", "608X352", "608,352", "608 x 352", (608, 352), np.array([608, 352])], (608, 352)),
         ("size", ["608", 608, np.int64(608)], (608, 608)),
@@ -17,8 +19,8 @@ from convchain.options import Options
         ("input_shapes", [{"data": "1x3x8x9"}, {"data": [1, 3, 8, 9]}], {"data": (1, 3, 8, 9)}),
     ],
 )
-def test_flags_and_keywords_mean_the_same(name, spellings, want):
-    assert [getattr(Options.parse(**{name: value}), name) for value in spellings] == [want] * len(spellings)
+def test_flags_and_keywords_mean_the_same(name, forms, want):
+    assert [getattr(Options.parse(**{name: value}), name) for value in forms] == [want] * len(forms)
 
 
 @pytest.mark.parametrize(
@@ -38,3 +40,21 @@ def test_a_bad_value_names_its_flag(given):
 def test_a_misspelt_keyword_gets_a_suggestion():
     with pytest.raises(ConvchainError, match="Did you mean random_weights"):
         Options.parse(random_weight=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "option", "takers"),
+    [
+        ("caffe", {"iou": 0.5}, "Darknet"),
+        ("caffe", {"dialect": "hank"}, "Darknet"),
+        ("onnx", {"head": "raw"}, "Darknet"),
+        ("onnx", {"random_weights": True}, "Darknet and Caffe"),
+    ],
+)
+def test_an_importer_refuses_what_it_does_not_list(format, option, takers):
+    with pytest.raises(ConvchainError, match=f"^{flag(*option)} does not apply: it is for {takers} models"):
+        convchain.load("model" + IMPORTERS[format].suffix, **option)
+
+
+def test_some_importer_takes_each_option():
+    assert {name for importer in IMPORTERS.values() for name in importer.options} == set(OPTIONS)
