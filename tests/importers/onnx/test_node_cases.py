@@ -1,8 +1,11 @@
-"""The tests that ONNX ships: each is right or refused for a known reason. `pytest -s` prints the counts."""
+"""The tests that ONNX ships: each is right, or listed as refused. `pytest -s` prints the counts."""
 
 import re
+import tomllib
 import warnings
 from collections import Counter
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +19,9 @@ from convchain.ir.cost import parameters
 from tests.importers.onnx.files import assert_like_onnxruntime, loaded
 from tests.support import normal, opened
 
-KNOWN_LIMITS = {
-    "data type": r"data type \w+ is not|arithmetic on \w+ is not|takes floating-point|takes numbers|a tensor\.",
-    "empty tensor": r"empty|cannot take \w+ 0|input is float32\[batch, |fixed axes of up to",
-    "training": r"training mode|\(Dropout\): its output 2",
-    "constants only": r"on constants and shapes|\(Mod\): its input A|\(NonZero\)|on data, it is",
-    "rare attribute": r"\(ScatterND\): its reduction|\(MaxPool\): its output 2|divide the last window differently",
-}
+REFUSED = tomllib.loads(Path(__file__).with_name("refused_node_cases.toml").read_text())
+REASONS = {name: reason for reason, names in REFUSED["reasons"].items() for name in names}
+ONNX_VERSION = [int(part) for part in onnx.__version__.split(".")[:2]]
 # These have no data input, so all their inputs are bound.
 GENERATORS = ("ConstantOfShape", "Range")
 
@@ -30,9 +29,31 @@ GENERATORS = ("ConstantOfShape", "Range")
 def accepted_cases():
     """Those of our operators, and the same written out as the functions that define them."""
     with warnings.catch_warnings(action="ignore"):  # some divide by zero on purpose
-        cases = load_model_tests(kind="node")
+        cases = [with_its_model(case) for case in load_model_tests(kind="node")]
     ours = {case.name: case for case in cases if all(node.op_type in OPERATORS for node in case.model.graph.node)}
-    return [case for name, case in ours.items() if re.sub("_expanded.*", "", name) in ours]
+    outdated = [f"test_{pattern}" for pattern, since in REFUSED["rewritten"].items() if since > ONNX_VERSION]
+    return [
+        case
+        for name, case in ours.items()
+        if re.sub("_expanded.*", "", name) in ours and not any(fnmatch(name, pattern) for pattern in outdated)
+    ]
+
+
+def with_its_model(case):
+    """Older versions of onnx ship each case as files, and newer ones build it in memory."""
+    return case if case.model else replace(case, model=onnx.load(Path(case.model_dir, "model.onnx")))
+
+
+def arrays(case, kind):
+    """Its inputs or its outputs. A file that holds a sequence or an optional gives None."""
+    if case.data_sets:
+        return [as_array(value) for value in case.data_sets[0][("input", "output").index(kind)]]
+    return [
+        as_array(onnx.load_tensor(Path(case.model_dir, "test_data_set_0", f"{kind}_{index}.pb")))
+        if x.type.HasField("tensor_type")
+        else None
+        for index, x in enumerate(getattr(case.model.graph, kind))
+    ]
 
 
 def as_array(value):
@@ -42,7 +63,7 @@ def as_array(value):
 def imported(case, folder):
     """The model and its inputs. If it cannot take them all as data, those after the first become constants."""
     proto = onnx.ModelProto.FromString(case.model.SerializeToString())
-    inputs = {x.name: as_array(value) for x, value in zip(proto.graph.input, case.data_sets[0][0], strict=True)}
+    inputs = {x.name: value for x, value in zip(proto.graph.input, arrays(case, "input"), strict=True)}
     try:
         return loaded(proto, folder), inputs
     except convchain.ConvchainError:
@@ -51,25 +72,30 @@ def imported(case, folder):
         return loaded(proto, folder), inputs
 
 
-def verdict(case, folder):
+def refusal(case, folder):
+    """The message, or None if the case is right. Fails on wrong numbers."""
     try:
         model, inputs = imported(case, folder)
         results = [model.run(inputs)]
     except convchain.ConvchainError as error:
-        limit = next((name for name, pattern in KNOWN_LIMITS.items() if re.search(pattern, str(error))), None)
-        assert limit, f"{case.name}: {error}"
-        return f"refused: {limit}"
+        return str(error)
     results.append(opened(model, "onnx", folder, verify=False).run(inputs))
     for outputs in results:
-        for got, want in zip(outputs.values(), map(as_array, case.data_sets[0][1]), strict=True):
+        for got, want in zip(outputs.values(), arrays(case, "output"), strict=True):
             np.testing.assert_allclose(got, want, case.rtol, max(case.atol, 1e-5), err_msg=case.name, strict=True)
-    return "right"
+    return None
 
 
-def test_node_cases_are_right_or_clearly_refused(tmp_path):
-    counts = Counter(verdict(case, tmp_path) for case in accepted_cases())
+def test_node_cases_are_right_or_listed_as_refused(tmp_path):
+    refusals = {case.name.removeprefix("test_"): refusal(case, tmp_path) for case in accepted_cases()}
+    counts = Counter(REASONS.get(name, "not listed") if message else "right" for name, message in refusals.items())
     print(f"onnx {onnx.__version__}, {counts.total()} cases:", dict(counts.most_common()))
     assert counts["right"] > 2 / 3 * counts.total()
+
+    surprises = {name: message or "right" for name, message in refusals.items() if bool(message) != (name in REASONS)}
+    if surprises and ONNX_VERSION > REFUSED["newest_onnx"]:
+        pytest.xfail(f"No case is wrong, but refused_node_cases.toml is older than this onnx: {', '.join(surprises)}")
+    assert surprises == {}
 
 
 @pytest.mark.parametrize("path", sorted(Path(DATA_DIR, "light").glob("*.onnx")), ids=lambda path: path.stem)
