@@ -13,7 +13,9 @@ import pytest
 import convchain
 from convchain.artifact.metadata import Metadata
 from convchain.ir import Graph, TensorType, ops
+from convchain.loading import source_format
 from convchain.zoo.cases import Case
+from convchain.zoo.checking import paired_recording
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "models"
@@ -48,6 +50,24 @@ def opened(model, route, folder, **options):
 def assert_close(got, want, route="reference"):
     assert got.shape == want.shape
     np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE[route] * np.abs(want).max())
+
+
+def assert_as_recorded(outputs, case, route="reference"):
+    """A Darknet detector's recording holds its raw and its decoded outputs, and `outputs` are all of one kind."""
+    format = source_format(case.model_file)
+    recorded = paired_recording(case.expected, outputs, format)
+    if format == "darknet":
+        recorded = {name: y for name, y in recorded.items() if name.startswith("raw_") == ("raw_0" in outputs)}
+    assert set(outputs) == set(recorded)
+    is_ssd = format == "caffe" and b"DetectionOutput" in case.model_file.read_bytes()
+    for name, want in recorded.items():
+        got = outputs[name]
+        if is_ssd:  # Caffe's own result has no filler rows
+            np.testing.assert_allclose(*(y[:, :, y[0, 0, :, 1] >= 0] for y in (got, want)), atol=1e-5)
+            continue
+        assert_close(got, want, route)
+        if name == "boxes":  # a huge one must not hide errors in the others
+            np.testing.assert_allclose(got, want, rtol=TOLERANCE[route], atol=TOLERANCE[route])
 
 
 def placeholder(*shape, name="x", dtype="float32"):

@@ -93,16 +93,25 @@ def record(case: Case, scratch: Path) -> Verdict:
     return Verdict("recorded")
 
 
+def paired_recording(recorded: Arrays, outputs: Arrays, format: str) -> Arrays:
+    """The recording of a model of that `format`, under the names and in the shapes of the outputs that it covers."""
+    if list(outputs) == ["output"] and list(recorded) == ["raw_0"]:  # a Darknet model without a head
+        recorded = {"output": recorded["raw_0"]}
+    reshaped = {  # Darknet's own flat outputs have no shape
+        name: recorded[name].reshape(y.shape)
+        for name, y in outputs.items()
+        if format == "darknet" and name in recorded and squeezed(recorded[name].shape) == squeezed(y.shape)
+    }
+    return recorded | reshaped
+
+
 def _compared(outputs: Arrays, expected: Arrays, metadata: Metadata, inputs: Arrays, limit: float) -> Verdict:
-    if list(outputs) == ["output"] and list(expected) == ["raw_0"]:  # a Darknet model without a head
-        expected = {"output": expected["raw_0"]}
+    expected = paired_recording(expected, outputs, metadata.source_format)
     if set(outputs) != set(expected):
         return Verdict("wrong", f"the outputs are {list(outputs)}, not {list(expected)}")
     largest = 0.0
     for name, want in expected.items():
         got = outputs[name]
-        if metadata.source_format == "darknet" and squeezed(got.shape) == squeezed(want.shape):
-            got = got.reshape(want.shape)  # Darknet's own flat outputs have no shape
         if got.shape != want.shape and "image" not in metadata.layout.columns(name):
             return Verdict("wrong", f"{name} has the shape {list(got.shape)}, not {list(want.shape)}")
         error = float(output_errors(name, got, want, metadata.head, inputs).max(initial=0))

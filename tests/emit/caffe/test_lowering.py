@@ -11,7 +11,7 @@ from convchain.importers.caffe.kinds import KINDS
 from convchain.ir import Origin, Window, at, ops
 from tests.emit.caffe.graphs import GRAPHS
 from tests.emit.samples import assert_same, sample
-from tests.support import MODELS, Case, assert_close, cases, model_of, normal, placeholder
+from tests.support import MODELS, Case, assert_as_recorded, cases, model_of, normal, placeholder
 
 STOCK = {name for name, kind in KINDS.items() if not kind.fork} - {"Swish", "Clip"} | {"Input", "DummyData"}
 
@@ -36,9 +36,7 @@ def test_matches_darknet(case, tmp_path):
         with pytest.raises(ConvchainError, match=r"line 39, layer conv_7: .* compute Floor"):
             case.load().to_caffe(tmp_path / "model.prototxt")
         return
-    outputs = round_trip(case.load(), tmp_path).run(case.inputs)
-    for name, got in outputs.items():
-        assert_close(got.squeeze(), case.expected["raw_0" if name == "output" else name].squeeze())
+    assert_as_recorded(round_trip(case.load(), tmp_path).run(case.inputs), case)
 
 
 def test_all_that_is_lacking_is_named_at_once(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.emit.caffe.graphs import GRAPHS, awkwardly_named
 from tests.emit.samples import assert_same, sample
-from tests.support import assert_close, cases
+from tests.support import assert_as_recorded, cases
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("CAFFE_PYTHON"), reason="needs real Caffe: run .ci/real-caffe, or set CAFFE_PYTHON"
@@ -56,8 +56,7 @@ def test_names_stay_text(tmp_path):
 
 @cases(*(f"darknet/{name}" for name in ("act_mish", "act_swish*", "maxpool_*", "reorg", "route_groups", "upsample")))
 def test_matches_darknet(case, tmp_path):
-    (got,) = in_caffe(case.load(), case.inputs, tmp_path).values()
-    assert_close(got.squeeze(), case.expected["raw_0"].squeeze())
+    assert_as_recorded(in_caffe(case.load(), case.inputs, tmp_path), case)
 
 
 @cases("darknet/yolo_two_heads")
@@ -67,6 +66,4 @@ def test_decoded_boxes(case, tmp_path):
 
 @cases("caffe/argmax_*", "caffe/embed", "caffe/fork_interp", "caffe/fork_shuffle_channel", "caffe/lstm")
 def test_caffe_and_its_forks(case, tmp_path):
-    outputs = in_caffe(case.load(), case.inputs, tmp_path)
-    for name, want in case.expected.items():
-        assert_close(outputs[name], want)
+    assert_as_recorded(in_caffe(case.load(), case.inputs, tmp_path), case)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_close, cases
+from tests.support import assert_as_recorded, cases
 
 
 def in_openvino(path, x, names):
@@ -23,5 +23,6 @@ def in_opencv(path, x, names):
 def test_matches_darknet(case, run, tmp_path):
     model = case.load()
     outputs = run(model.to_onnx(tmp_path / "m.onnx", verify=False), case.inputs["input"], list(model.outputs))
-    for name, got in zip(model.outputs, outputs, strict=True):
-        assert_close(np.asarray(got), case.expected["raw_0" if name == "output" else name])
+    outputs = dict(zip(model.outputs, map(np.asarray, outputs), strict=True))
+    assert [y.shape for y in outputs.values()] == [y.shape for y in model.outputs.values()]
+    assert_as_recorded(outputs, case)

@@ -7,7 +7,7 @@ import convchain
 from convchain import ConvchainError, Runner
 from convchain.zoo.cases import Case
 from tests.importers.caffe.nets import data, layer, load
-from tests.support import MODELS, assert_close, normal, opened
+from tests.support import MODELS, assert_as_recorded, assert_close, normal, opened
 
 RECORDED = Case(MODELS / "caffe/mean_file")
 MEAN = 100 + 20 * normal(3, 8, 8)
@@ -38,7 +38,7 @@ def data_layer(transform, reading=""):
 @pytest.mark.parametrize("route", ["onnx", "tvm"])
 def test_a_photo_gives_what_it_gave_in_caffe(tmp_path, route):
     outputs = opened(RECORDED.load(), route, tmp_path).run_photo(RECORDED.folder / "photo.png")
-    assert_close(outputs["prob"], RECORDED.expected["prob"], route)
+    assert_as_recorded(outputs, RECORDED, route)
 
 
 def test_the_mean_image_survives_a_chain_of_formats(tmp_path):

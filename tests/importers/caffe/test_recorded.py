@@ -1,17 +1,12 @@
 """Caffe models against the results that real Caffe gave."""
 
-import numpy as np
 import pytest
 
 from convchain import ConvchainError
-from tests.support import ROUTES, assert_close, cases, opened
+from tests.support import ROUTES, assert_as_recorded, cases, opened
 
 # Compiling is slow, so TVM gets the cases whose ops Darknet models lack.
 COMPILED = "argmax_ties conv_3d deconv_group embed fork_ssd_detection fork_upsample_segnet lrn_across lstm mvn"
-
-
-def without_fillers(detections):
-    return detections[:, :, detections[0, 0, :, 1] >= 0]
 
 
 def check(case, route, folder, **options):
@@ -19,13 +14,9 @@ def check(case, route, folder, **options):
         with pytest.raises(ConvchainError, match=r"Proposal|ROIPooling"):
             case.load()
         return
-    outputs, expected = opened(case.load(), route, folder, **options).run(case.inputs), case.expected
-    assert list(outputs) == sorted(expected)
-    for name, want in expected.items():
-        if case.folder.name.startswith("fork_ssd"):
-            np.testing.assert_allclose(without_fillers(outputs[name]), without_fillers(want), atol=1e-5)
-        else:
-            assert_close(outputs[name], want, route)
+    outputs = opened(case.load(), route, folder, **options).run(case.inputs)
+    assert list(outputs) == sorted(outputs)
+    assert_as_recorded(outputs, case, route)
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])

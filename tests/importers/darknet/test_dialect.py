@@ -5,7 +5,7 @@ import pytest
 
 import convchain
 from tests.importers.darknet.cfgs import ONE, notes, refusal, run, write
-from tests.support import assert_close, cases
+from tests.support import assert_as_recorded, cases
 
 ALPHA = "[maxpool] [shortcut] from=0 alpha=3"
 MODERN_VERSION = (0, 2, 5)
@@ -15,7 +15,7 @@ MODERN_VERSION = (0, 2, 5)
 def test_pjreddie_is_inferred(case):
     model = convchain.load(case.model_file)
     assert "--dialect pjreddie" in str(model.notes[0])
-    assert_close(model.run(case.inputs)["output"].squeeze(), case.expected["raw_0"].squeeze())
+    assert_as_recorded(model.run(case.inputs), case)
 
 
 @cases("darknet/conv_xnor*", "darknet/region_no_softmax*")

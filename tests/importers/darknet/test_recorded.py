@@ -1,9 +1,8 @@
 """Darknet models against the results that real Darknet gave."""
 
-import numpy as np
 import pytest
 
-from tests.support import IS_LONG, TOLERANCE, assert_close, cases, opened
+from tests.support import IS_LONG, assert_as_recorded, cases, opened
 
 # Compiling takes a second or two a model. These compose their layers in the least usual ways.
 COMPILED_BY_DEFAULT = (
@@ -13,19 +12,13 @@ COMPILED_BY_DEFAULT = (
 
 
 def check(case, route, folder, **options):
-    expected = case.expected
-    for head in ("raw", "boxes") if "boxes" in expected else (None,):
+    for head in ("raw", "boxes") if "boxes" in case.expected else (None,):
         outputs = opened(case.load(head=head), route, folder, **options).run(case.inputs)
         assert list(outputs) == {
-            "raw": [k for k in expected if "raw" in k],
+            "raw": [name for name in case.expected if "raw" in name],
             "boxes": ["boxes", "scores"],
         }.get(head, ["output"])
-        for name, got in outputs.items():
-            want = expected["raw_0" if name == "output" else name]
-            if name == "boxes":
-                np.testing.assert_allclose(got, want, rtol=TOLERANCE[route], atol=TOLERANCE[route])
-            else:
-                assert_close(got.squeeze(), want.squeeze(), route)
+        assert_as_recorded(outputs, case, route)
 
 
 @cases("darknet/*")

@@ -93,7 +93,7 @@ def test_node_cases_are_right_or_listed_as_refused(tmp_path):
     assert counts["right"] > 2 / 3 * counts.total()
 
     surprises = {name: message or "right" for name, message in refusals.items() if bool(message) != (name in REASONS)}
-    if surprises and ONNX_VERSION > REFUSED["newest_onnx"]:
+    if surprises and REFUSED["newest_onnx"] < ONNX_VERSION:
         pytest.xfail(f"No case is wrong, but refused_node_cases.toml is older than this onnx: {', '.join(surprises)}")
     assert surprises == {}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ROUTES, assert_close, cases, opened
+from tests.support import ROUTES, assert_as_recorded, cases, opened
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -10,8 +10,7 @@ from tests.support import ROUTES, assert_close, cases, opened
 def test_matches_the_recording(case, route, tmp_path):
     outputs = opened(case.load(), route, tmp_path).run(case.inputs)
     assert list(outputs) == list(case.expected)
-    for name, want in case.expected.items():
-        assert_close(outputs[name], want, route)
+    assert_as_recorded(outputs, case, route)
 
 
 @cases("onnx/*")
