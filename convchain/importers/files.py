@@ -78,7 +78,7 @@ def without_txt(model: Path) -> Path:
 
 
 def locate(written: str, folders: Sequence[Path]) -> Path | None:
-    """The file that a path from another machine means: the longest end of it that lies under one of the folders."""
+    """Resolves a path from another machine, by its longest suffix that exists under one of the folders."""
     parts = PurePosixPath(written.replace("\\", "/")).parts[-_MOST_FOLDERS:]
     places = (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)
     return next(filter(os.path.isfile, places), None)  # Path.is_file raises on a name that is too long

@@ -14,7 +14,7 @@ _DATA_ENTRY = re.compile(r"^\s*(classes|train|valid|names|labels|backup)\s*=(.*)
 _LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 _SYNSET = re.compile(r"n\d{8}[\s:,]+(\S.*)")
 _BACKGROUND = re.compile(r"[\W_]*(background|none.of.the.above|dummy)[\W_]*", re.IGNORECASE)
-# Each line of these would pass for a name.
+# Refused by suffix, since every line of such a file would parse as a class name.
 _OTHER_SUFFIXES = (".cfg", ".json", ".prototxt", ".py", ".xml", ".yaml", ".yml")
 
 

@@ -24,7 +24,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
         return -math.inf, at_one
     if len(names) == 1 and (period := _period(dim)) <= _LONGEST_PERIOD:
         (name,) = names
-        # If each period adds the same amount, as with a remainder, the first period shows all.
+        # If each period adds a constant (0 for a remainder), the first period holds the extreme.
         if isinstance(growth := substitute(dim, {name: symbol(name) + period}) - dim, int):
             values = substitute(dim, {name: np.arange(1, period + 1, dtype=object)})
             return -math.inf if growth < 0 else values.min(), math.inf if growth > 0 else values.max()
@@ -37,7 +37,7 @@ def as_positives(equalities: Iterable[tuple[Dim, Dim]]) -> list[Dim]:
 
 
 def unproved(positive: Iterable[Dim]) -> list[Dim]:
-    """Of extents that must be at least 1, those that need a check. A symbol's lower limits become one."""
+    """Of extents that must be at least 1, those that need a check. Lower bounds on one symbol are merged."""
     least: dict[str, int] = {}
     others = []
     for dim in dict.fromkeys(positive):

@@ -101,7 +101,7 @@ def round_to_even(x: Node) -> Node:
 def floor_divide(x: Node, divisor: int, bits: int = 63) -> Node:
     """`x // divisor` for int64 of up to `bits` bits, and a divisor from 1 to 2**20.
 
-    The IR divides only floats, so each round divides what the last one left over, and settles 21 more bits.
+    The IR divides only floats, so each round divides the remainder of the last, and gains 21 exact bits.
     """
 
     def estimate(rest: Node) -> Node:

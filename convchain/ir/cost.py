@@ -6,7 +6,7 @@ from convchain.ir.graph import Node
 
 
 def multiply_adds(node: Node) -> Dim:
-    """Those of convolutions and matrix products, done directly. Other ops count as none."""
+    """For convolutions and matrix products, by the direct algorithm. Other ops count as 0."""
     match node:
         case Node(ops.ConvTranspose() as op, [x]):
             return volume((x.shape[0], *x.shape[2:])) * op.weight.size
@@ -18,7 +18,7 @@ def multiply_adds(node: Node) -> Dim:
 
 
 def parameters(node: Node) -> int:
-    """Weights, biases and the values of floating-point constants other than lone numbers."""
+    """Weights, biases and the values of floating-point constants other than scalars."""
     match node.op:
         case ops.Linear(weight, bias):
             return weight.size + bias.size

@@ -62,7 +62,7 @@ def detections(boxes: Node, scores: Node, rule: NmsRule) -> Node:
 
 
 def best(values: Node, count: int, filler: float) -> tuple[Node, Node]:
-    """Up to `count` of the largest of [N, length] values, and their places. A filler's place is no index."""
+    """The `count` largest of [N, length] values and their indices. A dynamic length is padded with `filler`."""
     length = values.shape[1]
     if isinstance(length, int):
         count = min(count, length)

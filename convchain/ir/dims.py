@@ -63,11 +63,11 @@ class Expr:
         return whole if isinstance(rest, int) else whole + _quotient(rest, divisor)
 
     def __repr__(self) -> str:
-        def spell(product: Product, factor: int) -> str:
+        def term_text(product: Product, factor: int) -> str:
             parts = [str(abs(factor))] * (abs(factor) != 1 or not product) + [str(atom) for atom in product]
             return ("- " if factor < 0 else "+ ") + "*".join(parts)
 
-        return " ".join(spell(*term) for term in self.terms).removeprefix("+ ")
+        return " ".join(term_text(*term) for term in self.terms).removeprefix("+ ")
 
 
 Dim: TypeAlias = int | Expr

@@ -121,7 +121,7 @@ class Op:
 class Input(Op):
     name: str
     type: TensorType
-    # What must be at least 1, though no op says so. Here it outlasts every rewrite and every cut.
+    # Size rules that no op implies: each must be at least 1. On an input they survive rewrites and `--outputs`.
     assumed: tuple[Dim, ...] = ()
 
     def infer(self) -> TensorType:
@@ -174,11 +174,11 @@ class Node:
             )
 
     def equalities(self) -> list[tuple[Dim, Dim]]:
-        """What must hold at run time, because it cannot be proved now."""
+        """The pairs of extents that must be checked for equality at run time."""
         return [(a, b) for a, b in self.op.equalities(*(x.type for x in self.inputs)) if a != b]
 
     def positives(self) -> list[Expr]:
-        """What must be at least 1 at run time."""
+        """The symbolic extents that must be at least 1 at run time."""
         dims = (*self.shape, *self.op.positives(*(x.type for x in self.inputs)))
         return [dim for dim in dims if isinstance(dim, Expr)]
 
@@ -264,7 +264,7 @@ def descendants(graph: Graph, roots: Iterable[Node]) -> set[Node]:
 class Graph:
     """Named inputs and outputs. Its nodes are those that the outputs need, so none is ever dead.
 
-    Each symbol is, on its own, an extent of some input.
+    Each symbol is a whole extent of some input, from which a run reads its value.
     """
 
     inputs: Mapping[str, Node]

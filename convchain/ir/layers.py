@@ -12,7 +12,7 @@ def graph_layers(graph: Graph) -> list[list[Node]]:
     for node in graph.nodes:
         if not isinstance(node.op, ops.Constant):
             key = node if isinstance(node.op, ops.Input) or not node.origin.layer else node.origin
-            groups[key] = groups.pop(key, [])  # a layer is done only with its last node
+            groups[key] = groups.pop(key, [])  # orders the layers by their last nodes
             groups[key].append(node)
     return sorted(groups.values(), key=_place)
 
@@ -24,7 +24,7 @@ def results_of(layer: Sequence[Node], graph: Graph) -> list[Node]:
 
 
 def layer_results(graph: Graph) -> list[Node]:
-    """Those of all layers but the inputs, and what enters NMS, in the layers' order."""
+    """The results of all layers but the inputs, and the tensors that enter NMS, in the layers' order."""
     layers = graph_layers(graph)
     wanted = {node for layer in layers for node in results_of(layer, graph)}.union(before_nms(graph))
     return [node for layer in layers for node in layer if node in wanted and node.inputs]
@@ -36,7 +36,7 @@ def backbone(graph: Graph) -> set[Node]:
 
 
 def before_thresholds(graph: Graph) -> set[Node]:
-    """The nodes that feed a sign or a threshold on which further layers depend, as in an XNOR net."""
+    """The nodes that feed a sign or a threshold inside the backbone, as in an XNOR net."""
     return set(ancestors(node for node in backbone(graph) if node.op.discontinuous))
 
 
@@ -54,7 +54,7 @@ def head_inputs(graph: Graph) -> list[Node]:
 
 
 def before_nms(graph: Graph) -> list[Node]:
-    """The boxes and scores that a detector's thresholds, sorting and NMS are given. They let little through."""
+    """The boxes and scores that enter a detector's thresholds, sorting and NMS, which discard most of them."""
     if not any(isinstance(node.op, ops.Nms) for node in graph.nodes):
         return []
     early = backbone(graph)

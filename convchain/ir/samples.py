@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from convchain.ir import ops
-from convchain.ir.dims import substitute
+from convchain.ir.dims import ceil_div, substitute
 from convchain.ir.graph import Graph, Node, TensorType
 from convchain.ir.signature import Arrays
 
 _PATCH_SIDES = (1, 4, 16, 64)
-# Wide integers are pixels, counts or extents. They start at 1, since they may be divisors.
+# Integers of 32 or 64 bits are pixels, counts or extents. They start at 1, since they may be divisors.
 _WIDE_INTEGERS = (1, 255)
 _KEEPING_INDICES = (ops.Cast, ops.Min, ops.Max, ops.Clip, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat)
 
@@ -47,7 +47,7 @@ def sample_arrays(types: Mapping[str, TensorType], sizes: Mapping[str, int], see
     """Floats from 0 to 1. Integers are 0, which is a valid index whatever the graph."""
     rng = np.random.default_rng(seed)
     return {
-        name: _patchwork(rng, tuple(substitute(dim, sizes) for dim in x.shape)).astype(x.dtype)
+        name: _multiscale_noise(rng, tuple(substitute(dim, sizes) for dim in x.shape)).astype(x.dtype)
         for name, x in types.items()
     }
 
@@ -78,13 +78,13 @@ def _last_indices(graph: Graph, sizes: Mapping[str, int]) -> dict[Node, int]:
     return last
 
 
-def _patchwork(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+def _multiscale_noise(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """Noise with structure at several scales. White noise would average out in the first layers."""
     if len(shape) < 4:
         return rng.random(shape, np.float32)
     *outer, height, width = shape
     total = np.zeros(shape, np.float32)
     for side in _PATCH_SIDES:
-        coarse = rng.random((*outer, -(-height // side), -(-width // side)), np.float32)
+        coarse = rng.random((*outer, ceil_div(height, side), ceil_div(width, side)), np.float32)
         total += coarse[..., np.arange(height)[:, None] // side, np.arange(width) // side]
     return np.abs((total * np.float32(4 / len(_PATCH_SIDES)) - 0.5) % 2 - 1)

@@ -38,7 +38,7 @@ def positions(coordinates: Coordinates, old: Dim, new: Dim, scale: float | None)
 
 
 def unless_copied(position: Node, changes: Sequence[Dim]) -> Node:
-    """Each cell's own position at the sizes where all of `changes` are 0, and `position` at the others."""
+    """`position`, or the identity at sizes where all `changes` are 0, since Resize then copies its input."""
     if any(not least <= 0 <= most for least, most in map(bounds, changes)):
         return position
     change = _total(ops.Abs()(extents(dim)) for dim in changes)
@@ -91,7 +91,7 @@ def decomposed(op: Op, *inputs: Node) -> Node:
 @decomposed.register
 def _resize(op: ops.Resize, x: Node) -> Node:
     changes = [new - old for old, new in zip(x.shape[2:], op.size, strict=True)]
-    # The last axis goes first: gathering single cells is the slow kind, and most maps grow.
+    # The last axis goes first: its gather is the slowest, and most resizes enlarge the map.
     for axis in reversed(range(2, x.rank)):
         old, new, scale = x.shape[axis], op.size[axis - 2], op.scales[axis - 2] if op.scales else None
         if old != new or scale not in (None, 1):
@@ -141,7 +141,7 @@ def _clamped(cell: Node, extent: Dim) -> Node:
 
 
 def _total(terms: Iterable[Node]) -> Node:
-    """Summed in halves, since compilers recurse over a long chain."""
+    """Summed as a balanced tree, since compilers would recurse deeply over a chain."""
     parts = list(terms)
     half = len(parts) // 2
     return _total(parts[:half]) + _total(parts[half:]) if half else parts[0]

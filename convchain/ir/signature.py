@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convchain.errors import ConvchainError
-from convchain.ir.dims import Expr, shape_text, substitute
+from convchain.ir.dims import Expr, ceil_div, shape_text, substitute
 from convchain.ir.graph import SizeRules, TensorType
 
 Arrays = dict[str, np.ndarray]
-Trace = list[tuple[str, np.ndarray]]  # what a run computes on its way, under names that may repeat
+Trace = list[tuple[str, np.ndarray]]  # the intermediate tensors of a run, in order; names may repeat
 
 _SEARCH_DISTANCE = 256
 
@@ -44,15 +44,15 @@ def check_sizes(sizes: Mapping[str, int], rules: SizeRules) -> None:
     if not rules.allow(sizes):
         nearest = nearest_allowed(sizes, rules)
         raise ConvchainError(
-            f"The network cannot take {_spell(sizes)}: some of its maps would be empty or would not line up."
-            + (f" The nearest size that works is {_spell(nearest)}." if nearest else "")
+            f"The network cannot take {_sizes_text(sizes)}: some of its maps would be empty or would not line up."
+            + (f" The nearest size that works is {_sizes_text(nearest)}." if nearest else "")
         )
 
 
 def nearest_allowed(sizes: Mapping[str, int], rules: SizeRules) -> dict[str, int] | None:
     """Sizes close to `sizes` that satisfy `rules`, if a short search finds any."""
     steps = range(1, _SEARCH_DISTANCE + 1)
-    larger = ({name: -(-size // step) * step or step for name, size in sizes.items()} for step in steps)
+    larger = ({name: ceil_div(size, step) * step or step for name, size in sizes.items()} for step in steps)
     smaller = ({name: max(min(size, step), 1) for name, size in sizes.items()} for step in reversed(steps))
     found = next(filter(rules.allow, chain(larger, smaller)), None)
     if found is None:
@@ -77,5 +77,5 @@ def _in_dtype(name: str, value: ArrayLike, dtype: str) -> np.ndarray:
     return converted
 
 
-def _spell(sizes: Mapping[str, int]) -> str:
+def _sizes_text(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {size}" for name, size in sizes.items())

@@ -12,7 +12,7 @@ from convchain.ir.dims import Shape, static
 from convchain.ir.graph import ShapeError, TensorType
 
 Pads = tuple[tuple[int, int], ...]  # (before, after) for each axis
-# The most cells that a lone pixel may have once it is padded. FCN's unusually wide 100 gives 40,401.
+# Limits padding, by the cells of a padded 1x1 map. FCN's unusually wide padding of 100 gives 40,401.
 MAX_PADDED_CELLS = 1 << 20
 
 
@@ -31,16 +31,19 @@ class Window:
 
     def __post_init__(self) -> None:
         if not len(self.kernel) == len(self.strides) == len(self.dilations) == len(self.pads) > 0:
-            raise ShapeError("kernel, strides, dilations and padding must each have one entry per axis.")
+            raise ShapeError(f"{self._sizes_text()}, and padding {list(self.pads)}, must each have one entry per axis.")
         if min(*self.kernel, *self.strides, *self.dilations) < 1:
-            raise ShapeError("kernel size, stride and dilation must be at least 1.")
+            raise ShapeError(f"{self._sizes_text()} must be at least 1.")
         if min(min(pair) for pair in self.pads) < 0:
-            raise ShapeError("padding must not be negative.")
+            raise ShapeError(f"a padding of {list(self.pads)} must not be negative.")
         if math.prod(1 + sum(pair) for pair in self.pads) > MAX_PADDED_CELLS:
             raise ShapeError(f"a padding of {list(self.pads)} exceeds the limit of {MAX_PADDED_CELLS:,} cells.")
-        # One spelling per meaning: a lone tap has nothing to be spaced from.
+        # Canonical form: dilation has no effect on a kernel of size 1.
         spacing = tuple(d if k > 1 else 1 for k, d in zip(self.kernel, self.dilations, strict=True))
         object.__setattr__(self, "dilations", spacing)
+
+    def _sizes_text(self) -> str:
+        return f"kernel size {list(self.kernel)}, stride {list(self.strides)} and dilation {list(self.dilations)}"
 
     @classmethod
     def square(cls, size: int, stride: int = 1, pad: int = 0, rank: int = 2) -> Window:

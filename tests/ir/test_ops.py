@@ -85,12 +85,14 @@ def test_values_have_the_inferred_types_and_inputs_are_left_alone(name):
         (ops.TopK(1, 4), "fewer than 4"),
         (ops.Conv(KERNEL, BIAS, PADDED), "for 1 input channels"),
         (ops.MaxPool(Window.square(5, rank=1)), "would be empty"),
-        (ops.MaxPool(Window.square(2, pad=2, rank=1)), "hold no pixel"),
+        (ops.MaxPool(Window.square(2, pad=2, rank=1)), r"\[\(2, 2\)\] is so wide .* span \[2\] on float32\[2, 3, 4\]"),
         (ops.Upsample((1 << 40,)), "exceeds the limit"),
         (lambda x: ops.PRelu()(x, normal(5, 1, 1, 1)), "cannot take"),
         (lambda x: Window.square(10**9, 10**9, pad=10**9 - 1), "exceeds the limit"),
         (lambda x: ops.Lrn(2**31 - 1, 1, 1, 1)(placeholder(1, 1, 1, 1)), "exceeds the limit"),
-        (lambda x: Window.square(3, stride=0), "at least 1"),
+        (lambda x: Window.square(3, stride=0), r"stride \[0, 0\] .* at least 1"),
+        (lambda x: Window.square(3, pad=-1, rank=1), r"\[\(-1, -1\)\] must not be negative"),
+        (ops.Conv(KERNEL, BIAS, Window.square(3, rank=1)), r"\[1, 1, 2\] do not fit the kernel size \[3\]"),
     ],
 )
 def test_a_node_that_does_not_fit_cannot_be_made(make, words):

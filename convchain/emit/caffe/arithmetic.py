@@ -65,7 +65,7 @@ def _sqrt(op: ops.Sqrt, x: Node) -> Node:
 @emit.register
 def _power(op: ops.Pow, base: Node, exponent: Node) -> Node | None:
     if (power := uniform_value(exponent)) is not None:
-        return layer("Power", _stretched(base, op(base, exponent).shape), power=power)
+        return layer("Power", _broadcast(base, op(base, exponent).shape), power=power)
     if (bases := constant_value(base)) is not None and bases.min() > 0:
         return ops.Exp()(exponent * np.log(bases))
     return None
@@ -83,13 +83,13 @@ def _extreme(op: ops.Max | ops.Min, a: Node, b: Node) -> Node:
     """A minimum is `-max(-a, -b)`."""
     shape, sign = op(a, b).shape, 1 if isinstance(op, ops.Max) else -1
     x, other = (b, a) if constant_value(a) is not None else (a, b)
-    x, bound = _stretched(x, shape), uniform_value(other)
+    x, bound = _broadcast(x, shape), uniform_value(other)
     if bound == -sign * np.inf:
         return x
     if (bound, sign) == (0, 1):
         return ops.LeakyRelu()(x)
     x *= sign
-    other = _stretched(other * sign, shape) if bound is None else layer("Power", x, scale=0, shift=bound * sign or 0)
+    other = _broadcast(other * sign, shape) if bound is None else layer("Power", x, scale=0, shift=bound * sign or 0)
     return layer("Eltwise", x, other, operation=EnumValue("MAX")) * sign
 
 
@@ -110,7 +110,7 @@ def _sum_or_product(op: ops.Add | ops.Mul, x: Node, other: Node) -> Node:
     shape, is_product = op(x, other).shape, isinstance(op, ops.Mul)
     if other.shape == shape != x.shape and constant_value(other) is None:
         x, other = other, x
-    x = _stretched(x, shape)
+    x = _broadcast(x, shape)
     if (value := uniform_value(other)) is not None:
         return layer("Power", x, scale=value) if is_product else layer("Power", x, shift=value)
     if is_product and other is x:
@@ -132,13 +132,13 @@ def merge_shift_into_scale(node: Node, uses: Uses) -> Node | None:
 
 
 def uniform_value(x: Node) -> float | None:
-    """The value of a constant that is the same all over."""
+    """The value of a constant whose elements are all equal."""
     values = constant_value(x)
     return float(values.flat[0]) if values is not None and (values == values.flat[0]).all() else None
 
 
 def _along_axes(op: Op, x: Node, operand: Node) -> Node:
-    """Scale or Bias, with the operand stretched over the run of axes along which it varies."""
+    """Scale or Bias, with the operand broadcast over the run of axes along which it varies."""
     kind, extents = "Scale" if isinstance(op, ops.Mul) else "Bias", _aligned(operand, x.shape)
     varying = [axis for axis, extent in enumerate(extents) if extent != 1] or [0]
     start, end = varying[0], varying[-1] + 1
@@ -156,5 +156,5 @@ def _aligned(x: Node, shape: Shape) -> Shape:
     return (1,) * (len(shape) - x.rank) + x.shape
 
 
-def _stretched(x: Node, shape: Shape) -> Node:
+def _broadcast(x: Node, shape: Shape) -> Node:
     return x if x.shape == shape else ops.Expand(shape)(reshape(x, *_aligned(x, shape)))

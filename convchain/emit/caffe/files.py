@@ -30,7 +30,7 @@ def write(graph: Graph, metadata: Metadata, path: Path) -> None:
 
 
 def _write_caffemodel(layers: Sequence[LayerParameter], path: Path) -> None:
-    """StockLayer by layer, since messages that follow each other read as one."""
+    """StockLayer by layer, since protobuf merges concatenated messages."""
     _check_size(sum(4 * blob.size for layer in layers for blob in layer.blobs))
     with path.open("wb") as file:
         for layer in layers:

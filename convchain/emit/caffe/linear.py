@@ -1,4 +1,4 @@
-"""Convolutions and matrix products. Caffe pads both sides alike, so uneven padding is widened and the result cut."""
+"""Convolutions and matrix products. Caffe pads both sides alike, so other padding is widened and the result cropped."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from convchain.artifact.caffe_schema import MAX_BLOB_ELEMENTS
 from convchain.emit.caffe.layer import emit, layer, unless_default
 from convchain.ir import Node, Shape, ShapeError, Window, ops
 from convchain.ir.build import narrow, transpose
-from convchain.ir.dims import static, static_volume
+from convchain.ir.dims import ceil_div, static, static_volume
 from convchain.ir.ops.linear import swap_filters_and_channels
 from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.simplify import constant_value
@@ -18,7 +18,7 @@ from convchain.ir.rewrites.simplify import constant_value
 
 @emit.register
 def _convolution(op: ops.Conv, x: Node) -> Node:
-    window, extra = evenly_padded(op.window, x.shape[2:], rounds_up=False)
+    window, extra = symmetrically_padded(op.window, x.shape[2:], rounds_up=False)
     y = _convolution_layer("Convolution", replace(op, window=window), x, op.weight)
     return cropped(y, extra, op(x).shape)
 
@@ -51,14 +51,14 @@ def _matmul(op: ops.MatMul, a: Node, b: Node) -> Node:
     return decomposed(op, a, b)
 
 
-def evenly_padded(window: Window, extents: Shape, rounds_up: bool) -> tuple[Window, list[int]]:
-    """The least even padding that has all these windows, and on each axis how many more come before them."""
+def symmetrically_padded(window: Window, extents: Shape, rounds_up: bool) -> tuple[Window, list[int]]:
+    """The least symmetric padding that gives all these windows, and how many extra ones lead on each axis."""
     pads, extra = [], []
     for axis, (extent, count) in enumerate(zip(static(extents), static(window.output_size(extents)), strict=True)):
         stride, (before, _) = window.strides[axis], window.pads[axis]
         overhang = (count - 1) * stride + window.spans[axis] - before - extent
         missing = overhang - before - (stride - 1) * rounds_up
-        extra.append(max(0, -(-missing // stride)))
+        extra.append(max(0, ceil_div(missing, stride)))
         pads.append((before + extra[-1] * stride,) * 2)
     return replace(window, pads=tuple(pads)), extra
 

@@ -13,9 +13,8 @@ from convchain.ir.dims import static, static_volume
 from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.simplify import constant_value
 
-# A gather is written as slices if it takes no more than this many, and else as a matrix if its axis is no longer.
-_MOST_RUNS = 8
-_LONGEST_MIXED_AXIS = 1024
+_MOST_RUNS = 8  # of consecutive indices, for a gather to be written as slices
+_LONGEST_MATRIX_AXIS = 1024  # for a gather or a resize to be written as a matrix product
 
 
 @emit.register
@@ -33,7 +32,7 @@ def _expand(op: ops.Expand, x: Node) -> Node:
 
 @emit.register
 def _slice(op: ops.Slice, x: Node) -> Node | None:
-    """A plain slice stays, because those of one blob become one layer."""
+    """A slice with step 1 stays an op: `Net` joins those of one blob into one Slice layer."""
     start, length = static([op.start, op.length])
     if op.step == 1:
         return None
@@ -95,8 +94,8 @@ def _gather(op: ops.Gather, x: Node, indices: Node) -> Node | None:
     (jumps,) = np.nonzero(np.diff(places) != 1)
     if len(jumps) < _MOST_RUNS:
         return concat([narrow(x, op.axis, int(run[0]), len(run)) for run in np.split(places, jumps + 1)], op.axis)
-    if extent <= _LONGEST_MIXED_AXIS < static_volume(x.shape) // extent:
-        return _mixed(x, op.axis, np.eye(extent, dtype="f4")[places])
+    if extent <= _LONGEST_MATRIX_AXIS < static_volume(x.shape) // extent:
+        return _times_matrix(x, op.axis, np.eye(extent, dtype="f4")[places])
     if outer * extent > MAX_INDEX:
         return None
     rows = constant((np.arange(outer)[:, None] * extent + places).ravel())
@@ -114,14 +113,14 @@ def _gather_elements(op: ops.GatherElements, x: Node, indices: Node) -> Node | N
 
 @emit.register
 def _resize(op: ops.Resize, x: Node) -> Node:
-    """Along each axis, resizing is a matrix: what it makes of the identity."""
-    if max(static(x.shape[2:])) > _LONGEST_MIXED_AXIS:
+    """Along each axis, resizing is a matrix, which is found by resizing the identity matrix."""
+    if max(static(x.shape[2:])) > _LONGEST_MATRIX_AXIS:
         return decomposed(op, x)
     for axis, (old, new) in enumerate(zip(static(x.shape[2:]), op.size, strict=True)):
         line = replace(op, size=(new,), scales=op.scales and (op.scales[axis],))
         matrix = line.evaluate(np.eye(old, dtype="f4")[None])[0].T
         if not np.array_equal(matrix, np.eye(old)):
-            x = _mixed(x, axis + 2, matrix)
+            x = _times_matrix(x, axis + 2, matrix)
     return x
 
 
@@ -130,7 +129,7 @@ def _grid_sample(op: ops.GridSample, x: Node, grid: Node) -> Node | None:
     return None if constant_value(grid) is None else decomposed(op, x, grid)
 
 
-def _mixed(x: Node, axis: int, matrix: np.ndarray) -> Node:
+def _times_matrix(x: Node, axis: int, matrix: np.ndarray) -> Node:
     """Multiplies one axis by a matrix of [new extent, old extent]."""
     if axis == x.rank - 1 > 0:
         return ops.MatMul()(x, matrix.T)
@@ -140,7 +139,7 @@ def _mixed(x: Node, axis: int, matrix: np.ndarray) -> Node:
 
 
 def _swapped(x: Node, outer: int, first: int, second: int, inner: int) -> Node:
-    """[outer, first, second, inner] with the middle two swapped. The cost goes with the shorter of them."""
+    """[outer, first, second, inner] with the middle two swapped. The cost grows with the shorter of them."""
     if second <= first:
         return _picked(reshape(x, outer, 1, first * second, inner), second, 1)
     return _scattered(reshape(x, outer, first, second, inner), _one_tap_each(first, 1)[None])

@@ -55,7 +55,7 @@ class Net:
                     self._tops[node] = name
 
     def _is_in_place(self, node: Node) -> bool:
-        """Never on an input, a constant or a reshape, whose memory belongs to another."""
+        """Never on an input, a constant or a reshape, whose memory other blobs or runs rely on."""
         match node:
             case Node(StockLayer(type), [Node(StockLayer()) as x]):
                 return type in _WORK_IN_PLACE and self._graph.uses(x) == 1
@@ -111,7 +111,7 @@ class Net:
             self.layers.append(LayerParameter(self._layer_names.fresh(f"{after}_silence"), "Silence", blobs, []))
 
     def _name(self, node: Node, type: str) -> str:
-        """The first layer for each of the source's takes its name, and the others add their type to it."""
+        """The first layer made from a source layer takes its name. Later ones append their type."""
         if not node.inputs:
             reader = next(iter(self._graph.readers[node]), node)
             return self._layer_names.fresh(f"{reader.origin.layer}_constant".removeprefix("_"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from convchain.artifact.caffe_schema import rounded_up
 from convchain.emit.caffe.layer import EnumValue, emit, layer
-from convchain.emit.caffe.linear import cropped, evenly_padded, window_fields
+from convchain.emit.caffe.linear import cropped, symmetrically_padded, window_fields
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import narrow, pad_axis, reshape
 from convchain.ir.dims import static, static_volume
@@ -30,7 +30,7 @@ def _pool(op: ops.MaxPool | ops.AvgPool, x: Node) -> Node:
         if kernel < stride:  # rounding up could add a window that holds no pixel
             used = (shape[axis + 2] - 1) * stride + kernel - before
             x = narrow(x, axis + 2, 0, min(static([used, x.shape[axis + 2]])))
-    even, extra = evenly_padded(window, x.shape[2:], rounds_up=True)
+    even, extra = symmetrically_padded(window, x.shape[2:], rounds_up=True)
     result = (*shape[:2], *rounded_up(even).output_size(x.shape[2:]))
     y = cropped(layer("Pooling", x, result=result, pool=_method(is_max), **window_fields(even)), extra, shape)
     if isinstance(op, ops.AvgPool):

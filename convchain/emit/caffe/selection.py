@@ -1,4 +1,4 @@
-"""Caffe has only floats. Conditions and indices are rewritten together with what reads them."""
+"""Caffe has only floats. Each boolean or index tensor is rewritten together with the op that reads it."""
 
 from convchain.emit.caffe.arithmetic import uniform_value
 from convchain.emit.caffe.layer import layer, unless_default
@@ -12,7 +12,7 @@ _PARTIAL = ops.Div | ops.Exp | ops.Log | ops.Pow | ops.Sqrt
 
 
 def in_floats(graph: Graph) -> Graph:
-    # A choice is made by multiplying with 0 and 1, and 0 would not remove an infinity.
+    # Where becomes a product with a 0/1 mask, which is wrong if an operand can be infinite or NaN.
     unbounded: set[Node] = set()
 
     def transform(old: Node, inputs: tuple[Node, ...]) -> Node:
@@ -41,7 +41,7 @@ def _with_condition(node: Node) -> Node | None:
 
 
 def _in_shape_of(node: Node, y: Node) -> Node:
-    """A constant that is left out may have stretched the result."""
+    """Broadcasts `y` to the node's shape, which may have come from a constant that was dropped."""
     return y if y.shape == node.shape else y + filled(0, node.shape)
 
 
@@ -60,7 +60,7 @@ def _mask(condition: Node) -> Node | None:
 
 
 def _with_indices(node: Node) -> Node | None:
-    """Of equal values TopK takes the first and ArgMax the last, so one sees the other's input reversed."""
+    """Of equal values TopK takes the first and ArgMax the last, so ArgMax gets the input reversed."""
     match node:
         case Node(ops.Cast(), [Node(ops.TopK() as top, [x])]):
             return static_volume([x.shape[top.axis]]) - 1 - _argmax(top, x)

@@ -91,7 +91,7 @@ def _empty_model(opset: int) -> ModelProto:
 
 
 def _name_results(w: Writer, graph: Graph, tensors: dict[Node, str]) -> dict[str, str]:
-    """Give the outputs their names, and each layer's result the layer's. Returns old name to new."""
+    """Renames the outputs, and each layer's result after its layer. Returns a map from old names to new."""
     renamed: dict[str, str] = {}
     for name, node in graph.outputs.items():
         computed = node.inputs and tensors[node] not in renamed

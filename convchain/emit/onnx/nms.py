@@ -9,7 +9,7 @@ from convchain.ir import Node, TensorType, ops
 from convchain.ir.build import reshape
 from convchain.ir.dims import static
 
-_SURVIVED = -2  # in the loop, what a label turns into; suppressed ones turn into -1
+_SURVIVED = -2  # the loop's label for a box that is kept; a suppressed one gets -1
 
 
 @emit.register
@@ -35,36 +35,36 @@ def _with_operator(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) 
 
 
 def _with_loop(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> str:
-    """Each turn settles the best waiting box of every sample."""
+    """Each iteration keeps the best undecided box of every sample, and suppresses those that it overlaps."""
     batch, count = node.shape
     edge_names = [w.add("Gather", boxes, w.constant(index, "int64"), axis=2) for index in range(4)]
     edges = [ops.Input(name, TensorType((batch, count)))() for name in edge_names]
     state = ops.Input(w.names.fresh("labels"), TensorType((batch, count)))()
-    next_state, any_waiting = _one_turn(op, edges, state)
+    next_state, any_undecided = _loop_body(op, edges, state)
 
-    turn, condition = w.names.fresh("turn"), w.names.fresh("condition")
+    iteration, condition = w.names.fresh("iteration"), w.names.fresh("condition")
     known = {x: x.op.name for x in (*edges, state) if isinstance(x.op, ops.Input)}
     nodes: list[NodeProto] = []
     with w.scope(nodes):
-        names = emit_nodes(w, [any_waiting, next_state], known)
-    counter = value_info(turn, TensorType((), "int64"))
+        names = emit_nodes(w, [any_undecided, next_state], known)
+    counter = value_info(iteration, TensorType((), "int64"))
     body = helper.make_graph(
         nodes,
-        w.names.fresh("nms_turn"),
-        [counter, value_info(condition, any_waiting.type), value_info(known[state], state.type)],
-        [value_info(names[x], x.type) for x in (any_waiting, next_state)],
+        w.names.fresh("nms_body"),
+        [counter, value_info(condition, any_undecided.type), value_info(known[state], state.type)],
+        [value_info(names[x], x.type) for x in (any_undecided, next_state)],
     )
     final = w.add("Loop", w.constant(count, "int64"), w.constant(True, "bool"), labels, body=body)
     return w.add("Equal", final, w.constant(_SURVIVED, "float32"))
 
 
-def _one_turn(op: ops.Nms, edges: list[Node], labels: Node) -> tuple[Node, Node]:
+def _loop_body(op: ops.Nms, edges: list[Node], labels: Node) -> tuple[Node, Node]:
     where, pick = ops.Where(), ops.GatherElements(1)
-    waiting = ops.Greater()(labels, -0.5)
-    best = ops.TopK(1, 1)(ops.Cast("float32")(waiting))
+    undecided = ops.Greater()(labels, -0.5)
+    best = ops.TopK(1, 1)(ops.Cast("float32")(undecided))
     overlaps = op.overlap([pick(edge, best) for edge in edges], edges, ops.Max(), ops.Min(), ops.Pow())
     rivals = where(ops.Equal()(labels, pick(labels, best)), overlaps, -np.inf)
-    settled = where(ops.Greater()(rivals, op.threshold), -1, labels)
-    settled = where(ops.Equal()(best, ops.Range(0, labels.shape[1], "int64")()), _SURVIVED, settled)
-    labels = where(waiting, settled, labels)
+    updated = where(ops.Greater()(rivals, op.threshold), -1, labels)
+    updated = where(ops.Equal()(best, ops.Range(0, labels.shape[1], "int64")()), _SURVIVED, updated)
+    labels = where(undecided, updated, labels)
     return labels, reshape(ops.Greater()(ops.ReduceMax((0, 1))(labels), -0.5))

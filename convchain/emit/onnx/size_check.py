@@ -5,12 +5,12 @@ from convchain.ir import Dim, Graph, ops
 from convchain.ir.bounds import as_positives, unproved
 from convchain.ir.dims import is_static
 
-# In ONNX these fail on extents that differ. Others would stretch an extent of 1.
+# In ONNX these fail by themselves on unequal extents. Other ops would broadcast an extent of 1.
 _STRICT = (ops.Concat, ops.Reshape, ops.BlockShuffle)
 
 
 def check_sizes(w: Writer, graph: Graph) -> None:
-    """ONNX has no assertion, so each dynamic input passes a Reshape whose shape a broken rule spoils."""
+    """ONNX has no assertion, so each dynamic input passes a Reshape that is invalid if a rule is broken."""
     pairs = [pair for node in graph.nodes if not isinstance(node.op, _STRICT) for pair in node.equalities()]
     rules = unproved([*graph.size_rules.positive, *as_positives(pairs)])
     if not rules:

@@ -29,6 +29,6 @@ def write(graph: Graph, metadata: Metadata, path: Path) -> None:
 
 
 def _is_only_a_slope(node: Node, graph: Graph) -> bool:
-    """A PRelu stores its slopes in a shape of its own, so that constant would be a parameter that nothing reads."""
+    """A PRelu stores its slopes in a shape of its own, so the original constant would be an unused parameter."""
     readers = graph.readers[node]
     return node not in graph.output_nodes and all(isinstance(y.op, ops.PRelu) and y.inputs[1] is node for y in readers)

@@ -16,7 +16,7 @@ from convchain.emit.names import Names
 from convchain.ir import Dim, Graph, Node, Op, Shape, TensorType, ops
 from convchain.ir.dims import is_static, static, substitute
 from convchain.ir.graph import SizeRules
-from convchain.ir.ops.checks import agreed
+from convchain.ir.ops.checks import simplest
 
 
 def lower(graph: Graph) -> tvm.IRModule:
@@ -82,7 +82,7 @@ def _unified(equalities: list[tuple[Dim, Dim]]) -> dict[Dim, Dim]:
     unified: dict[Dim, Dim] = {}
     for pair in equalities:
         equal = [unified.setdefault(dim, dim) for dim in pair]
-        unified = {dim: agreed(equal) if old in equal else old for dim, old in unified.items()}
+        unified = {dim: simplest(equal) if old in equal else old for dim, old in unified.items()}
     return unified
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from convchain.importers.caffe.kinds import kind
-from convchain.importers.caffe.layer import Layer, channels
+from convchain.importers.caffe.layer import CaffeLayer, channels
 from convchain.ir import Node, ShapeError, ops
 from convchain.ir.build import per_channel, reshape
 
@@ -22,7 +22,7 @@ _SEGNET_EPS = 1e-9
     "use_global_stats eps moving_average_fraction scale_bias scale_filler bias_filler",
     in_place=True,
 )
-def batch_norm(layer: Layer, x: Node) -> Node:
+def batch_norm(layer: CaffeLayer, x: Node) -> Node:
     """With stored statistics or the batch's. NVCaffe's has its own scale and bias."""
     param, eps = layer.param, layer.param.number("eps", 1e-5)
     planes = reshape(x, *x.shape, 1) if x.rank == 1 else x
@@ -56,7 +56,7 @@ def batch_norm(layer: Layer, x: Node) -> Node:
     fork="SegNet, PSPNet",
     in_place=True,
 )
-def bn(layer: Layer, x: Node) -> Node:
+def bn(layer: CaffeLayer, x: Node) -> Node:
     """SegNet's has two blobs, and PSPNet's four."""
     param, shape, stored = layer.param, (1, channels(x), 1, 1), len(layer.stored)
     is_pspnet = stored > 2 if stored else not set(param.fields) <= {"bn_mode", "scale_filler", "shift_filler"}
@@ -74,7 +74,7 @@ def bn(layer: Layer, x: Node) -> Node:
     return _affine(_standardised_by_batch(layer, x, eps) if learns else x, scale, shift)
 
 
-def _roles(layer: Layer) -> tuple[str, ...]:
+def _roles(layer: CaffeLayer) -> tuple[str, ...]:
     """Of five blobs, the place of the factor tells the order. It is one value, which NVCaffe leaves at 0 or 1."""
     param, stored = layer.param, layer.stored
     is_affine = param.flag("scale_bias") or "scale_filler" in param or "bias_filler" in param
@@ -95,7 +95,7 @@ def _roles(layer: Layer) -> tuple[str, ...]:
     )
 
 
-def _blob(layer: Layer, role: str, count: int) -> np.ndarray:
+def _blob(layer: CaffeLayer, role: str, count: int) -> np.ndarray:
     """NVCaffe also stores its vectors as [1, C, 1, 1]."""
     shape: tuple[int, ...] = (1,) if role == "factor" else (count,)
     if any(blob.shape == (1, *shape, 1, 1) for blob in layer.stored[layer.blobs_taken :][:1]):
@@ -113,7 +113,7 @@ def _standardised(x: Node, mean: np.ndarray, variance: np.ndarray) -> Node:
     return _affine(x, variance**-0.5, -mean * variance**-0.5)
 
 
-def _standardised_by_batch(layer: Layer, x: Node, eps: float) -> Node:
+def _standardised_by_batch(layer: CaffeLayer, x: Node, eps: float) -> Node:
     layer.note("it normalises by the statistics of each batch, not by stored ones", "so does the converted model")
     mean = ops.ReduceMean((0, *range(2, x.rank)))
     centred = x - mean(x)

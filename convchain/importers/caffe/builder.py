@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.caffe.kinds import KINDS, Kind, layer_fields
-from convchain.importers.caffe.layer import Context, Layer
+from convchain.importers.caffe.layer import CaffeLayer, Context
 from convchain.importers.caffe.net import Declared
 from convchain.importers.caffe.unsupported import unsupported
 from convchain.ir import Node, ShapeError, at
 from convchain.ir.build import reshape
 
-# A layer that fails leaves its refusal in its tops, which matters only if an output needs them.
+# A failed layer's tops hold its error, which is raised only if an output depends on them.
 Value = Node | ConvchainError
 
 _RENAME = "Give the top a new name, here and in the later layers that read it."
@@ -19,7 +19,7 @@ _RENAME = "Give the top a new name, here and in the later layers that read it."
 
 @dataclass(eq=False)
 class Memory:
-    """What blobs that are views of each other share."""
+    """The storage that a blob shares with its views."""
 
     last_written: Value | None = None  # by a layer that works in place
 
@@ -103,7 +103,7 @@ class Builder:
 
     def _build(self, kind: Kind, declared: Declared, bottoms: list[Value]) -> tuple[Sequence[Node], bool]:
         declared.message.check_fields(self._layer_fields)
-        layer = Layer(declared, declared.message.child(kind.block), self.context, may_overwrite=kind.in_place)
+        layer = CaffeLayer(declared, declared.message.child(kind.block), self.context, may_overwrite=kind.in_place)
         layer.param.check_fields((*kind.fields, "engine"))
         least, most = kind.bottoms
         if not least <= len(bottoms) <= most:

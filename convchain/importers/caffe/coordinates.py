@@ -20,7 +20,7 @@ class AxisMap:
 
 
 class Coordinates:
-    """Follows each layer's first bottom, as the forks do that align their crops."""
+    """Follows each layer's first bottom, as do the forks whose Crop aligns its bottoms."""
 
     def __init__(self) -> None:
         self._maps: dict[tuple[Node, int], AxisMap] = {}

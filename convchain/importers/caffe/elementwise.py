@@ -4,27 +4,27 @@ import math
 from functools import reduce
 
 from convchain.importers.caffe.kinds import kind
-from convchain.importers.caffe.layer import Layer, channels, require_shape
+from convchain.importers.caffe.layer import CaffeLayer, channels, require_shape
 from convchain.ir import Node, ShapeError, ops
 from convchain.ir.build import concat, filled, flatten, per_channel, reshape, reverse, step
 from convchain.ir.dims import volume
 
 
 @kind("ReLU", "relu_param", "negative_slope", in_place=True)
-def relu(layer: Layer, x: Node) -> Node:
+def relu(layer: CaffeLayer, x: Node) -> Node:
     """Plain or leaky."""
     return ops.LeakyRelu(layer.param.number("negative_slope", 0))(x)
 
 
 @kind("ReLU6", "relu6_param", "negative_slope", fork="MobileNet", in_place=True)
-def relu6(layer: Layer, x: Node) -> Node:
+def relu6(layer: CaffeLayer, x: Node) -> Node:
     """A ReLU that stops at 6."""
     slope = layer.param.number("negative_slope", 0)
     return ops.Min()(ops.LeakyRelu(slope)(x), 6) if slope else ops.Clip(0, 6)(x)
 
 
 @kind("PReLU", "prelu_param", "channel_shared filler", in_place=True)
-def prelu(layer: Layer, x: Node) -> Node:
+def prelu(layer: CaffeLayer, x: Node) -> Node:
     """One learned slope, or one for each channel."""
     count = channels(x)
     slopes = layer.blob("scale", [] if layer.param.flag("channel_shared") else [count], "filler", 0.25)
@@ -32,62 +32,62 @@ def prelu(layer: Layer, x: Node) -> Node:
 
 
 @kind("ELU", "elu_param", "alpha", in_place=True)
-def elu(layer: Layer, x: Node) -> Node:
+def elu(layer: CaffeLayer, x: Node) -> Node:
     """`alpha * (exp(x) - 1)` below 0."""
     return ops.Elu(layer.param.number("alpha", 1))(x)
 
 
 @kind("Sigmoid", "sigmoid_param", in_place=True)
-def sigmoid(layer: Layer, x: Node) -> Node:
+def sigmoid(layer: CaffeLayer, x: Node) -> Node:
     """`1 / (1 + exp(-x))`."""
     return ops.Sigmoid()(x)
 
 
 @kind("TanH", "tanh_param", in_place=True)
-def tanh(layer: Layer, x: Node) -> Node:
+def tanh(layer: CaffeLayer, x: Node) -> Node:
     """`tanh(x)`."""
     return ops.Tanh()(x)
 
 
 @kind("AbsVal", in_place=True)
-def absolute(layer: Layer, x: Node) -> Node:
+def absolute(layer: CaffeLayer, x: Node) -> Node:
     """`abs(x)`."""
     return ops.Abs()(x)
 
 
 @kind("BNLL", in_place=True)
-def softplus(layer: Layer, x: Node) -> Node:
+def softplus(layer: CaffeLayer, x: Node) -> Node:
     """`log(1 + exp(x))`."""
     return ops.Softplus()(x)
 
 
 @kind("Mish", "mish_param", fork="darknet2caffe", in_place=True)
-def mish(layer: Layer, x: Node) -> Node:
+def mish(layer: CaffeLayer, x: Node) -> Node:
     """`x * tanh(log(1 + exp(x)))`."""
     return ops.Mish()(x)
 
 
 @kind("Swish", "swish_param", "beta", in_place=True)
-def swish(layer: Layer, x: Node) -> Node:
+def swish(layer: CaffeLayer, x: Node) -> Node:
     """`x * sigmoid(beta * x)`."""
     return x * ops.Sigmoid()(x * layer.param.number("beta", 1))
 
 
 @kind("Clip", "clip_param", "min max", in_place=True)
-def clip(layer: Layer, x: Node) -> Node:
+def clip(layer: CaffeLayer, x: Node) -> Node:
     """To `min` and `max`."""
     low, high = layer.param.number("min"), layer.param.number("max")
     return ops.Clip(low, max(low, high))(x)
 
 
 @kind("Threshold", "threshold_param", "threshold", in_place=True)
-def threshold(layer: Layer, x: Node) -> Node:
+def threshold(layer: CaffeLayer, x: Node) -> Node:
     """1 above the threshold, else 0."""
     return step(x, layer.param.number("threshold", 0), 1, 0)
 
 
 @kind("Dropout", "dropout_param", "dropout_ratio scale_train", in_place=True)
-def dropout(layer: Layer, x: Node) -> Node:
+def dropout(layer: CaffeLayer, x: Node) -> Node:
     """Passes its input on. With Fast R-CNN's `scale_train: false` it scales it."""
     ratio = layer.param.number("dropout_ratio", 0.5)
     if layer.declared.is_training and ratio:
@@ -96,7 +96,7 @@ def dropout(layer: Layer, x: Node) -> Node:
 
 
 @kind("Power", "power_param", "power scale shift", in_place=True)
-def power(layer: Layer, x: Node) -> Node:
+def power(layer: CaffeLayer, x: Node) -> Node:
     """`(scale * x + shift) ** power`."""
     exponent = layer.param.number("power", 1)
     if exponent == 0:
@@ -109,29 +109,33 @@ def power(layer: Layer, x: Node) -> Node:
 
 
 @kind("Exp", "exp_param", "base scale shift", in_place=True)
-def exp(layer: Layer, x: Node) -> Node:
+def exp(layer: CaffeLayer, x: Node) -> Node:
     """`base ** (scale * x + shift)`."""
     return ops.Exp()(_scaled_and_shifted(layer, x) * _log_of_base(layer))
 
 
 @kind("Log", "log_param", "base scale shift", in_place=True)
-def log(layer: Layer, x: Node) -> Node:
+def log(layer: CaffeLayer, x: Node) -> Node:
     """Of `scale * x + shift`, to `base`."""
     return ops.Log()(_scaled_and_shifted(layer, x)) * (1 / _log_of_base(layer))
 
 
 @kind("Eltwise", "eltwise_param", "operation coeff stable_prod_grad")
-def eltwise(layer: Layer, x: Node, second: Node, *others: Node) -> Node:
+def eltwise(layer: CaffeLayer, x: Node, second: Node, *others: Node) -> Node:
     """The weighted sum, the product or the maximum of bottoms of one shape."""
     operation = layer.param.choice("operation", ("PROD", "SUM", "MAX"), "SUM")
     weights = layer.param.numbers("coeff")
     if weights and (operation == "PROD" or len(weights) != 2 + len(others)):
-        raise layer.param.error("coeff", "coeff needs one value for each bottom, and does not go with PROD.")
-    layer.may_overwrite = operation == "PROD"  # the others clear the top before they read
+        raise layer.param.error(
+            "coeff",
+            f"coeff needs one value for each bottom, and does not go with PROD. Here {operation} has {len(weights)} "
+            f"for {2 + len(others)} bottoms.",
+        )
+    layer.may_overwrite = operation == "PROD"  # for the others, Caffe clears the top before reading
     terms = [x]
     for other in (second, *others):
         require_shape(other.shape, x.shape)
-        # A bottom that is one value all over needs no tensor of its own.
+        # A bottom that is filled with one value becomes a scalar operand.
         is_filled = isinstance(other.op, ops.Expand) and volume(other.inputs[0].shape) == 1
         terms.append(other.inputs[0] if is_filled else other)
     if weights and operation == "SUM":
@@ -140,7 +144,7 @@ def eltwise(layer: Layer, x: Node, second: Node, *others: Node) -> Node:
 
 
 @kind("Reduction", "reduction_param", "operation axis coeff")
-def reduction(layer: Layer, x: Node) -> Node:
+def reduction(layer: CaffeLayer, x: Node) -> Node:
     """Of all axes from `axis` on."""
     axis, operation = layer.axis(x, 0), layer.param.choice("operation", ("", "SUM", "ASUM", "SUMSQ", "MEAN"), "SUM")
     terms = ops.Abs()(x) if operation == "ASUM" else x * x if operation == "SUMSQ" else x
@@ -149,7 +153,7 @@ def reduction(layer: Layer, x: Node) -> Node:
 
 
 @kind("ArgMax", "argmax_param", "top_k out_max_val axis")
-def argmax(layer: Layer, x: Node) -> Node:
+def argmax(layer: CaffeLayer, x: Node) -> Node:
     """Indices are floats, and of equal values the last wins."""
     param, has_axis = layer.param, "axis" in layer.param
     if not x.rank:
@@ -165,11 +169,11 @@ def argmax(layer: Layer, x: Node) -> Node:
     return reshape(concat(rows, 1), x.shape[0], len(rows), count, *[1] * (x.rank - 3))
 
 
-def _scaled_and_shifted(layer: Layer, x: Node) -> Node:
+def _scaled_and_shifted(layer: CaffeLayer, x: Node) -> Node:
     return x * layer.param.number("scale", 1) + layer.param.number("shift", 0)
 
 
-def _log_of_base(layer: Layer) -> float:
+def _log_of_base(layer: CaffeLayer) -> float:
     base = layer.param.number("base", -1)
     if base != -1 and (base <= 0 or base == 1):
         raise layer.param.error("base", f"base must be positive and not 1, or -1 for e, but it is {base:g}.")

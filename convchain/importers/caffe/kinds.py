@@ -8,7 +8,7 @@ from functools import cached_property
 
 from convchain.ir import Node
 
-# Takes the Layer and one node for each bottom, and gives one node for each top.
+# Takes the CaffeLayer and one node for each bottom, and gives one node for each top.
 Build = Callable[..., Node | Sequence[Node]]
 
 _LAYER_FIELDS = "name type bottom top blobs param include exclude phase loss_weight propagate_down"
@@ -52,6 +52,6 @@ def kind(
 
 
 def layer_fields() -> frozenset[str]:
-    """What may stand directly in a layer."""
+    """The top-level fields that a layer may have."""
     other_blocks = (f"{name}_param" for name in _OTHER_BLOCKS.split())
     return frozenset([*_LAYER_FIELDS.split(), *other_blocks, *(each.block for each in KINDS.values() if each.block)])

@@ -25,7 +25,7 @@ class Context:
     weights: Weights
     notes: list[Note]
     pools_keep_size: bool  # darknet2caffe's rule
-    fields_in_use: frozenset[str] = frozenset()  # those that stand directly in any layer, which may show the fork
+    fields_in_use: frozenset[str] = frozenset()  # the layers' top-level fields, which hint at the fork
     coordinates: Coordinates = field(default_factory=Coordinates)
     # For each mask of a max pooling: its window, and the height and width that it pooled.
     masks: dict[Node, tuple[Window, Shape]] = field(default_factory=dict)
@@ -34,7 +34,9 @@ class Context:
 
 
 @dataclass
-class Layer:
+class CaffeLayer:
+    """One layer while it is being imported: its fields, and its weights."""
+
     declared: Declared
     param: Message  # its parameter block
     context: Context

@@ -3,34 +3,34 @@
 from itertools import pairwise
 
 from convchain.importers.caffe.kinds import kind
-from convchain.importers.caffe.layer import Layer, channels, image
+from convchain.importers.caffe.layer import CaffeLayer, channels, image
 from convchain.ir import Dim, Node, ShapeError, ops
 from convchain.ir.build import concat, narrow, reshape, transpose
 from convchain.ir.dims import exact_quotient, shape_text, volume
 
 
 @kind("Split")
-def split(layer: Layer, x: Node) -> list[Node]:
+def split(layer: CaffeLayer, x: Node) -> list[Node]:
     """Every top is the bottom."""
     layer.is_view = True
     return [x] * layer.top_count
 
 
 @kind("Silence")
-def silence(layer: Layer, x: Node, *others: Node) -> list[Node]:
+def silence(layer: CaffeLayer, x: Node, *others: Node) -> list[Node]:
     """Keeps its bottoms from being outputs."""
     return []
 
 
 @kind("Concat", "concat_param", "axis concat_dim")
-def concatenate(layer: Layer, x: Node, *others: Node) -> Node:
+def concatenate(layer: CaffeLayer, x: Node, *others: Node) -> Node:
     """Along one axis."""
     layer.is_view = not others
     return concat([x, *others], _axis_or_dim(layer, x, "concat_dim"))
 
 
 @kind("Slice", "slice_param", "axis slice_dim slice_point")
-def cut(layer: Layer, x: Node) -> list[Node]:
+def cut(layer: CaffeLayer, x: Node) -> list[Node]:
     """At the given points, or into equal parts."""
     axis, parts = _axis_or_dim(layer, x, "slice_dim"), max(layer.top_count, 1)
     layer.is_view = parts == 1
@@ -45,17 +45,17 @@ def cut(layer: Layer, x: Node) -> list[Node]:
 
 
 @kind("Flatten", "flatten_param", "axis end_axis")
-def flatten(layer: Layer, x: Node) -> Node:
+def flatten(layer: CaffeLayer, x: Node) -> Node:
     """Merges a range of axes."""
     layer.is_view = True
     first, last = layer.axis(x), layer.axis(x, -1, "end_axis")
     if last < first:
-        raise layer.param.error("end_axis", "end_axis must not come before axis.")
+        raise layer.param.error("end_axis", f"end_axis must not come before axis, but they are {last} and {first}.")
     return reshape(x, *x.shape[:first], volume(x.shape[first : last + 1]), *x.shape[last + 1 :])
 
 
 @kind("Reshape", "reshape_param", "shape axis num_axes")
-def reshaped(layer: Layer, x: Node) -> Node:
+def reshaped(layer: CaffeLayer, x: Node) -> Node:
     """0 copies an extent, and -1 is worked out."""
     layer.is_view = True
     param, dims = layer.param, layer.param.child("shape").dims(least=-1)
@@ -71,7 +71,7 @@ def reshaped(layer: Layer, x: Node) -> Node:
 
 
 @kind("Tile", "tile_param", "axis tiles")
-def tile(layer: Layer, x: Node) -> Node:
+def tile(layer: CaffeLayer, x: Node) -> Node:
     """Whole copies along one axis."""
     axis, tiles = layer.axis(x), layer.param.integer("tiles", least=1)
     outer, inner = volume(x.shape[:axis]), volume(x.shape[axis:])
@@ -80,7 +80,7 @@ def tile(layer: Layer, x: Node) -> Node:
 
 
 @kind("Permute", "permute_param", "order", fork="SSD")
-def permute(layer: Layer, x: Node) -> Node:
+def permute(layer: CaffeLayer, x: Node) -> Node:
     """Axes that are not listed follow in order."""
     order = layer.param.integers("order")
     order += [axis for axis in range(x.rank) if axis not in order]
@@ -89,7 +89,7 @@ def permute(layer: Layer, x: Node) -> Node:
 
 
 @kind("ShuffleChannel", "shuffle_channel_param", "group", fork="ShuffleNet")
-def shuffle_channel(layer: Layer, x: Node) -> Node:
+def shuffle_channel(layer: CaffeLayer, x: Node) -> Node:
     """Interleaves the groups of channels."""
     groups = layer.param.integer("group", 1, least=1)
     members = _divided(channels(x), groups)
@@ -97,7 +97,7 @@ def shuffle_channel(layer: Layer, x: Node) -> Node:
 
 
 @kind("Reorg", "reorg_param", "stride reverse", fork="YOLOv2")
-def reorg(layer: Layer, x: Node) -> Node:
+def reorg(layer: CaffeLayer, x: Node) -> Node:
     """Darknet's permutation, which is not space-to-depth."""
     (batch, depth, height, width), stride = image(x), layer.param.integer("stride", least=1)
     if layer.param.flag("reverse"):
@@ -107,7 +107,7 @@ def reorg(layer: Layer, x: Node) -> Node:
     return reshape(ops.SpaceToDepth(stride)(reread), *shape)
 
 
-def _axis_or_dim(layer: Layer, x: Node, old_key: str) -> int:
+def _axis_or_dim(layer: CaffeLayer, x: Node, old_key: str) -> int:
     if "axis" in layer.param and old_key in layer.param:
         raise layer.param.error(old_key, f"give axis or {old_key}, not both.")
     return layer.axis(x, 1, old_key if old_key in layer.param else "axis")

@@ -1,14 +1,14 @@
 """Layers that normalise, scale and shift."""
 
 from convchain.importers.caffe.kinds import kind
-from convchain.importers.caffe.layer import Layer, channels, image, require_shape
+from convchain.importers.caffe.layer import CaffeLayer, channels, image, require_shape
 from convchain.ir import Node, Shape, Window, constant, ops
 from convchain.ir.build import per_channel, reshape
 from convchain.ir.dims import shape_text
 
 
 @kind("Scale", "scale_param", "axis num_axes bias_term filler bias_filler", in_place=True)
-def scale(layer: Layer, x: Node, factor: Node | None = None) -> Node:
+def scale(layer: CaffeLayer, x: Node, factor: Node | None = None) -> Node:
     """By a blob or by a second bottom, lined up at `axis`."""
     factor = factor or constant(layer.blob("scale", _blob_shape(layer, x), "filler", 1))
     y = x * _lined_up(layer, factor, x)
@@ -18,13 +18,13 @@ def scale(layer: Layer, x: Node, factor: Node | None = None) -> Node:
 
 
 @kind("Bias", "bias_param", "axis num_axes filler", in_place=True)
-def bias(layer: Layer, x: Node, addend: Node | None = None) -> Node:
+def bias(layer: CaffeLayer, x: Node, addend: Node | None = None) -> Node:
     """As Scale, with an addition."""
     return x + _lined_up(layer, addend or constant(layer.blob("bias", _blob_shape(layer, x), "filler")), x)
 
 
 @kind("Axpy", fork="SENet")
-def axpy(layer: Layer, gate: Node, x: Node, y: Node) -> Node:
+def axpy(layer: CaffeLayer, gate: Node, x: Node, y: Node) -> Node:
     """`a * x + y`, with one `a` for each sample and channel."""
     require_shape(y.shape, image(x))
     require_shape(gate.shape, (*x.shape[:2], 1, 1)[: max(gate.rank, 2)])
@@ -32,7 +32,7 @@ def axpy(layer: Layer, gate: Node, x: Node, y: Node) -> Node:
 
 
 @kind("LRN", "lrn_param", "local_size alpha beta k norm_region")
-def lrn(layer: Layer, x: Node) -> Node:
+def lrn(layer: CaffeLayer, x: Node) -> Node:
     """Across channels or within each."""
     param, _ = layer.param, image(x)
     size, alpha, beta = param.integer("local_size", 5, least=1), param.number("alpha", 1), param.number("beta", 0.75)
@@ -45,7 +45,7 @@ def lrn(layer: Layer, x: Node) -> Node:
 
 
 @kind("MVN", "mvn_param", "normalize_variance across_channels eps", in_place=True)
-def mvn(layer: Layer, x: Node) -> Node:
+def mvn(layer: CaffeLayer, x: Node) -> Node:
     """Mean and variance of each sample, or of each of its channels."""
     x = reshape(x, *x.shape, *[1] * (4 - x.rank))
     image(x)
@@ -57,7 +57,7 @@ def mvn(layer: Layer, x: Node) -> Node:
 
 
 @kind("Normalize", "norm_param", "across_spatial channel_shared eps scale_filler", fork="SSD", in_place=True)
-def normalize(layer: Layer, x: Node) -> Node:
+def normalize(layer: CaffeLayer, x: Node) -> Node:
     """To a length of 1, times a learned scale."""
     param, count = layer.param, channels(x)
     axes = tuple(range(1, x.rank)) if param.flag("across_spatial", True) else (1,)
@@ -66,12 +66,12 @@ def normalize(layer: Layer, x: Node) -> Node:
 
 
 @kind("Softmax", "softmax_param", "axis", in_place=True)
-def softmax(layer: Layer, x: Node) -> Node:
+def softmax(layer: CaffeLayer, x: Node) -> Node:
     """Over one axis."""
     return ops.Softmax(layer.axis(x))(x)
 
 
-def _blob_shape(layer: Layer, x: Node) -> Shape:
+def _blob_shape(layer: CaffeLayer, x: Node) -> Shape:
     count = layer.param.integer("num_axes", 1, least=-1)
     rest = x.shape[layer.axis(x) :] if count else ()
     if count > len(rest):
@@ -79,7 +79,7 @@ def _blob_shape(layer: Layer, x: Node) -> Shape:
     return rest if count == -1 else rest[:count]
 
 
-def _lined_up(layer: Layer, operand: Node, x: Node) -> Node:
+def _lined_up(layer: CaffeLayer, operand: Node, x: Node) -> Node:
     axis = layer.axis(x) if operand.rank else 0
     require_shape(operand.shape, x.shape[axis : axis + operand.rank])
     return reshape(operand, *[1] * axis, *operand.shape, *[1] * (x.rank - axis - operand.rank))

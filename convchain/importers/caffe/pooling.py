@@ -7,12 +7,12 @@ import numpy as np
 
 from convchain.artifact.caffe_schema import rounded_up
 from convchain.importers.caffe.kinds import kind
-from convchain.importers.caffe.layer import Layer, image, require_shape
+from convchain.importers.caffe.layer import CaffeLayer, image, require_shape
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
 from convchain.ir import Dim, Node, Shape, ShapeError, Window, constant, ops
 from convchain.ir.build import along, concat, extents, flatten, narrow, pad_axis, pad_spatial, reshape
-from convchain.ir.dims import is_static, static
+from convchain.ir.dims import ceil_div, is_static, shape_text, static
 from convchain.ir.graph import LARGEST_FLOAT
 
 # A mask takes a few ops for each cell of the window.
@@ -24,7 +24,7 @@ MAX_MASKED_WINDOW = 1024
     "pooling_param",
     "pool kernel_size kernel_h kernel_w stride stride_h stride_w pad pad_h pad_w global_pooling round_mode ceil_mode",
 )
-def pooling(layer: Layer, x: Node) -> list[Node]:
+def pooling(layer: CaffeLayer, x: Node) -> list[Node]:
     """MAX, with or without its mask, and AVE."""
     param, size = layer.param, image(x)[2:]
     is_max, has_mask = _is_max(param), layer.top_count == 2
@@ -53,12 +53,12 @@ def pooling(layer: Layer, x: Node) -> list[Node]:
 
 
 @kind("SPP", "spp_param", "pyramid_height pool")
-def spp(layer: Layer, x: Node) -> Node:
+def spp(layer: CaffeLayer, x: Node) -> Node:
     """Spatial pyramid pooling, at a fixed input size."""
     size, levels = _fixed(image(x)[2:]), []
     for level in range(layer.param.integer("pyramid_height", least=1)):
         bins = 2**level
-        kernel = [-(-extent // bins) for extent in size]
+        kernel = [ceil_div(extent, bins) for extent in size]
         pads = [(side * bins - extent + 1) // 2 for side, extent in zip(kernel, size, strict=True)]
         window = _tightened(rounded_up(_declared_window(kernel, kernel, pads)), size)
         levels.append(_pooled(x, window, _is_max(layer.param)))
@@ -71,7 +71,7 @@ def spp(layer: Layer, x: Node) -> Node:
     "scale scale_h scale_w pad_out_h pad_out_w upsample_h upsample_w",
     fork="darknet2caffe, SegNet",
 )
-def upsample(layer: Layer, x: Node, mask: Node | None = None) -> Node:
+def upsample(layer: CaffeLayer, x: Node, mask: Node | None = None) -> Node:
     """With one bottom, nearest neighbour. With two, unpooling by the mask of a Pooling layer."""
     param, (batch, channels, *pooled) = layer.param, image(x)
     if mask is None:
@@ -91,22 +91,27 @@ def upsample(layer: Layer, x: Node, mask: Node | None = None) -> Node:
         factors, cuts = layer.pair("scale", "scale", 2), (param.flag("pad_out_h"), param.flag("pad_out_w"))
         size = tuple(extent * factor - int(cut) for extent, factor, cut in zip(pooled, factors, cuts, strict=True))
     y = _unpooled(x, mask, *layer.context.masks[mask])
-    # The mask counts cells row by row, so in a plane of another width they move, as they do in SegNet.
+    # The mask holds flat indices, so in a plane of another width they name other cells, as in SegNet.
     spare = size[0] * size[1] - y.shape[2] * y.shape[3]
     if isinstance(spare, int) and spare:
         if spare < 0:
-            raise ShapeError(f"its result of {size[0]}x{size[1]} is smaller than what the mask was made from.")
+            raise ShapeError(
+                f"its result of {size[0]}x{size[1]} is smaller than the {y.shape[2]}x{y.shape[3]} "
+                "that the mask was made from."
+            )
         y = pad_axis(reshape(y, batch, channels, y.shape[2] * y.shape[3]), 2, 0, spare)
     return reshape(y, batch, channels, *size)
 
 
 @kind("Interp", "interp_param", "height width zoom_factor shrink_factor pad_beg pad_end", fork="DeepLab, PSPNet")
-def interp(layer: Layer, x: Node, like: Node | None = None) -> Node:
+def interp(layer: CaffeLayer, x: Node, like: Node | None = None) -> Node:
     """Bilinear, with aligned corners. A second bottom gives the size."""
     param, _ = layer.param, image(x)
     before, after = (-param.integer(key, 0, least=-(2**31)) for key in ("pad_beg", "pad_end"))
     if min(before, after) < 0:
-        raise param.error(None, "pad_beg and pad_end can only crop, so they must not be positive.")
+        raise param.error(
+            None, f"pad_beg and pad_end can only crop, so they must not be positive: {-before}, {-after}."
+        )
     for axis in (2, 3):
         x = narrow(x, axis, before, x.shape[axis] - before - after)
     factors = sum(key in param for key in ("shrink_factor", "zoom_factor"))
@@ -142,7 +147,7 @@ def _is_max(param: Message) -> bool:
 
 def _fixed(size: Shape) -> tuple[int, ...]:
     if not is_static(size):
-        raise ShapeError("its window depends on the input's size, so --size cannot be dynamic.")
+        raise ShapeError(f"its window depends on the input's size, {shape_text(size)}, so --size cannot be dynamic.")
     return static(size)
 
 
@@ -167,7 +172,11 @@ def _pooled(x: Node, window: Window, is_max: bool) -> Node:
     overhang = tuple((0, max(after - before, 0)) for before, after in window.pads)
     if any(after >= side for (_, after), side in zip(window.pads, window.kernel, strict=True)):
         if not is_max:
-            raise ShapeError("its last window can lie wholly outside the input, where Caffe's average is undefined.")
+            raise ShapeError(
+                f"with a kernel of {list(window.kernel)} and strides of {list(window.strides)} on "
+                f"{shape_text(x.shape)}, its last window can lie wholly outside the input, "
+                "where Caffe's average is undefined."
+            )
         return ops.MaxPool(window.unpadded)(pad_spatial(x, window.pads, -LARGEST_FLOAT))
     if is_max:
         return ops.MaxPool(window)(x)
@@ -184,7 +193,9 @@ def _cell_numbers(rows: Node, columns: Node, width: Dim) -> Node:
 def _mask(x: Node, window: Window, count: Shape) -> Node:
     """Where in its plane each window's first maximum lies."""
     if window.taps > MAX_MASKED_WINDOW:
-        raise ShapeError(f"a pooling with a mask is limited to windows of {MAX_MASKED_WINDOW} cells.")
+        raise ShapeError(
+            f"a pooling with a mask is limited to windows of {MAX_MASKED_WINDOW} cells, not {window.taps}."
+        )
     padded, width = pad_spatial(x, window.pads, -LARGEST_FLOAT), x.shape[3]
     rows, columns = (
         ops.Range(0, count[axis])() * window.strides[axis] - window.pads[axis][0] for axis in range(window.rank)
@@ -198,13 +209,13 @@ def _mask(x: Node, window: Window, count: Shape) -> Node:
 
 
 def _unpooled(values: Node, mask: Node, window: Window, size: Shape) -> Node:
-    """Each cell looks among the few windows that cover it for the last whose mask names it."""
+    """A scatter as a gather: each cell takes the value of the last window over it whose mask names that cell."""
     cells = _cell_numbers(ops.Range(0, size[0])(), ops.Range(0, size[1])(), size[1])
     spread = [
         pad_spatial(ops.Upsample(window.strides)(x), [(side, side) for side in window.kernel], -1)
         for x in (values, mask)
     ]
-    covering = [-(-side // stride) for side, stride in zip(window.kernel, window.strides, strict=True)]
+    covering = [ceil_div(side, stride) for side, stride in zip(window.kernel, window.strides, strict=True)]
     y = constant(0)
     for windows_back in reversed(list(np.ndindex(*covering))):
         shifted = spread

@@ -27,7 +27,7 @@ from convchain.options import Options
 def read(path: Path, options: Options) -> Imported:
     if options.outputs:
         options.refuse("conf", "max_det", because="--outputs gives plain tensors, not detections")
-    # A byte that is not UTF-8 becomes the very escape that stands for it in a string.
+    # A byte that is not UTF-8 becomes an escape sequence, which a quoted string decodes to that byte.
     text = read_text(path, "prototxt", errors="backslashreplace")
     root = parse(text, path.name)
     net = inference_net(root)
@@ -99,7 +99,7 @@ def _graph(built: Builder, sources: Mapping[str, Node], options: Options) -> Gra
     outputs = as_outputs(outputs, inputs)
     if options.outputs:
         needed = set(ancestors(outputs.values()))
-        first = next(iter(inputs))  # it holds the symbols
+        first = next(iter(inputs))  # kept, since its shape defines the symbols
         inputs = {name: node for name, node in inputs.items() if node in needed or name == first}
     elif not outputs:
         raise ConvchainError("The net has no output: some layer reads every blob. Choose outputs with --outputs.")

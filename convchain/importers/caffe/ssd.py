@@ -6,7 +6,7 @@ import numpy as np
 
 from convchain.artifact.caffe_schema import MAX_INDEX
 from convchain.importers.caffe.kinds import kind
-from convchain.importers.caffe.layer import Layer, image
+from convchain.importers.caffe.layer import CaffeLayer, image
 from convchain.importers.caffe.message import Message
 from convchain.ir import Dim, Node, ShapeError, constant, ops
 from convchain.ir.build import along, cell_grid, concat, extents, narrow, reshape, take, transpose
@@ -25,7 +25,7 @@ _where, _greater = ops.Where(), ops.Greater()
     "min_size max_size aspect_ratio flip clip variance img_size img_h img_w step step_h step_w offset",
     fork="SSD",
 )
-def prior_box(layer: Layer, features: Node, photo: Node) -> Node:
+def prior_box(layer: CaffeLayer, features: Node, photo: Node) -> Node:
     """A constant, unless the size is dynamic."""
     param, (rows, columns), (height, width) = layer.param, image(features)[2:], image(photo)[2:]
     if all(given := layer.pair("img_size", "img", 0, least=0)):
@@ -54,7 +54,7 @@ def prior_box(layer: Layer, features: Node, photo: Node) -> Node:
     "confidence_threshold clip save_output_param visualize visualize_threshold save_file",
     fork="SSD",
 )
-def detection_output(layer: Layer, offsets: Node, chances: Node, priors: Node, photo: Node | None = None) -> Node:
+def detection_output(layer: CaffeLayer, offsets: Node, chances: Node, priors: Node, photo: Node | None = None) -> Node:
     """Decoding and NMS. An `eta` below 1 is refused."""
     param, nms = layer.param, layer.param.child("nms_param")
     nms.check_fields(["nms_threshold", "top_k", "eta"])
@@ -103,7 +103,7 @@ def _check_counts(param: Message, offsets: Node, chances: Node, priors: Dim, is_
         )
 
 
-def _prior_sizes(layer: Layer) -> np.ndarray:
+def _prior_sizes(layer: CaffeLayer) -> np.ndarray:
     """The width and height of each box of a cell, in pixels."""
     param = layer.param
     smallest, largest, wanted = (param.numbers(key) for key in ("min_size", "max_size", "aspect_ratio"))
@@ -139,7 +139,7 @@ def _decoded(param: Message, moves: Node, priors: Node) -> Node:
     return ops.Clip(0, 1)(boxes) if param.flag("clip") else boxes
 
 
-def _suppressed(layer: Layer, boxes: Node, scores: Node, iou: float) -> tuple[Node, Node]:
+def _suppressed(layer: CaffeLayer, boxes: Node, scores: Node, iou: float) -> tuple[Node, Node]:
     """The `top_k` best boxes of each class, as [N, classes, K, 4], and the scores of those that survive NMS."""
     batch, classes, count = scores.shape
     top_k: Dim = layer.param.child("nms_param").integer("top_k", -1, least=-1)

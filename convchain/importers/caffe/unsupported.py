@@ -63,7 +63,7 @@ def _how_to_cut(layers: Sequence[Declared]) -> list[str]:
 
 
 def _last_good(layers: Sequence[Declared]) -> list[str] | None:
-    """Names for the results at which the part that can be built ends. None if one of them has no name of its own."""
+    """`--outputs` names that cut the net before its unsupported layers. None if some blob has no unique name."""
     writers: dict[str, Declared] = {}
     failed, read, cut = set[str](), set[str](), set[str]()
     for layer in layers:

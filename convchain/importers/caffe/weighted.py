@@ -3,7 +3,7 @@
 import numpy as np
 
 from convchain.importers.caffe.kinds import kind
-from convchain.importers.caffe.layer import Layer, channels, image
+from convchain.importers.caffe.layer import CaffeLayer, channels, image
 from convchain.ir import Node, ShapeError, Window, constant, ops
 from convchain.ir.build import patches, reshape
 from convchain.ir.dims import shape_text, volume
@@ -19,19 +19,19 @@ _CONVOLUTION = (
 
 @kind("Convolution", *_CONVOLUTION)
 @kind("DepthwiseConvolution", *_CONVOLUTION, fork="MobileNet")
-def convolution(layer: Layer, x: Node, *others: Node) -> list[Node]:
+def convolution(layer: CaffeLayer, x: Node, *others: Node) -> list[Node]:
     """Over any number of axes. Several bottoms share the filters."""
     return _convolved(layer, [x, *others], _convolution(layer, _batched(layer, x), layer.param.integer("group", 1, 1)))
 
 
 @kind("ConvolutionDepthwise", *_CONVOLUTION, fork="ShuffleNet")
-def depthwise(layer: Layer, x: Node) -> list[Node]:
+def depthwise(layer: CaffeLayer, x: Node) -> list[Node]:
     """One group for each channel, whatever `group` says."""
     return _convolved(layer, [x], _convolution(layer, _batched(layer, x), channels(x)))
 
 
 @kind("Deconvolution", *_CONVOLUTION)
-def deconvolution(layer: Layer, x: Node, *others: Node) -> list[Node]:
+def deconvolution(layer: CaffeLayer, x: Node, *others: Node) -> list[Node]:
     """The transposed convolution."""
     batched, groups = _batched(layer, x), layer.param.integer("group", 1, least=1)
     window, (inputs, filters) = _window(layer, batched), _per_group(layer, batched, groups)
@@ -41,7 +41,7 @@ def deconvolution(layer: Layer, x: Node, *others: Node) -> list[Node]:
 
 
 @kind("Im2col", *_CONVOLUTION)
-def im2col(layer: Layer, x: Node) -> list[Node]:
+def im2col(layer: CaffeLayer, x: Node) -> list[Node]:
     """Each window's values as channels."""
     batched = _batched(layer, x)
     window, count = _window(layer, batched), channels(batched)
@@ -50,7 +50,7 @@ def im2col(layer: Layer, x: Node) -> list[Node]:
 
 
 @kind("InnerProduct", "inner_product_param", f"num_output bias_term axis transpose {_FILLERS}")
-def inner_product(layer: Layer, x: Node) -> Node:
+def inner_product(layer: CaffeLayer, x: Node) -> Node:
     """Of all axes from `axis` on."""
     axis, filters = layer.axis(x), layer.param.integer("num_output", least=1)
     inputs = volume(x.shape[axis:])
@@ -62,7 +62,7 @@ def inner_product(layer: Layer, x: Node) -> Node:
 
 
 @kind("Embed", "embed_param", f"num_output input_dim bias_term {_FILLERS}")
-def embed(layer: Layer, indices: Node) -> Node:
+def embed(layer: CaffeLayer, indices: Node) -> Node:
     """An index outside the table takes its nearest row."""
     rows, width = (layer.param.integer(key, least=1) for key in ("input_dim", "num_output"))
     table = layer.blob("kernel", (rows, width), "weight_filler") + layer.bias(width)
@@ -70,13 +70,13 @@ def embed(layer: Layer, indices: Node) -> Node:
 
 
 @kind("BatchReindex")
-def batch_reindex(layer: Layer, x: Node, indices: Node) -> Node:
+def batch_reindex(layer: CaffeLayer, x: Node, indices: Node) -> Node:
     """An index outside the batch takes its nearest sample."""
     return _rows(x, indices)
 
 
 @kind("Parameter", "parameter_param", "shape")
-def parameter(layer: Layer) -> Node:
+def parameter(layer: CaffeLayer) -> Node:
     """A learned constant."""
     return constant(layer.blob("kernel", layer.param.child("shape").dims()))
 
@@ -94,7 +94,7 @@ def _rows(table: Node, indices: Node) -> Node:
     return ops.Gather(0)(table, ops.Cast("int64")(within))
 
 
-def _batched(layer: Layer, x: Node) -> Node:
+def _batched(layer: CaffeLayer, x: Node) -> Node:
     """`x` with all axes before the channels merged into one."""
     axis = layer.axis(x)
     if axis == x.rank - 1:
@@ -102,7 +102,7 @@ def _batched(layer: Layer, x: Node) -> Node:
     return x if axis == 1 else reshape(x, volume(x.shape[:axis]), *x.shape[axis:])
 
 
-def _convolved(layer: Layer, bottoms: list[Node], op: ops.Convolution) -> list[Node]:
+def _convolved(layer: CaffeLayer, bottoms: list[Node], op: ops.Convolution) -> list[Node]:
     axis = layer.axis(bottoms[0])
     results = [op(_batched(layer, x)) for x in bottoms]
     if axis == 1:
@@ -110,13 +110,13 @@ def _convolved(layer: Layer, bottoms: list[Node], op: ops.Convolution) -> list[N
     return [reshape(y, *x.shape[:axis], *y.shape[1:]) for x, y in zip(bottoms, results, strict=True)]
 
 
-def _convolution(layer: Layer, x: Node, groups: int) -> ops.Conv:
+def _convolution(layer: CaffeLayer, x: Node, groups: int) -> ops.Conv:
     window, (inputs, filters) = _window(layer, x), _per_group(layer, x, groups)
     kernel = layer.blob("kernel", (groups * filters, inputs, *window.kernel), "weight_filler")
     return ops.Conv(kernel, layer.bias(len(kernel)), window, groups)
 
 
-def _per_group(layer: Layer, x: Node, groups: int) -> tuple[int, int]:
+def _per_group(layer: CaffeLayer, x: Node, groups: int) -> tuple[int, int]:
     """How many input channels and how many filters each group has."""
     inputs, filters = channels(x), layer.param.integer("num_output", least=1)
     if inputs % groups or filters % groups:
@@ -124,7 +124,7 @@ def _per_group(layer: Layer, x: Node, groups: int) -> tuple[int, int]:
     return inputs // groups, filters // groups
 
 
-def _window(layer: Layer, x: Node) -> Window:
+def _window(layer: CaffeLayer, x: Node) -> Window:
     param, rank = layer.param, x.rank - 2
 
     def per_axis(key: str, prefix: str, default: int | None, least: int = 1) -> tuple[int, ...]:

@@ -15,10 +15,10 @@ _CHANNELS = (1,)
 class Activation:
     apply: Callable[[Node], Node]
     in_pjreddie: bool = True
-    only_in: tuple[str, ...] = ()  # elsewhere Darknet's whole output is zero
+    only_in: tuple[str, ...] = ()  # the sections that can run it; in others Darknet's output is all zeros
 
 
-def _bent(x: Node, low: float, high: float, inner_slope: float, outer_slope: float) -> Node:
+def _piecewise_linear(x: Node, low: float, high: float, inner_slope: float, outer_slope: float) -> Node:
     """A line through the origin whose slope changes outside `low` to `high`."""
     return ops.Clip(low, high)(x) * (inner_slope - outer_slope) + x * outer_slope
 
@@ -52,8 +52,8 @@ ACTIVATIONS = {
     "elu": Activation(ops.Elu()),
     "selu": Activation(lambda x: ops.Elu(1.6732)(x) * 1.0507),
     "hardtan": Activation(ops.Clip(-1, 1)),
-    "lhtan": Activation(lambda x: _bent(x, 0, 1, 1, 0.001)),
-    "plse": Activation(lambda x: _bent(x, -4, 4, 0.125, 0.01) + 0.5),
+    "lhtan": Activation(lambda x: _piecewise_linear(x, 0, 1, 1, 0.001)),
+    "plse": Activation(lambda x: _piecewise_linear(x, -4, 4, 0.125, 0.01) + 0.5),
     "stair": Activation(_stair),
     "relu6": _modern(ops.Clip(0, 6)),
     "revleaky": _modern(ops.LeakyRelu(0.1)),

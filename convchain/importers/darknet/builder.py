@@ -8,7 +8,7 @@ from convchain.importers.darknet.cfg import MAX_COUNT, Block
 from convchain.importers.darknet.kinds import KINDS, NET_TRAINING_KEYS
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.section import Section
-from convchain.importers.darknet.weights import Header, Tally, Weights
+from convchain.importers.darknet.weights import ByteCounter, Header, Weights
 from convchain.importers.imported import Note
 from convchain.importers.shapes import chosen_shapes
 from convchain.ir import Origin, Shape, TensorType, at, ops
@@ -28,7 +28,7 @@ class Built:
 def build(
     path: Path, blocks: list[Block], options: Options, dialect: str | None, weights: Weights, header: Header
 ) -> Built:
-    """`dialect` may be an inferred one. Only one that the user chose excuses doubtful text."""
+    """`dialect` may be an inferred one. Text that forks read differently needs one that the user chose."""
     notes: list[Note] = []
     settings = Section(blocks[0], Origin("input", path.name, blocks[0].line), options.dialect, notes)
     settings.select(NET_KEYS, (), NET_TRAINING_KEYS.split())
@@ -48,11 +48,11 @@ def build(
         with at(section.origin):
             x = KINDS[section.block.name].build(section, net, x)
             if net.index in net.undefined:
-                x = ops.Reshape(x.shape)(x)  # a node of its own, which only its readers depend on
+                x = ops.Reshape(x.shape)(x)  # a new node, so that only its readers inherit the refusal
         if x.rank == 4 and net.image(section, x)[1] > MAX_COUNT:
             raise section.error(None, f"its {x.shape[1]:,} channels are above the limit of {MAX_COUNT:,}.")
         net.layers.append(x)
-        if isinstance(weights, Tally):
+        if isinstance(weights, ByteCounter):
             weights.ends.append((weights.size, section.origin))
     return Built(net, settings.flag("letter_box"), notes)
 

@@ -175,7 +175,7 @@ def _masked_anchors(cfg: Section, comment_ends_list: bool) -> np.ndarray:
 def _anchors(cfg: Section, count: int, used: list[int], comment_ends_list: bool) -> np.ndarray:
     given, surplus = cfg.numbers("anchors", 2 * count, comment_ends_list=comment_ends_list)
     anchors = np.array(given + [0.5] * (2 * count - len(given)), "f4").reshape(count, 2)
-    # Decimal commas double the count, so beside a surplus even an unused 0 gives them away.
+    # Decimal commas (0,6) give surplus values and zeros, so with a surplus the unused anchors are checked too.
     if (smallest := (anchors if surplus else anchors[used]).min()) <= 0:
         raise cfg.error(
             "anchors",

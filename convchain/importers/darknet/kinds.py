@@ -97,7 +97,7 @@ def layer(
         shared, modern, pjreddie = (tuple(text.split()) for text in (keys, modern_keys, pjreddie_keys))
         inert = frozenset(f"{TRAINING_KEYS} {inert_keys}".split())
         kind = Kind(name, build, tuple(aliases), forks, shared, modern, pjreddie, inert)
-        KINDS.update(dict.fromkeys((spelling.lower() for spelling in names.split()), kind))
+        KINDS.update(dict.fromkeys((alias.lower() for alias in names.split()), kind))
         return build
 
     return register

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from convchain.errors import ConvchainError
 from convchain.importers.darknet.network import Network
-from convchain.importers.darknet.weights import Header, Tally
+from convchain.importers.darknet.weights import ByteCounter, Header
 from convchain.ir.dims import volume
 
 _SMALLEST_LAYER = 8  # bytes: a bias and a kernel
 _CUT_INSTEAD = "Use the whole cfg that trained it, and choose layers with --outputs."
 
 
-def check_surplus(path: Path, size: int, header: Header, net: Network, tally: Tally, allowed: bool) -> int:
+def check_surplus(path: Path, size: int, header: Header, net: Network, counter: ByteCounter, allowed: bool) -> int:
     """The number of bytes after the last layer, for a file of `size` bytes that does not fit exactly."""
     stored = size - header.size(net.dialect)
-    surplus = stored - tally.size
-    classes, per_class = _class_cost(net, tally)
+    surplus = stored - counter.size
+    classes, per_class = _class_cost(net, counter)
     fitting = max(classes + surplus // per_class, 0) if per_class and surplus % per_class == 0 else 0
     start_is_certain = header.apparent_size == header.size(net.dialect)
     # Weights for more classes would be misread from the scoring layer on, so they never count as extra.
@@ -26,9 +26,9 @@ def check_surplus(path: Path, size: int, header: Header, net: Network, tally: Ta
             return surplus
         fitting = 0
 
-    message = f"{path} holds {max(stored, 0):,} bytes of weights, but the cfg needs {tally.size:,}: "
+    message = f"{path} holds {max(stored, 0):,} bytes of weights, but the cfg needs {counter.size:,}: "
     if surplus < 0:
-        message += f"the file ends in {next((origin for end, origin in tally.ends if end > stored), 'the header')}. "
+        message += f"the file ends in {next((origin for end, origin in counter.ends if end > stored), 'the header')}. "
     else:
         message += f"{surplus:,} are left over. "
     if fitting:
@@ -47,9 +47,9 @@ def check_surplus(path: Path, size: int, header: Header, net: Network, tally: Ta
     raise ConvchainError(message)
 
 
-def _class_cost(net: Network, tally: Tally) -> tuple[int, int]:
+def _class_cost(net: Network, counter: ByteCounter) -> tuple[int, int]:
     """How many classes there are, and how many bytes one more would add to the layers that score them."""
-    stored = [end - start for start, end in pairwise([0, *(end for end, _ in tally.ends)])]
+    stored = [end - start for start, end in pairwise([0, *(end for end, _ in counter.ends)])]
 
     def per_channel(index: int) -> int:
         return stored[index] // net.nominal(net.layers[index].shape[1])

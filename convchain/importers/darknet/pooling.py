@@ -55,7 +55,7 @@ def fitted(window: Window, x: Node) -> Window:
         if isinstance(room, int) and -stride < room < 0:
             after -= room
         elif isinstance(room, int) and room >= 0 and after >= span:
-            after = max(after - room % stride, 0)  # what no window reaches must not look like an empty window
+            after = max(after - room % stride, 0)  # unused padding would be refused as an empty window
         pads.append((before, after))
     return replace(window, pads=tuple(pads))
 
@@ -90,7 +90,10 @@ def maxpool(cfg: Section, net: Network, x: Node) -> Node:
         return antialiased(cfg, net, _pooling_window(cfg), lambda window: ops.MaxPool(fitted(window, x))(x))
     kept = cfg.count("out_channels", 1)
     if cfg.flag("antialiasing") or kept > channels:
-        raise cfg.error("maxpool_depth", "with antialiasing, or too many out_channels, the result is meaningless.")
+        raise cfg.error(
+            "maxpool_depth",
+            f"with antialiasing, or too many out_channels ({kept} of {channels}), the result is meaningless.",
+        )
     padded = pad_axis(x, 1, 0, -channels % kept, -LARGEST_FLOAT)
     rounds = reshape(padded, batch, -(-channels // kept), kept, height * width)
     return reshape(ops.ReduceMax((1,))(rounds), batch, kept, height, width)
@@ -207,7 +210,7 @@ def normalization(cfg: Section, net: Network, x: Node) -> Node:
     neighbours = Window((size, 1), (1, 1), (1, 1), (((size - 1) // 2, size // 2), (0, 0)))
     means = ops.AvgPool(neighbours, counts_padding=True)(reshape(squares, batch, 1, channels, height * width))
     sums = reshape(means, *x.shape) * size
-    if size // 2 < channels:
+    if size // 2 < channels:  # Darknet's running sum never adds this channel
         sums -= narrow(squares, 1, size // 2, 1)
     norms = sums * cfg.number("alpha", 0.0001) + cfg.number("kappa", 1)
     return x * ops.Pow()(norms, -cfg.number("beta", 0.75))

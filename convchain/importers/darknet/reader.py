@@ -12,7 +12,7 @@ from convchain.importers.darknet.lengths import check_surplus
 from convchain.importers.darknet.network import Network, StridedShortcut
 from convchain.importers.darknet.outputs import check_defined, imported
 from convchain.importers.darknet.section import PICK_A_FORK
-from convchain.importers.darknet.weights import Header, Tally, WeightsFile
+from convchain.importers.darknet.weights import ByteCounter, Header, WeightsFile
 from convchain.importers.files import MAX_WEIGHT_BYTES, checked_size, find_weights, missing_weights
 from convchain.importers.imported import Imported, Note
 from convchain.importers.random_weights import RandomWeights
@@ -24,14 +24,14 @@ WEIGHTS_SUFFIX = ".weights"
 def read(path: Path, options: Options) -> Imported:
     blocks, notes = parse(path)
     check_sections(path.name, blocks[1:], options.dialect)
-    draft, tally = _first_draft(path, blocks, options)
-    check_defined(draft, options.outputs)
+    unweighted, counter = _first_dry_run(path, blocks, options)
+    check_defined(unweighted, options.outputs)
     weights = find_weights(path, WEIGHTS_SUFFIX, options)
     if weights:
-        built = _with_weights(path, blocks, options, draft, tally, weights)
-    elif options.random_weights or not tally.size:
+        built = _with_weights(path, blocks, options, unweighted, counter, weights)
+    elif options.random_weights or not counter.size:
         options.refuse("allow_extra_weights", because="there is no weights file")
-        built = build(path, blocks, options, draft.dialect, RandomWeights(), Header())
+        built = build(path, blocks, options, unweighted.dialect, RandomWeights(), Header())
     else:
         raise missing_weights(path, WEIGHTS_SUFFIX)
     if built.net.is_pjreddie and not options.dialect:
@@ -42,49 +42,49 @@ def read(path: Path, options: Options) -> Imported:
     return imported(built, options, files, notes + built.notes)
 
 
-def _draft(path: Path, blocks: list[Block], options: Options, dialect: str | None) -> tuple[Network, Tally]:
+def _dry_run(path: Path, blocks: list[Block], options: Options, dialect: str | None) -> tuple[Network, ByteCounter]:
     """The network without its weights."""
-    tally = Tally()
-    return build(path, blocks, options, dialect, tally, Header()).net, tally
+    counter = ByteCounter()
+    return build(path, blocks, options, dialect, counter, Header()).net, counter
 
 
-def _first_draft(path: Path, blocks: list[Block], options: Options) -> tuple[Network, Tally]:
+def _first_dry_run(path: Path, blocks: list[Block], options: Options) -> tuple[Network, ByteCounter]:
     """In the dialect that the user gave, or that the cfg alone points to."""
     dialect = options.dialect
     if not dialect and (sign := next(evidence(blocks[1:], pjreddie=True), None)):
         check_could_be_pjreddie(path.name, blocks[1:], sign)
         dialect = "pjreddie"
     try:
-        return _draft(path, blocks, options, dialect)
+        return _dry_run(path, blocks, options, dialect)
     except StridedShortcut:
-        return _draft(path, blocks, options, "alexeyab" if any(evidence(blocks[1:], pjreddie=False)) else "pjreddie")
+        return _dry_run(path, blocks, options, "alexeyab" if any(evidence(blocks[1:], pjreddie=False)) else "pjreddie")
 
 
 def _with_weights(
-    path: Path, blocks: list[Block], options: Options, draft: Network, tally: Tally, weights: Path
+    path: Path, blocks: list[Block], options: Options, unweighted: Network, counter: ByteCounter, weights: Path
 ) -> Built:
     size = checked_size(weights, MAX_WEIGHT_BYTES)
     with file_errors("read", weights), weights.open("rb") as file:
         header = Header.read(file, weights)
-        if draft.is_pjreddie and not options.dialect and header.is_modern:
+        if unweighted.is_pjreddie and not options.dialect and header.is_modern:
             check_keys_were_read(path.name, blocks[1:], weights.name)
             if not any(evidence(blocks[1:], pjreddie=True)):  # the only sign was a strided shortcut
-                draft, tally = _draft(path, blocks, options, "alexeyab")
+                unweighted, counter = _dry_run(path, blocks, options, "alexeyab")
 
         # The forks differ in the header's length and in what [batchnorm] stores. The file's size settles both.
-        needs = {draft.dialect: tally.size}
-        fits = size == header.size(draft.dialect) + tally.size
-        if not (fits or draft.dialect or any(evidence(blocks[1:], pjreddie=False))):
-            needs["pjreddie"] = _draft(path, blocks, options, "pjreddie")[1].size
+        needs = {unweighted.dialect: counter.size}
+        fits = size == header.size(unweighted.dialect) + counter.size
+        if not (fits or unweighted.dialect or any(evidence(blocks[1:], pjreddie=False))):
+            needs["pjreddie"] = _dry_run(path, blocks, options, "pjreddie")[1].size
         layouts = [(fork, header.size(fork)) for fork in needs] + [(fork, header.apparent_size) for fork in needs]
         exact = next(((fork, start) for fork, start in layouts if start + needs[fork] == size), None)
         dialect, start = exact or layouts[0]
 
         notes = []
         if not exact:
-            _check_input_size(path, blocks, options, draft, tally)
+            _check_input_size(path, blocks, options, unweighted, counter)
             _check_forks_agree(weights, size, header, needs, options)
-            surplus = check_surplus(weights, size, header, draft, tally, options.allow_extra_weights)
+            surplus = check_surplus(weights, size, header, unweighted, counter, options.allow_extra_weights)
             notes.append(Note(weights.name, f"{surplus:,} bytes follow the last layer", "ignored"))
         elif start != header.size(dialect):
             finding = f"its version implies a header of {header.size(dialect)} bytes, but only one of {start} fits"
@@ -94,13 +94,15 @@ def _with_weights(
     return replace(built, notes=built.notes + notes)
 
 
-def _check_input_size(path: Path, blocks: list[Block], options: Options, draft: Network, tally: Tally) -> None:
+def _check_input_size(
+    path: Path, blocks: list[Block], options: Options, unweighted: Network, counter: ByteCounter
+) -> None:
     """For weights that do not fit: is it because an option changed the input's size?"""
-    as_written = tally
+    as_written = counter
     if options.size or options.input_shapes:
         with suppress(ConvchainError):
-            _, as_written = _draft(path, blocks, replace(options, size=None, input_shapes={}), draft.dialect)
-    if as_written.size != tally.size:
+            _, as_written = _dry_run(path, blocks, replace(options, size=None, input_shapes={}), unweighted.dialect)
+    if as_written.size != counter.size:
         options.refuse("size", "input_shapes", because="the weights of [connected] or [local] fit one input size")
 
 

@@ -179,14 +179,16 @@ class Section:
         used = items[:most]
         if found := _NUMBERS_WITHOUT_COMMA.search(self._entries[key].written.partition("#")[0]):
             misread = _without_comment(found[0].replace(" ", "").replace("\t", ""))
-            self._doubt(key, f"{found[0][:80]!r} has no comma, and is read as {misread[:80]!r}", "Add the comma")
+            self._report_misreading(
+                key, f"{found[0][:80]!r} has no comma, and is read as {misread[:80]!r}", "Add the comma"
+            )
         elif len(used) > _without_comment(raw).count(",") + 1:
-            self._doubt(key, "a comma in the comment adds an item", "Remove the comment")
+            self._report_misreading(key, "a comma in the comment adds an item", "Remove the comment")
         elif "" in used:
-            self._doubt(key, "a stray comma adds an item, 0,", "Remove the comma")
+            self._report_misreading(key, "a stray comma adds an item, 0,", "Remove the comma")
         return items
 
-    def _doubt(self, key: str, misreading: str, repair: str) -> None:
+    def _report_misreading(self, key: str, misreading: str, repair: str) -> None:
         """For a list that only hank's fork reads as a person does."""
         finding = f"in {key}, {misreading} in AlexeyAB's and pjreddie's Darknet"
         if not self.dialect:
@@ -225,5 +227,5 @@ def _without_comment(text: str) -> str:
 
 
 def _shown(text: str | None) -> str:
-    """For a message: short, and with invisible characters spelled out."""
+    """For a message: short, and with invisible characters escaped."""
     return repr((text or "")[:80])[1:-1]

@@ -10,7 +10,7 @@ from convchain.importers.darknet.kinds import ORIGINAL, layer
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.pooling import antialiased, fitted, strides
 from convchain.importers.darknet.section import Section
-from convchain.importers.darknet.weights import EPSILON, Tally, Weights
+from convchain.importers.darknet.weights import EPSILON, ByteCounter, Weights
 from convchain.ir import Node, ShapeError, Window, constant, ops
 from convchain.ir.build import flatten, pad_spatial, patches, per_channel, reshape, step, transpose
 from convchain.ir.dims import is_static, static
@@ -139,7 +139,9 @@ def _convolution_window(cfg: Section) -> Window:
     pad = size // 2 if cfg.flag("pad") else cfg.integer("padding", 0, least=0)
     dilation = cfg.integer("dilation", 1, least=1) if size > 1 else 1
     if dilation > 1 and 2 * pad != size - 1:
-        raise cfg.error("dilation", "Darknet scrambles a dilated layer whose padding is not (size - 1) / 2.")
+        raise cfg.error(
+            "dilation", f"Darknet scrambles a dilated layer whose padding is not (size - 1) / 2: {pad} for size={size}."
+        )
     return Window((size, size), strides(cfg), (dilation, dilation), ((pad * dilation, pad * dilation),) * 2)
 
 
@@ -162,7 +164,7 @@ def _shared_parameters(cfg: Section, net: Network, shape: tuple[int, ...]) -> tu
 
 
 def _xnor(cfg: Section, net: Network, conv: ops.Conv, x: Node) -> Node:
-    if any(conv.weight.strides):  # a Tally's placeholder must stay without memory
+    if any(conv.weight.strides):  # a ByteCounter's placeholder has strides of 0, and must not be copied
         magnitudes = np.abs(conv.weight).mean(axis=(1, 2, 3), keepdims=True)
         conv = replace(conv, weight=np.where(conv.weight > 0, magnitudes, -magnitudes))
     signs = step(x, 0, 1, -1)
@@ -207,4 +209,4 @@ def _source(cfg: Section, net: Network) -> Weights:
     if not cfg.flag("dontload"):
         return net.weights
     net.refuse_if_read(cfg, "dontload", "dontload=1 leaves this layer random, yet an output needs it.")
-    return Tally()
+    return ByteCounter()

@@ -40,7 +40,7 @@ class Header:
             raise ConvchainError(f"{path} has {len(start)} bytes, too few for a header. Download it again.")
         if b"\0" not in start:
             raise ConvchainError(f"{path} does not begin like Darknet weights. Is it a text file, such as the cfg?")
-        # After the counter's low half comes its high half, which is tiny, or else the first weight.
+        # The fifth word is the high half of a 64-bit image count, which is tiny, or else the first weight.
         fifth_word = file.read(8)[4:]
         is_long = len(fifth_word) == 4 and int.from_bytes(fifth_word, "little") < _SMALLEST_NORMAL_FLOAT
         major, minor, revision = _VERSION.unpack(start)
@@ -63,7 +63,7 @@ class Header:
 
 
 @dataclass
-class Tally:
+class ByteCounter:
     """Counts what a network would read, and hands out placeholders that take no memory."""
 
     size: int = 0

@@ -1,4 +1,4 @@
-"""Decisions that hang on a dynamic extent. Each is proved, or becomes a size rule that is checked at run time."""
+"""Decisions that depend on a dynamic extent. Each is proved, or becomes a size rule that is checked at run time."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ class NeedsFixedShape(ConvchainError):
 
 @contextmanager
 def gathering(own_sizes: Mapping[str, int]) -> Iterator[list[Dim]]:
-    """Gives what the block needs to be at least 1. `own_sizes` are those that the model was made for, if known."""
+    """Collects the extents that the block assumes to be at least 1. `own_sizes` are the model's, if known."""
     positive: list[Dim] = []
     token = _current.set((own_sizes, positive))
     try:
@@ -37,7 +37,7 @@ def gathering(own_sizes: Mapping[str, int]) -> Iterator[list[Dim]]:
 
 
 def recorded_in(graph: Graph, positive: Sequence[Dim], measured: Sequence[Node]) -> Graph:
-    """The graph with `positive` among its size rules, and with those of the tensors whose shape alone it reads."""
+    """Adds `positive` to the size rules, and the rules of the `measured` nodes, which only Shape has read."""
     rules = [*positive]
     for node in ancestors(measured):
         if node not in graph.readers:
@@ -45,28 +45,28 @@ def recorded_in(graph: Graph, positive: Sequence[Dim], measured: Sequence[Node])
     return requiring(graph, rules)
 
 
-def require(room: Dim) -> None:
-    """The model will refuse the sizes at which `room` is negative."""
-    least, most = bounds(room)
+def require(margin: Dim) -> None:
+    """The model will refuse the sizes at which `margin` is negative."""
+    least, most = bounds(margin)
     if most < 0:
-        raise ConvchainError("its inputs fit together at no size.")
+        raise ConvchainError(f"its inputs fit together at no size: {margin} would have to be at least 0.")
     if least < 0:
-        _current.get()[1].append(room + 1)
+        _current.get()[1].append(margin + 1)
 
 
-def is_likely(room: Dim) -> bool:
-    """Whether `room` is at least 0 at the model's own size, or at usual ones. It only chooses what to `require`."""
-    if isinstance(room, int):
-        return room >= 0
-    own_sizes, rng, names = _current.get()[0], random.Random(0), sorted(symbols_in([room]))
+def is_likely(margin: Dim) -> bool:
+    """Whether `margin` is at least 0 at the model's own size, or at usual ones. It only chooses what to `require`."""
+    if isinstance(margin, int):
+        return margin >= 0
+    own_sizes, rng, names = _current.get()[0], random.Random(0), sorted(symbols_in([margin]))
     trials = ({name: own_sizes.get(name) or rng.randrange(*_LIKELY_SIZES) for name in names} for _ in range(_TRIALS))
-    return all(substitute(room, sizes) >= 0 for sizes in trials)
+    return all(substitute(margin, sizes) >= 0 for sizes in trials)
 
 
-def assumed(room: Dim) -> bool:
-    """Requires that `room` is at least 0, if that is likely."""
-    if likely := is_likely(room):
-        require(room)
+def assumed(margin: Dim) -> bool:
+    """Requires that `margin` is at least 0, if that is likely."""
+    if likely := is_likely(margin):
+        require(margin)
     return likely
 
 

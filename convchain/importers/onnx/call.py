@@ -23,14 +23,14 @@ _UNTYPED_FIELDS = ("f", "i", "s", "t", "floats", "ints")
 
 
 class Unsupported(ConvchainError):
-    """A sound node that convchain cannot convert. The refusal goes on to say where the graph can be cut."""
+    """A valid node that convchain cannot convert. The refusal goes on to say where the graph can be cut."""
 
 
 @dataclass
 class Context:
     """What the nodes of one model share."""
 
-    opsets: Sequence[int]  # more than one if the stamp is missing
+    opsets: Sequence[int]  # more than one if the model declares none
     tensors: TensorReader
     repairs: Repairs
     rebatched: tuple[int, Dim] | None = None  # the declared batch and the chosen one, if they differ
@@ -45,7 +45,7 @@ class Call:
     inputs: Sequence[Value | None]
     wanted: Sequence[bool]  # for each output, whether anything reads it
     context: Context
-    _read: set[str] = field(default_factory=lambda: {"consumed_inputs"})  # that one was a hint for memory reuse
+    _read: set[str] = field(default_factory=lambda: {"consumed_inputs"})  # an old hint for memory reuse, always ignored
 
     def repair(self, fault: str, fix: str) -> None:
         self.context.repairs.add(self.step, fault, fix)

@@ -17,7 +17,7 @@ import numpy as np
 from convchain.importers.onnx.assumptions import NeedsFixedShape, assumed, require
 from convchain.ir import Node, build, constant, ops
 from convchain.ir.bounds import bounds
-from convchain.ir.dims import Dim, Expr, exact_quotient, substitute, symbol, symbols_in
+from convchain.ir.dims import Dim, Expr, ceil_div, exact_quotient, substitute, symbol, symbols_in
 from convchain.ir.graph import ancestors
 
 # Where float32 rounds on the way to an extent, each size up to this one is tried, and larger ones are refused.
@@ -28,8 +28,8 @@ LARGEST_TRIED = 1 << 14
 class Ratio:
     top: Dim
     bottom: Dim = 1
-    # The source's own steps, if float32 rounds before the last of them and so can stray from the ratio.
-    steps: Node | None = field(default=None, compare=False)
+    # The source's own float32 computation, if it rounds an intermediate result and so can differ from the ratio.
+    in_float32: Node | None = field(default=None, compare=False)
 
     def __add__(self, other: Ratio) -> Ratio:
         return _reduced(self.top * other.bottom + other.top * self.bottom, self.bottom * other.bottom)
@@ -46,21 +46,21 @@ class Ratio:
     @property
     def is_exact(self) -> bool:
         """Whether float32 holds it without rounding."""
-        return self.steps is None and isinstance(self.bottom, int) and self.bottom.bit_count() == 1
+        return self.in_float32 is None and isinstance(self.bottom, int) and self.bottom.bit_count() == 1
 
-    def settled(self) -> Ratio | float:
+    def simplified(self) -> Ratio | float:
         """A plain float, if no symbol is left."""
         return self.top / self.bottom if isinstance(self.top, int) and isinstance(self.bottom, int) else self
 
     def node(self) -> Node:
         """The value at run time, as a vector of one float."""
-        return self.steps or build.extents(self.top) / build.extents(self.bottom)
+        return self.in_float32 or build.extents(self.top) / build.extents(self.bottom)
 
     def floor(self) -> Dim:
         return self._confirmed(self.top // self._divisor(), np.floor)
 
     def ceil(self) -> Dim:
-        return self._confirmed(-(-self.top // self._divisor()), np.ceil)
+        return self._confirmed(ceil_div(self.top, self._divisor()), np.ceil)
 
     def truncated(self) -> Dim:
         if self._divisor() == 1 or assumed(self.top):
@@ -75,10 +75,10 @@ class Ratio:
         return self.bottom
 
     def _confirmed(self, whole: Dim, rounded: np.ufunc) -> Dim:
-        """`whole`, if the source's steps come to it at every size that the model will take."""
-        if self.steps is None:
+        """`whole`, after checking that the source's float32 computation gives it at every size that is allowed."""
+        if self.in_float32 is None:
             return whole
-        nodes = ancestors([self.steps])
+        nodes = ancestors([self.in_float32])
         names = symbols_in(x.op.start for x in nodes if isinstance(x.op, ops.Range))
         sizes = dict.fromkeys(names, np.arange(1, LARGEST_TRIED + 1))
         values: dict[Node, Any] = {}
@@ -87,7 +87,7 @@ class Ratio:
                 values[x] = np.array(substitute(x.op.start, sizes), np.float32, ndmin=1)
             else:
                 values[x] = x.op.evaluate(*(values[y] for y in x.inputs))
-        if len(names) > 1 or (rounded(values[self.steps]) != substitute(whole, sizes)).any():
+        if len(names) > 1 or (rounded(values[self.in_float32]) != substitute(whole, sizes)).any():
             raise NeedsFixedShape("how float32 rounds its size")
         for name in names:
             require(LARGEST_TRIED - symbol(name))
@@ -128,7 +128,7 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Dim
             return result.truncated()
         if left.is_exact and right.is_exact:  # one rounding cannot carry a value past a whole number
             return result
-        return replace(result, steps=function(left.node(), right.node()))
+        return replace(result, in_float32=function(left.node(), right.node()))
 
     return apply
 
@@ -142,9 +142,9 @@ def scaled(extent: Dim, scale: float) -> Dim:
 
 
 def _gap(a: Any, b: Any) -> tuple[float, float]:
-    """Bounds that have the signs of those of `a - b`."""
+    """Bounds on `a - b`, up to a positive factor."""
     difference = ratio(_difference(a, b))
-    if difference.steps or not isinstance(difference.bottom, int):
+    if difference.in_float32 or not isinstance(difference.bottom, int):
         raise NeedsFixedShape("a comparison")
     return bounds(difference.top)
 

@@ -105,10 +105,10 @@ def _chosen_results(cuts: Mapping[str, str], chosen: Sequence[str]) -> dict[str,
 
 def _chosen_shapes(declared: Mapping[str, Shape], options: Options) -> tuple[dict[str, Shape], dict[str, int]]:
     """`--size` means height and width also where Keras has put the channels last."""
-    turned = [name for name, shape in declared.items() if options.size and is_channels_last(shape)]
+    channels_last = [name for name, shape in declared.items() if options.size and is_channels_last(shape)]
 
     def reordered(shapes: Mapping[str, tuple], order: Sequence[int]) -> dict:
-        return {k: tuple(v[a] for a in order) if k in turned and len(v) == 4 else v for k, v in shapes.items()}
+        return {k: tuple(v[a] for a in order) if k in channels_last and len(v) == 4 else v for k, v in shapes.items()}
 
     options = replace(options, input_shapes=reordered(options.input_shapes, TO_CHANNELS_FIRST))
     shapes, replaced = chosen_shapes(reordered(declared, TO_CHANNELS_FIRST), options)

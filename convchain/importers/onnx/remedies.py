@@ -1,4 +1,4 @@
-"""The options that get round a refusal, spelled out for the model at hand."""
+"""The options that get round a refusal, with values for the model at hand."""
 
 import shlex
 from collections.abc import Mapping, Sequence

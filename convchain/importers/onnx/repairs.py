@@ -2,7 +2,7 @@
 
 from convchain.importers.imported import Note
 
-# For a file with two readings. An edit by hand could settle on the one that was not trained.
+# Advice for an ambiguous file. An edit by hand could pick the meaning that was not trained.
 EXPORT_AGAIN = "The file does not say which is meant: export the model again."
 
 

@@ -1,4 +1,4 @@
-"""The nodes as steps: each tensor has one writer, and each step comes after those that it reads."""
+"""The file's nodes in SSA form and topological order. They are called steps, to tell them from the IR's nodes."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -32,7 +32,7 @@ def is_plain(value: Value) -> bool:
 
 def array_of(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> np.ndarray:
     """Extents as an array, which holds plain numbers if no symbol is left."""
-    items = [x.settled() if isinstance(x, Ratio) else x for x in items]
+    items = [x.simplified() if isinstance(x, Ratio) else x for x in items]
     if any(isinstance(x, Expr | Ratio) for x in items):
         return np.array(items, object).reshape(shape)
     kinds = {type(x) for x in items}

@@ -17,14 +17,14 @@ def common_dtype(types: Sequence[TensorType]) -> str:
     return types[0].dtype
 
 
-def agreed(extents: Sequence[Dim]) -> Dim:
-    """Of extents that must be equal, the one that says most."""
+def simplest(extents: Sequence[Dim]) -> Dim:
+    """Of extents that must be equal, a number if there is one, else the shortest expression."""
     return min(extents, key=lambda dim: (not isinstance(dim, int), len(str(dim))))
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
-    """NumPy's rule, except that a symbolic extent never stretches."""
-    return tuple(agreed(extents or [1]) for extents in _unstretched(shapes))
+    """NumPy's rule, except that a symbolic extent never broadcasts."""
+    return tuple(simplest(extents or [1]) for extents in _unstretched(shapes))
 
 
 def broadcast_equalities(shapes: Sequence[Shape]) -> Iterator[tuple[Dim, Dim]]:

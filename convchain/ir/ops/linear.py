@@ -53,7 +53,7 @@ class Dense(Linear):
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Linear):
-    """In both directions the weight is [filters, channels / groups, *kernel]."""
+    """For Conv and ConvTranspose alike, the weight is [filters, channels / groups, *kernel]."""
 
     window: Window
     groups: int = 1
@@ -61,7 +61,8 @@ class Convolution(Linear):
     def _check_window(self, x: TensorType) -> None:
         self.window.spatial_shape(x)
         if self.weight.shape[2:] != self.window.kernel:
-            raise ShapeError(f"weights of {shape_text(self.weight.shape)} do not fit the kernel size.")
+            weights, kernel = shape_text(self.weight.shape), shape_text(self.window.kernel)
+            raise ShapeError(f"weights of {weights} do not fit the kernel size {kernel}.")
         if self.groups < 1 or self.filters % self.groups:
             raise ShapeError(f"{self.groups} groups do not divide {self.filters} filters.")
         self._check(x, self.weight.shape[1] * self.groups)

@@ -9,7 +9,7 @@ import numpy as np
 from convchain.ir.dims import Dim, Shape, shape_text, static, volume
 from convchain.ir.dtypes import ANY, INDICES, DTypes
 from convchain.ir.graph import Op, ShapeError, TensorType
-from convchain.ir.ops.checks import agreed, check_axis, common_dtype
+from convchain.ir.ops.checks import check_axis, common_dtype, simplest
 from convchain.ir.window import Pads
 
 
@@ -62,7 +62,7 @@ class Transpose(Movement):
 
 @dataclass(frozen=True)
 class Expand(Movement):
-    """Stretch the axes of extent 1 to `shape`, which has the same rank."""
+    """Broadcast the axes of extent 1 to `shape`, which has the same rank."""
 
     shape: Shape
 
@@ -93,7 +93,7 @@ class Slice(Movement):
 
     def infer(self, x: TensorType) -> TensorType:
         check_axis(self.axis, x)
-        if self.step == 0 or any(isinstance(room, int) and room < 1 for room in self.positives(x)):
+        if self.step == 0 or any(isinstance(margin, int) and margin < 1 for margin in self.positives(x)):
             raise ShapeError(f"axis {self.axis} of {x} has no cells {self.start} to {self.last}.")
         return x.with_extent(self.axis, self.length)
 
@@ -115,7 +115,7 @@ class Concat(Movement):
         if len({x.rank for x in inputs}) != 1:
             raise ShapeError(f"Concat cannot join {' and '.join(map(str, inputs))}: their ranks differ.")
         columns = enumerate(zip(*(x.shape for x in inputs), strict=True))
-        shape = (sum(extents) if axis == self.axis else agreed(extents) for axis, extents in columns)
+        shape = (sum(extents) if axis == self.axis else simplest(extents) for axis, extents in columns)
         return TensorType(tuple(shape), common_dtype(inputs))
 
     def equalities(self, first: TensorType, *others: TensorType) -> Iterable[tuple[Dim, Dim]]:

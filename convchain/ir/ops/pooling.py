@@ -23,7 +23,10 @@ class Pool(Op):
         counts = window.output_size(size)
         is_wide = any(max(pads) >= span for pads, span in zip(window.pads, window.spans, strict=True))
         if is_wide or any(self._steps_over(axis, size[axis], counts[axis]) for axis in range(window.rank)):
-            raise ShapeError("the padding is so wide that some pooling windows would hold no pixel.")
+            raise ShapeError(
+                f"the padding {list(window.pads)} is so wide that some pooling windows, which span "
+                f"{list(window.spans)} on {x}, would hold no pixel."
+            )
         return x.with_shape((*x.shape[:2], *counts))
 
     def positives(self, x: TensorType) -> Iterable[Dim]:

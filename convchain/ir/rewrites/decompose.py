@@ -8,7 +8,7 @@ import numpy as np
 from convchain.errors import ConvchainError
 from convchain.ir import ops, sampling
 from convchain.ir.build import concat, filled, narrow, pad_spatial, reshape, transpose
-from convchain.ir.dims import volume
+from convchain.ir.dims import ceil_div, volume
 from convchain.ir.graph import Graph, Node, Op
 from convchain.ir.rewrites.driver import Uses, rewrite
 from convchain.ir.rewrites.simplify import RULES
@@ -133,7 +133,7 @@ def _matmul(op: ops.MatMul, a: Node, b: Node) -> Node:
 def _conv_transpose(op: ops.ConvTranspose, x: Node) -> Node:
     """One ordinary convolution for each position within a stride, with their results interleaved."""
     window, rank = op.window, op.window.rank
-    taps = [-(-span // stride) for span, stride in zip(window.spans, window.strides, strict=True)]
+    taps = [ceil_div(span, stride) for span, stride in zip(window.spans, window.strides, strict=True)]
     spread = np.zeros((*op.weight.shape[:2], *np.multiply(taps, window.strides)), op.weight.dtype)
     spread[:, :, *(slice(0, span, d) for span, d in zip(window.spans, window.dilations, strict=True))] = op.weight
 

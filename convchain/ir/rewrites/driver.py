@@ -18,7 +18,7 @@ _MAX_PASSES = 32
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """The result refuses the same sizes, even where a replacement could take more."""
+    """Applies `rules` to a fixed point. The size rules stay, even where a replacement could take more sizes."""
     positive = graph.size_rules.positive
     for _ in range(_MAX_PASSES):
         rewritten = _one_pass(graph, rules)

@@ -1,4 +1,4 @@
-"""Finds ops that a poorer format had to spell out, so that a detour through it costs no speed.
+"""Recognises ops that the source format had to decompose, so that they get their fast kernels again.
 
 These rules undo decompositions, so they must not run together with them.
 """
@@ -53,7 +53,7 @@ def recognise_clip(node: Node, uses: Uses) -> Node | None:
 
 
 def recognise_padding(node: Node, uses: Uses) -> Node | None:
-    """Cutting windows off a pooling or a convolution is the same as padding it less."""
+    """Slicing the result of a pooling or a convolution is the same as padding it less."""
     match node:
         case Node(ops.Slice(axis, int(start), int(count), 1), [Node(ops.Pool() | ops.Conv() as op, [x]) as inner]):
             if axis >= 2 and uses[inner] == 1 and is_static([x.shape[axis]]):

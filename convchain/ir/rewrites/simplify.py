@@ -69,7 +69,7 @@ def drop_identity(node: Node, uses: Uses) -> Node | None:
 
 
 def put_constant_last(node: Node, uses: Uses) -> Node | None:
-    """Later rules and the emitters then have one spelling to look for."""
+    """Later rules and the emitters then have one canonical form to match."""
     match node:
         case Node(ops.Add() | ops.Mul() as op, [Node(ops.Constant()) as value, x]) if constant_value(x) is None:
             return op(x, value)

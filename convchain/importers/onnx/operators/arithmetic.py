@@ -25,6 +25,7 @@ from convchain.importers.onnx.values import (
 )
 from convchain.ir import Node, constant, ops
 from convchain.ir.build import cast, ceil, floor_divide, reshape
+from convchain.ir.dims import shape_text
 
 _COMPUTED_DTYPES = ("float32", "int32", "int64", "bool")
 _MAX_DIVISOR = 1 << 20
@@ -163,7 +164,10 @@ def _elementwise(call: Call) -> Value:
         a, b = values
         trailing = len(a.shape) - call.axis(len(a.shape)) - len(b.shape)
         if (trailing < 0 and any(dim != 1 for dim in b.shape)) or (not broadcasts and a.shape != b.shape):
-            raise ConvchainError("its attributes axis and broadcast contradict the shapes of its inputs.")
+            raise ConvchainError(
+                "its attributes axis and broadcast contradict the shapes of its inputs, "
+                f"{shape_text(a.shape)} and {shape_text(b.shape)}."
+            )
         values[1] = reshaped(b, (*b.shape, *[1] * trailing))
     return applied(call.step.operator, *values)
 

@@ -62,7 +62,7 @@ def arange(call: Call) -> Value:
         check_growth([count])
         return (start + np.arange(count) * delta).astype(bounds[0].dtype)
     first, end, step = map(ratio, (start, limit, delta))
-    if any(x.bottom != 1 or x.steps for x in (first, end, step)) or not isinstance(step.top, int):
+    if any(x.bottom != 1 or x.in_float32 for x in (first, end, step)) or not isinstance(step.top, int):
         raise NeedsFixedShape("its length")
     length = ceil_div((end.top - first.top) * (1 if step.top > 0 else -1), abs(step.top))
     dtype = "float32" if isinstance(delta, float) else "int64"

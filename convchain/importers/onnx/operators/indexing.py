@@ -37,7 +37,7 @@ def slice_(call: Call) -> Value:
 
 
 def _position(index: Dim, extent: Dim, lowest: int, highest: Dim) -> Dim:
-    """Counted from the start, and clamped. Where symbols leave clamping open, a size rule holds the choice made."""
+    """Counted from the start, and clamped. If clamping depends on a symbol, a size rule pins the case assumed."""
     if isinstance(index, int) and not isinstance(extent, int) and abs(index) >= _BEYOND_ANY_EXTENT:
         return highest if index > 0 else lowest
     place = index + extent if is_negative(index) else index
@@ -114,8 +114,8 @@ def gather_nd(call: Call) -> Value:
 
 def _in_range(indices: Value, extent: Dim) -> Value:
     """Negative indices count from the end. Computed ones are clamped, since compiled code does not check them."""
-    if "int" not in as_node(indices).dtype:
-        raise ConvchainError("its indices must be integers.")
+    if "int" not in (dtype := as_node(indices).dtype):
+        raise ConvchainError(f"its indices must be integers, not {dtype}.")
     if isinstance(indices, np.ndarray) and is_plain(indices):
         needed = max(int(indices.max()) + 1, -int(indices.min()))
         if isinstance(extent, int):

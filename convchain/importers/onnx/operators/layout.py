@@ -66,7 +66,7 @@ def squeeze(call: Call) -> Value:
     if not given and not is_static(x.shape):
         if not call.context.rebatched:
             raise NeedsFixedShape("which axes it removes")
-        for dim in x.shape[1:]:  # the batch that `--batch` asks for stays at any size
+        for dim in x.shape[1:]:  # a symbolic extent must not be 1; the batch axis is always kept
             require(0 if dim == 1 else dim - 2)
     axes = checked_axes(given, len(x.shape)) if given else [axis for axis, dim in enumerate(x.shape) if dim == 1]
     return reshaped(x, (dim for axis, dim in enumerate(x.shape) if axis not in axes))

@@ -107,15 +107,15 @@ def _matrix(call: Call, index: int, name: str) -> Node:
 @operator("Gemm")
 def gemm(call: Call) -> Node:
     call.ignore("broadcast")
-    a = call.node() if call.version >= 29 else _matrix(call, 0, "A")  # any rank will do since then
-    b, is_turned = _matrix(call, 1, "B"), call.integer("transB", 0)
+    a = call.node() if call.version >= 29 else _matrix(call, 0, "A")  # from opset 29, A has any rank
+    b, is_transposed = _matrix(call, 1, "B"), call.integer("transB", 0)
     if call.integer("transA", 0) and a.rank > 1:
         a = transpose(a, *range(a.rank - 2), a.rank - 1, a.rank - 2)
     if is_plain(call.value(1)):
         weight = call.weights(1, "B").reshape(static(b.shape))
-        product = _dense(a, weight if is_turned else np.ascontiguousarray(weight.T))
+        product = _dense(a, weight if is_transposed else np.ascontiguousarray(weight.T))
     else:
-        product = _product(a, transpose(b, 1, 0) if is_turned else b)
+        product = _product(a, transpose(b, 1, 0) if is_transposed else b)
     alpha, beta = call.real("alpha", 1), call.real("beta", 1)
     y = product if alpha == 1 else product * alpha
     if not call.has(2) or not beta:

@@ -117,13 +117,13 @@ def lrn(call: Call) -> Node:
 def softmax(call: Call) -> Node:
     x = call.node()
 
-    def long_axes(opset: int) -> list[int]:
+    def nontrivial_axes(opset: int) -> list[int]:
         """Before opset 13 it spans all the axes from `axis` on."""
         axis = call.axis(x.rank, -1 if opset >= 13 else min(1, x.rank - 1))
         return [other for other in range(axis, axis + 1 if opset >= 13 else x.rank) if x.shape[other] != 1]
 
-    axes = long_axes(call.version)
-    if any(long_axes(opset) != axes for opset in call.context.opsets):
+    axes = nontrivial_axes(call.version)
+    if any(nontrivial_axes(opset) != axes for opset in call.context.opsets):
         raise ConvchainError(
             "its meaning changed with opset 13, and the model does not say its opset. "
             "Set opset_import to the one that it was exported at."

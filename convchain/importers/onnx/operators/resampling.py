@@ -202,7 +202,7 @@ def _positions(coordinates: Any, old: Dim, target: Target) -> Node:
 
 def _filter_width(x: Node, axis: int, target: Target) -> float:
     """Antialiasing stretches the filter by as much as the axis shrinks."""
-    scale = target.scale or (Ratio(target.size) / Ratio(x.shape[axis])).settled()
+    scale = target.scale or (Ratio(target.size) / Ratio(x.shape[axis])).simplified()
     if isinstance(scale, Ratio):
         raise NeedsFixedShape("the width of its antialiasing filter")
     width = max(1 / scale, 1)
