@@ -5,9 +5,12 @@
 Needs the `peers` extra. A model without a weights file gets seeded weights. The peers run convchain's ONNX of the
 same graph, head included. Each engine runs in a process of its own, and the engines take turns, so that a slow
 spell of the machine hits them alike. A time is the median of the rounds' medians.
+
+`family=NAME` among a model's options groups it in the summary. cpu_results.csv is in the form that `--csv` writes.
 """
 
 import argparse
+import csv
 import math
 import multiprocessing
 import statistics
@@ -20,13 +23,13 @@ from pathlib import Path
 import numpy as np
 
 import convchain
+from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import MissingWeights
 from convchain.ir.samples import sample_arrays
 from convchain.runtime.tvm_engine import read_metadata
 from convchain.verification.comparison import output_errors
 
 FEWEST_RUNS = 5
-AGREEMENT = 1e-3
 
 
 def open_convchain(stem, threads):
@@ -54,9 +57,14 @@ def open_openvino(stem, threads):
 ENGINES = {"convchain": open_convchain, "ONNX Runtime": open_onnxruntime, "OpenVINO": open_openvino}
 
 
-def convert(spec, stem, target):
+def parsed(spec):
+    """The model's path, its options for `convchain.load`, and its family."""
     path, *settings = spec.split(",")
     options = dict(setting.split("=") for setting in settings)
+    return path, options, options.pop("family", "")
+
+
+def convert(path, options, stem, target):
     try:
         model = convchain.load(path, **options)
     except MissingWeights:
@@ -102,11 +110,31 @@ def speedup(times):
     return min(peers) / ours
 
 
-def name_of(spec):
-    path, *settings = spec.split(",")
+def name_of(path, options):
     name = Path(path).parent.name if Path(path).stem in ("model", "deploy") else Path(path).stem
     name += " (Caffe)" * path.endswith(".prototxt")
-    return ", ".join([name, *(setting.removeprefix("size=").replace("=", " ") for setting in settings)])
+    return ", ".join([name, *(value if key == "size" else f"{key} {value}" for key, value in options.items())])
+
+
+def row_of(name, family, times):
+    """For the table and the CSV file, to three significant digits."""
+    cells = {f"{engine}, ms": f"{ms:.{max(2 - math.floor(math.log10(ms)), 0)}f}" for engine, ms in times.items()}
+    return {"Model": name, "Family": family, **cells, "Speed-up": f"{speedup(times):.2f}"}
+
+
+def summary(rows):
+    """A Markdown table of the speed-ups in each family, best first, and in all."""
+    families = {}
+    for row in rows:
+        families.setdefault(row["Family"], []).append(float(row["Speed-up"]))
+    groups = sorted(families.items(), key=lambda group: -statistics.geometric_mean(group[1]))
+    groups.append(("All", [ratio for ratios in families.values() for ratio in ratios]))
+    lines = ["| Family | Models | Geometric mean | Least | Most |", "|---|---:|---:|---:|---:|"]
+    for family, ratios in groups:
+        if family:
+            figures = " | ".join(f"{f(ratios):.2f}" for f in (statistics.geometric_mean, min, max))
+            lines.append(f"| {family} | {len(ratios)} | {figures} |")
+    return "\n".join(lines)
 
 
 def chart(results):
@@ -141,24 +169,29 @@ def main():
     parser.add_argument("--seconds", type=float, default=1, help="for each engine in each round")
     parser.add_argument("--keep", type=Path, help="a folder in which artifacts are kept, and reused")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    parser.add_argument("--csv", type=Path, help="a file to write, with a row for each model")
     arguments = parser.parse_args()
 
     print(f"| Model | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | Speed-up |\n|---|---:|---:|---:|---:|")
-    results, disagreements = {}, []
-    for spec in arguments.models:
+    results, rows, disagreements = {}, [], []
+    for path, options, family in map(parsed, arguments.models):
         with tempfile.TemporaryDirectory() as folder:
-            name = name_of(spec)
+            name = name_of(path, options)
             stem = (arguments.keep or Path(folder)) / name.replace(", ", "_").replace(" ", "")
             if not Path(f"{stem}.so").exists():
-                apart(convert, spec, stem, arguments.target)
+                apart(convert, path, options, stem, arguments.target)
             results[name], error = measure(stem, arguments)
-        cells = " | ".join(f"{ms:.{max(2 - math.floor(math.log10(ms)), 0)}f}" for ms in results[name].values())
-        print(f"| {name} | {cells} | {speedup(results[name]):.2f} |", flush=True)
-        if not error <= AGREEMENT:
+        rows.append(row_of(name, family, results[name]))
+        print(f"| {' | '.join(cell for key, cell in rows[-1].items() if key != 'Family')} |", flush=True)
+        if not error <= PRECISIONS["fp32"].tolerance:
             disagreements.append(f"{name}: the outputs differ from ONNX Runtime's by {error:.0e}.")
 
-    ratios = [*map(speedup, results.values())]
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}.")
+    print(f"\n{summary(rows)}")
+    if arguments.csv:
+        with arguments.csv.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0], lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
     if arguments.chart:
         arguments.chart.write_text(chart(results))
     raise SystemExit("\n".join(disagreements) or 0)
