@@ -13,7 +13,7 @@ from convchain.importers.darknet.section import Section
 from convchain.importers.darknet.tree import read_tree
 from convchain.ir import Node, Window, ops
 from convchain.ir.build import flatten, narrow, pad_axis, reshape, transpose
-from convchain.ir.dims import exact_quotient
+from convchain.ir.dims import ceil_div, exact_quotient
 from convchain.ir.graph import LARGEST_FLOAT
 
 _STRIDE_PAIR = re.compile(r"([1-9][0-9]{0,5}), *([1-9][0-9]{0,5})")
@@ -95,7 +95,7 @@ def maxpool(cfg: Section, net: Network, x: Node) -> Node:
             f"with antialiasing, or too many out_channels ({kept} of {channels}), the result is meaningless.",
         )
     padded = pad_axis(x, 1, 0, -channels % kept, -LARGEST_FLOAT)
-    rounds = reshape(padded, batch, -(-channels // kept), kept, height * width)
+    rounds = reshape(padded, batch, ceil_div(channels, kept), kept, height * width)
     return reshape(ops.ReduceMax((1,))(rounds), batch, kept, height, width)
 
 
