@@ -56,7 +56,7 @@ def detections(
     unit = np.array(input_size * 2, "f4") if head.in_pixels else 1
 
     def corners_of(places: np.ndarray) -> np.ndarray:
-        boxes = found.boxes[places] / unit
+        boxes = found.boxes.take(places, axis=0) / unit
         return placement.onto_photo(boxes if head.corners else _corners(boxes))
 
     if head.has_nms:
@@ -94,9 +94,12 @@ def _candidates(outputs: Arrays, head: Head, rule: NmsRule) -> Candidates:
         scores = columns["scores"]
         anchors, classes = np.divmod(np.flatnonzero(scores > conf), scores.shape[1])
         return Candidates(boxes.take(anchors, axis=0), scores[anchors, classes], classes, scores.shape[1])
-    rows = np.flatnonzero((columns["score"] > conf) & (columns["class"] >= 0) & (columns.get("image", 0) == 0))
-    classes = columns["class"][rows, 0].astype(int)
-    return Candidates(boxes[rows], columns["score"][rows, 0], classes, int(classes.max(initial=0)) + 1)
+    is_found = columns["score"] > conf  # which no filler row is
+    if "image" in columns:
+        is_found &= columns["image"] == 0
+    rows, _ = is_found.nonzero()
+    scores, classes = columns["score"].take(rows), columns["class"].take(rows).astype(int)
+    return Candidates(boxes.take(rows, axis=0), scores, classes, max(classes.tolist(), default=0) + 1)
 
 
 def _corners(boxes: np.ndarray) -> np.ndarray:
