@@ -122,7 +122,7 @@ class Memory:
         self._release: Callable[[], object] = lambda: None
 
     def reserve(self, size: int) -> int:
-        """Gives the address."""
+        """Returns the address."""
         if size > self._size or not self.address:
             self._release()
             self.address, size = 0, max(size, 1)
@@ -137,7 +137,7 @@ class Pinned(Memory):
     _ALLOCATE, _FREE = "cuMemAllocHost_v2", "cuMemFreeHost"
 
     def array(self, shape: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
-        """A view of its first `size` bytes, which must not outlive the call that it serves."""
+        """A view of its first `size` bytes, which is valid until the next `reserve`."""
         return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(self.reserve(size))))
 
 

@@ -1,4 +1,4 @@
-"""Calls the kernels of emit/tvm/cuda/photos.py, so that only a photo's bytes go up and only likely boxes come down."""
+"""Calls the kernels of emit/tvm/cuda/photos.py, which spare uploading floats and downloading every box."""
 
 from functools import lru_cache
 from typing import Any, Self
@@ -17,7 +17,7 @@ from convchain.runtime.tvm_internals import Library
 _BYTE = np.dtype(np.uint8)
 _MOST_BYTES = 1 << 28  # of a photo, to keep pinned
 # The two kernels' records, each of 32-bit words.
-_TAP = np.dtype([("offsets", "i4", 2), ("shares", "f4", 2)])
+_TAP = np.dtype([("offsets", "i4", 2), ("weights", "f4", 2)])
 _CHANNEL = np.dtype([("offset", "i4"), ("grey", "f4"), ("mean", "f4"), ("scale", "f4")])
 _CANDIDATE = np.dtype([("pair", "i4"), ("score", "f4"), ("box", "f4", 4)])
 
@@ -116,7 +116,7 @@ def _records(taps: Taps, room: int, offsets: np.ndarray) -> np.ndarray:
     """An offset of -1 marks a letterbox's bars."""
     records = np.zeros(room, _TAP)
     records["offsets"] = -1
-    records["offsets"][taps.place], records["shares"][taps.place] = offsets.T, taps.shares.T
+    records["offsets"][taps.place], records["weights"][taps.place] = offsets.T, taps.weights.T
     return records
 
 

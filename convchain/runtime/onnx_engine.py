@@ -36,7 +36,7 @@ class OnnxEngine:
         inputs, outputs = _types(self._session.get_inputs()), _types(self._session.get_outputs())
         is_half = any(x.dtype == "float16" for x in (*inputs.values(), *outputs.values()))
         bare = Metadata("onnx", inputs=inputs, outputs=outputs, precision="fp16" if is_half else "fp32")
-        self.metadata = _still_true(Metadata.from_json(stored, str(path)), bare) if stored else bare
+        self.metadata = _reconciled(Metadata.from_json(stored, str(path)), bare) if stored else bare
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _refusing("run", self._path):
@@ -83,8 +83,8 @@ class OnnxEngine:
         return dict(zip(self.metadata.inputs, arrays, strict=True))
 
 
-def _still_true(stored: Metadata, bare: Metadata) -> Metadata:
-    """Tools that cut or resize an ONNX file carry its metadata along unchanged."""
+def _reconciled(stored: Metadata, bare: Metadata) -> Metadata:
+    """Drops what no longer holds: tools that cut or resize an ONNX file copy its metadata unchanged."""
     if set(stored.inputs) != set(bare.inputs) or set(stored.outputs) != set(bare.outputs):
         return bare
 

@@ -44,11 +44,11 @@ class Placement:
 
 @dataclass(frozen=True)
 class Taps:
-    """Linear resizing along one axis, without antialiasing: each cell in `place` mixes two of the photo's."""
+    """Linear resizing along one axis, without antialiasing: each cell in `place` blends two of the photo's."""
 
     place: slice
     sources: np.ndarray  # [2, cells]
-    shares: np.ndarray  # [2, cells]
+    weights: np.ndarray  # [2, cells]
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,10 +177,10 @@ def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
         position = ((cells + 0.5) * old / new - 0.5).clip(0, old - 1).astype("f4")
     below = position.astype(np.int64).clip(0, old - 1)
     beyond = position - below.astype("f4")
-    shares = np.stack([1 - beyond, beyond])
+    weights = np.stack([1 - beyond, beyond])
     if sampling == "darknet" and are_rows:  # its last row omits the second term, even where that is most of it
-        shares[1, cells == new - 1] = 0
-    return Taps(slice(start, start + len(cells)), np.stack([below, np.minimum(below + 1, old - 1)]), shares)
+        weights[1, cells == new - 1] = 0
+    return Taps(slice(start, start + len(cells)), np.stack([below, np.minimum(below + 1, old - 1)]), weights)
 
 
 def lines_of(pixels: np.ndarray) -> tuple[np.ndarray, int]:
@@ -192,14 +192,14 @@ def lines_of(pixels: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def _resize(lines: np.ndarray, step: int, rows: Taps, columns: Taps, planes: np.ndarray) -> None:
-    """Picking the columns also sorts the channels apart."""
+    """Gathering the columns also separates the channels into planes."""
     picks = columns.sources[:, None] * step + np.arange(len(planes))[:, None]
-    shares = np.broadcast_to(columns.shares[:, None], picks.shape).copy()
-    row_shares = rows.shares.T[:, None].copy()
+    weights = np.broadcast_to(columns.weights[:, None], picks.shape).copy()
+    row_weights = rows.weights.T[:, None].copy()
     band_height = max(1, _BAND_VALUES // lines.shape[1])
     for start in range(0, planes.shape[1], band_height):
         band = slice(start, start + band_height)
-        mixed = row_shares[band] @ lines[rows.sources.T[band]].astype("f4")
+        mixed = row_weights[band] @ lines[rows.sources.T[band]].astype("f4")
         picked = mixed[:, 0].take(picks, axis=1, mode="wrap")  # the mode that checks bounds most cheaply
-        picked *= shares
+        picked *= weights
         np.add(picked[:, 0], picked[:, 1], out=planes[:, band].transpose(1, 0, 2))

@@ -109,7 +109,7 @@ def read_metadata(path: Path) -> Metadata:
         start = content.find(marker)
         if start < 0:
             raise ConvchainError(f"{path} is not a module that convchain compiled.")
-        _check_is_whole(path, content[:64], len(content))
+        _check_not_truncated(path, content[:64], len(content))
         text = content[start + len(marker) : content.find(b"\0", start + 1)]
     return Metadata.from_json(text.decode(errors="replace"), str(path))
 
@@ -120,14 +120,14 @@ def _compiled_resize(library: tvm_internals.Library) -> Resize | None:
         return None
 
     def resize(lines: np.ndarray, step: int, rows: Taps, columns: Taps, planes: np.ndarray) -> None:
-        tensors = map(tvm_ffi.from_dlpack, (rows.sources, rows.shares, columns.sources, columns.shares, planes))
+        tensors = map(tvm_ffi.from_dlpack, (rows.sources, rows.weights, columns.sources, columns.weights, planes))
         function(lines.ctypes.data, lines.strides[0], lines.shape[1], step, *tensors)
 
     return resize
 
 
-def _check_is_whole(path: Path, header: bytes, size: int) -> None:
-    """The system's loader dies on a cut file. An ELF file ends with its table of sections."""
+def _check_not_truncated(path: Path, header: bytes, size: int) -> None:
+    """The system's loader crashes on a truncated file. An ELF file ends with its table of sections."""
     if header.startswith(b"\x7fELF\x02\x01") and int.from_bytes(header[40:48], "little") > size:
         raise ConvchainError(f"{path} is cut short, at {size} bytes. Copy or convert it again.")
 

@@ -34,7 +34,7 @@ _DATA = """\
 .balign {alignment}
 NAME: .incbin "{symbol}"
 """
-# TIR can call a function, but cannot name data. `volatile` keeps a whole address, which reaches any distance.
+# TIR can call a function, but cannot name data. `volatile` forces a 64-bit address, since the weights may be far away.
 _WEIGHTS_FINDER = """\
 #pragma GCC visibility push(hidden)
 extern const char convchain_weights[];
@@ -49,7 +49,7 @@ const char *convchain_find_weights(void) { return start; }
 @dataclass(frozen=True)
 class Compiled:
     executable: tvm.runtime.Executable
-    # For kernels that read them where they lie in the file. TVM's own constants are copied three times on loading.
+    # For kernels that read them in the mapped file. TVM's own constants are copied three times on loading.
     weights: Constants | None = None
 
 

@@ -26,6 +26,7 @@ _KERNEL_OPS = (*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.Pool
 
 
 def in_kernel_ops(graph: Graph) -> Graph:
+    """Decomposes every op that has no kernel."""
     return decompose(graph, lambda node: not isinstance(node.op, _KERNEL_OPS))
 
 
@@ -47,7 +48,7 @@ class Functions(dict[ir.GlobalVar, tirx.PrimFunc]):
 
 
 class Storage:
-    """Knows where every buffer lies: in an input or an output, among the weights, or in the workspace."""
+    """Where every buffer is: in an input or an output, among the weights, or in the workspace."""
 
     def __init__(self, plan: Plan, rules: SizeRules, typical_sizes: Mapping[str, int]) -> None:
         self.plan, self._rules, self.typical_sizes = plan, rules, typical_sizes
@@ -57,7 +58,7 @@ class Storage:
         self.labels: list[str] = []
 
     def use(self, views: Sequence[View], label: str = "") -> None:
-        """Note the views of the next kernel, and what a profile calls it."""
+        """Records the views of the next kernel, and its label in a profile."""
         self.labels.append(label)
         buffers = dict.fromkeys(view.buffer for view in views)
         for buffer in buffers:
@@ -82,8 +83,8 @@ class Storage:
         for number, view in enumerate(self._passed):
             shape = [tir.index(substitute(dim, sizes)) for dim in view.shape]
             bases[view.buffer] = T.arg(f"tensor_{number}", T.buffer(shape, view.dtype, align=1, layout=None)).data
-        marks = ir.Var("marks", "int64")
-        clock = tir.Pointer.to(T.arg("clock", T.buffer([marks, tir.index(2)], "int64", layout=None)).data, "int64")
+        timestamps = ir.Var("marks", "int64")
+        clock = tir.Pointer.to(T.arg("clock", T.buffer([timestamps, tir.index(2)], "int64", layout=None)).data, "int64")
 
         holds = [substitute(dim, sizes) > 0 for dim in self._rules.positive]
         holds += [tirx.EQ(*(tir.index(substitute(dim, sizes)) for dim in pair)) for pair in self._rules.equal]
@@ -94,7 +95,7 @@ class Storage:
         offsets, size = Arena(self._uses, self.typical_sizes).offsets(sizes)
         if workspace is None:
             workspace = T.alloc_buffer([tir.index(size + extra_bytes + 1)], "uint8", layout=None).data
-        return Frame(sizes, bases, tir.let(weights), self.constants, workspace, offsets, size, clock, marks > 0)
+        return Frame(sizes, bases, tir.let(weights), self.constants, workspace, offsets, size, clock, timestamps > 0)
 
 
 @dataclass(frozen=True)

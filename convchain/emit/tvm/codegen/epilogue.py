@@ -80,7 +80,7 @@ def _apply(node: Node, x: Value, *others: Value) -> Value:
             return at_most(at_least(x, low), high)
         case ops.Cast(dtype):
             return tir.cast(tir.cast(x, dtype), tir.computed_as(dtype))
-        case ops.Mul() if 0 in map(_number, node.inputs):  # TVM would take 0 * inf for 0
+        case ops.Mul() if 0 in map(_number, node.inputs):  # TVM would fold 0 * x to 0, even where x is infinite
             return tir.opaque(x) * tir.opaque(*others)
         case ops.Pow() if (exponent := _number(node.inputs[1])) is not None and np.isfinite(exponent):
             return vector_math.power(x, exponent)

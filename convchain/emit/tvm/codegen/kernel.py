@@ -16,7 +16,7 @@ from convchain.ir.dims import substitute
 class Kernel:
     """Each tensor becomes a parameter, so that layers of one shape share their code.
 
-    Ask for tensors and constants before the first loop, where all that follows can see them.
+    Ask for tensors and constants before the first loop, so that they are in scope everywhere.
     """
 
     def __init__(self, step: Step, typical_sizes: Mapping[str, int]) -> None:

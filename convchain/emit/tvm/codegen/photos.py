@@ -24,26 +24,26 @@ def _write() -> None:
     channels, height, width = (ir.Var(name, "int64") for name in ("channels", "height", "width"))
     buffers = [
         _strided("rows", [2, height], "int64"),
-        _strided("row_shares", [2, height], "float32"),
+        _strided("row_weights", [2, height], "float32"),
         _strided("columns", [2, width], "int64"),
-        _strided("column_shares", [2, width], "float32"),
+        _strided("column_weights", [2, width], "float32"),
         _strided("planes", [channels, height, width], "float32"),
     ]
-    rows, row_shares, columns, column_shares, planes = (
+    rows, row_weights, columns, column_weights, planes = (
         Tensor(Pointer.to(x.data, str(x.dtype)), x.shape, list(x.strides)) for x in buffers
     )
     photo = Pointer.to(tirx.reinterpret(tir.address_parameter("", "uint8").ty, address), "uint8")
-    mixed = Pointer(T.alloc_buffer([line_length + _PIXEL], "float32", layout=None), "float32")
-    (mixed + line_length).store(tir.splat(0.0, _PIXEL))
+    blended = Pointer(T.alloc_buffer([line_length + _PIXEL], "float32", layout=None), "float32")
+    (blended + line_length).store(tir.splat(0.0, _PIXEL))
 
     for y in tir.loop(height):
-        lines = [(photo + rows.load([tap, y]) * pitch, row_shares.load([tap, y])) for tap in (0, 1)]
+        lines = [(photo + rows.load([tap, y]) * pitch, row_weights.load([tap, y])) for tap in (0, 1)]
         for at, count in tir.spans(line_length, _LANES):
-            upper, lower = (tir.cast((line + at).load(count), "float32") * share for line, share in lines)
-            (mixed + at).store(upper + lower)
+            upper, lower = (tir.cast((line + at).load(count), "float32") * weight for line, weight in lines)
+            (blended + at).store(upper + lower)
         for x in tir.loop(width):
             left, right = (
-                (mixed + columns.load([tap, x]) * step).load(_PIXEL) * column_shares.load([tap, x]) for tap in (0, 1)
+                (blended + columns.load([tap, x]) * step).load(_PIXEL) * column_weights.load([tap, x]) for tap in (0, 1)
             )
             pixel = tir.let(left + right)
             for channel in range(_PIXEL - 1):

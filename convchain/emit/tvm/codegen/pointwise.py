@@ -1,4 +1,4 @@
-"""Kernels in which each result can be worked out alone: elementwise maps, copies, gathers and reductions."""
+"""Kernels whose results are independent of each other: elementwise maps, copies, gathers and reductions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ POINTWISE_OPS = (ops.Range, ops.Gather, ops.GatherElements, ops.Reduce, ops.MatM
 
 @dataclass(frozen=True)
 class Sources:
-    """The main op's inputs as views of the output's shape, and the axes along which it reads further."""
+    """The main op's inputs as views of the output's shape. `depth` holds the axes that it reduces or gathers along."""
 
     views: Sequence[View] = ()
     depth: Shape = ()
@@ -27,23 +27,23 @@ class Sources:
 
 
 class Pointwise:
-    """Says what to walk and what to do at each place. The target chooses who walks where."""
+    """A step's iteration space, and the value at each point of it. The target maps that space onto threads."""
 
     def __init__(self, kernel: Kernel, lanes: int, order: Sequence[int] | None = None) -> None:
-        """The output's axes are walked in `order`, or else in the one that suits vectors."""
+        """The loops over the output's axes nest in `order`, or else in the one that suits vectors."""
         self._op, self._lanes, sources = kernel.step.op, lanes, _sources(kernel.step)
         views = [*sources.views, *kernel.step.results]
-        order = order or _walking_order(views, sources, kernel, lanes)
+        order = order or _loop_order(views, sources, kernel, lanes)
         views = merged([view.transposed(order) for view in views])
         self._sources = [kernel.tensor(view) for view in views[: len(sources.views)]]
-        self.results = views[len(sources.views) :]  # the step's, arranged as they are to be walked
+        self.results = views[len(sources.views) :]  # the step's, with their axes in loop order
         self._depth = [kernel.dim(extent) for extent in sources.depth]
         self._depth_strides = [[kernel.dim(stride) for stride in strides] for strides in sources.depth_strides]
         self._start = kernel.dim(self._op.start) if isinstance(self._op, ops.Range) else 0
 
         self.shape = views[0].shape  # vectors run along its last axis
         self.reads_per_result = kernel.typical(volume(sources.depth)) if self.reduces else 1
-        # If a reduction runs along memory, its vectors do too, and results come one at a time.
+        # If the reduced axis is contiguous, vectors run along it, and results come one at a time.
         self.vectors_along_depth = lanes > 1 and self.reduces and _runs_along_depth(sources, kernel, lanes)
 
     @property
@@ -103,7 +103,7 @@ def _sources(step: Step) -> Sources:
     shape = step.out.shape
 
     def fixed(view: View, *axes: int) -> View:
-        """The view, kept at the start of `axes` wherever the output goes."""
+        """The view with the output's shape, and a stride of 0 along `axes`."""
         return View(view.buffer, shape, tuple(0 if a in axes else s for a, s in enumerate(view.strides)), view.offset)
 
     match step.op, step.main_inputs:
@@ -127,7 +127,7 @@ def _runs_along_depth(sources: Sources, kernel: Kernel, lanes: int) -> bool:
     return all(strides[-1] == 1 for strides in sources.depth_strides) and kernel.typical(sources.depth[-1]) >= lanes
 
 
-def _walking_order(views: Sequence[View], sources: Sources, kernel: Kernel, lanes: int) -> list[int]:
+def _loop_order(views: Sequence[View], sources: Sources, kernel: Kernel, lanes: int) -> list[int]:
     """The output's order in memory, but ending in the axis along which vectors load and store best."""
     out = views[len(sources.views)]
 
@@ -135,10 +135,10 @@ def _walking_order(views: Sequence[View], sources: Sources, kernel: Kernel, lane
         return 1 / width if stride in (0, 1) else 1
 
     def cost_per_element(order: list[int]) -> float:
-        walked = merged([view.transposed(order) for view in views])
-        width = min(kernel.typical(walked[0].shape[-1]), lanes)
+        ordered_views = merged([view.transposed(order) for view in views])
+        width = min(kernel.typical(ordered_views[0].shape[-1]), lanes)
         # The fixed part stands for arithmetic and loop overhead.
-        return 4 / width + sum(cost(view.strides[-1], width) for view in walked)
+        return 4 / width + sum(cost(view.strides[-1], width) for view in ordered_views)
 
     in_memory = sorted(range(len(out.shape)), key=lambda axis: -abs(kernel.typical(out.strides[axis])))
     orders = [[*(axis for axis in in_memory if axis != last), last] for last in reversed(in_memory)]

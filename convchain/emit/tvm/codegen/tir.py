@@ -39,7 +39,7 @@ def index(value: Index) -> Value:
 
 
 def let(value: Any) -> Any:
-    """Compute `value` here, once. TVM cannot bind a vector of booleans, so LLVM is left to share those."""
+    """Binds `value` to a variable here. TVM cannot bind a vector of booleans, so LLVM is left to share those."""
     if isinstance(value, int | ir.Var) or str(getattr(value.ty, "dtype", "")).startswith("boolx"):
         return value
     return T.Bind(value)
@@ -60,7 +60,7 @@ def larger(a: Index, b: Index) -> Index:
 
 
 def quotient(a: Index, b: Index) -> Index:
-    """For numbers that are not negative, which saves the correction that `//` needs."""
+    """For numbers that are not negative, which saves the sign correction of a floor division."""
     return a // b if isinstance(a, int) and isinstance(b, int) else tirx.truncdiv(index(a), index(b))
 
 
@@ -96,10 +96,11 @@ def within(at: Index, extent: Index) -> Condition:
 
 
 def both(*conditions: Condition) -> Condition:
-    open_ones = [condition for condition in conditions if not isinstance(condition, bool)]
+    """Logical and, which folds the conditions that are known now."""
+    symbolic = [condition for condition in conditions if not isinstance(condition, bool)]
     if any(condition is False for condition in conditions):
         return False
-    return tirx.all(*open_ones) if open_ones else True
+    return tirx.all(*symbolic) if symbolic else True
 
 
 def loop(start: Index, stop: Index = None, step: int = 1) -> Iterator[Index]:
@@ -110,8 +111,8 @@ def loop(start: Index, stop: Index = None, step: int = 1) -> Iterator[Index]:
     if isinstance(count, int) and count < 2:
         yield from [start] * max(count, 0)
         return
-    with T.serial(index(0), index(let(count))) as turn:
-        yield let(start + turn * step)
+    with T.serial(index(0), index(let(count))) as iteration:
+        yield let(start + iteration * step)
 
 
 def grid(extents: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
@@ -124,7 +125,7 @@ def grid(extents: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
 
 
 def spans(count: Index, *widths: int) -> Iterator[tuple[Index, int]]:
-    """Covers `count` items exactly, with (start, width) pairs: as many as fit of each width, then what is left."""
+    """Covers `count` items exactly, with (start, width) pairs: a loop for each width, and then the remainder."""
     done: Index = 0
     for width in widths:
         stop = let(done + quotient(count - done, width) * width)
@@ -178,7 +179,7 @@ def _is_float(value: Value) -> bool:
 
 
 def opaque(value: Value) -> Value:
-    """Hides a float from TVM, whose analysis fails on those with known bounds, in a cell that LLVM removes."""
+    """Passes a float through a stack slot, which LLVM removes. TVM's analysis fails on floats with known bounds."""
     if not _is_float(value):
         return value
     cell = T.alloc_buffer((1,), str(value.ty.dtype), scope="local", layout=None, annotations=ON_STACK)
@@ -203,7 +204,7 @@ def select(condition: Condition, a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class Pointer:
-    """A place in a flat buffer. Adding an index moves it by that many elements.
+    """A position in a flat buffer. Adding an index moves it by that many elements.
 
     TVM tells LLVM that separate buffers never overlap. So memory that a kernel both writes and reads must be
     reached from one pointer, by addition alone.
@@ -243,7 +244,7 @@ class Pointer:
         return self.buffer[index(self.offset)]
 
     def where(self, condition: Condition, other: Pointer) -> Pointer:
-        """This place if the condition holds, else the other."""
+        """This pointer if the condition holds, else the other."""
         if isinstance(condition, bool):
             return self if condition else other
         here, there = (tirx.reinterpret("uint64", pointer.address) for pointer in (self, other))
@@ -298,7 +299,7 @@ def byte_address(base: Value, offset: Index, dtype: str) -> Value:
 
 
 def argument_address(base: Value, offset: Index, dtype: str) -> Value:
-    """`byte_address` for a call. It declares no buffer, each of which nests the rest of a function a level deeper."""
+    """`byte_address` for a call's argument. It declares no buffer, since each nests later statements deeper."""
     moved = tirx.reinterpret("uint64", base) + tirx.Cast("uint64", index(offset))
     return tirx.reinterpret(address_parameter("", dtype).ty, moved)
 

@@ -1,4 +1,4 @@
-"""What `network` does between kernels when it is called by `trace`."""
+"""What the entry function does between kernels when it is called by `trace`."""
 
 import json
 
@@ -13,7 +13,7 @@ from convchain.ir.dims import substitute
 
 
 def show_results(frame: Frame, plan: Plan, steps_done: int, is_traced: tir.Value) -> None:
-    """Passes the results that have just become whole to runtime/tvm_tracing.py, before their memory is reused."""
+    """Passes the results that have just been completed to runtime/tvm_tracing.py, before their memory is reused."""
     results = plan.layer_results.get(steps_done, ())
     for _ in tir.when(bool(results) and is_traced > 0):
         for layer, view in results:

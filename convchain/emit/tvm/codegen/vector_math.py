@@ -93,7 +93,7 @@ def power(x: Value, exponent: float) -> Value:
 
 
 def _bounded_exp(x: Value, low: float, high: float) -> Value:
-    """exp of `x` held within the bounds, for functions that have levelled out by then."""
+    """exp of `x` clamped to the bounds, for functions that saturate beyond them."""
     rest, scale = _exp_parts(at_most(at_least(x, low), high))
     return let(rest * scale)
 

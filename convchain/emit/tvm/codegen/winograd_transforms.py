@@ -11,7 +11,7 @@ from convchain.emit.tvm.codegen import tir
 
 # Rounding errors double with each further point. At this many they are about 4e-6 of the outputs' scale.
 MAX_POINTS = 8
-# Points spread evenly in angle condition best if drawn a little toward 1, by this power.
+# The points are tangents of evenly spaced angles. Raising them to this power gives the best condition number.
 _POINT_POWER = 0.85
 
 
@@ -100,7 +100,7 @@ def _mirrored(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _combination(coefficients: np.ndarray, values: Sequence[Any]) -> Any:
-    """Starts from a term that needs no product, so that the others are one multiply-add each."""
+    """A linear combination. It starts from a term whose coefficient is 1, so that each other is a multiply-add."""
     terms = sorted(
         ((c, x) for c, x in zip(coefficients, values, strict=True) if abs(c) > 1e-9), key=lambda t: t[0] != 1
     )

@@ -1,4 +1,4 @@
-"""How a convolution's work is cut up, and dealt out to any number of threads."""
+"""Cache blocking: how a convolution's tiles form blocks, and how those are divided among any number of threads."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from convchain.emit.tvm.cpu.kernel import CpuKernel
 @dataclass(frozen=True)
 class Blocking:
     tile: Tile
-    block: int  # the most tiles whose inputs are kept in cache while the panels of weights go by
+    block: int  # the most tiles in a block, whose inputs stay in cache while it meets each panel of weights
     # Whether threads get whole blocks. If not, they may split a block's panels, and each reads fewer weights.
     whole_blocks: bool
 
@@ -31,7 +31,7 @@ class Block:
 
 
 class Blocks:
-    """They differ in length by one tile at most."""
+    """All blocks of a convolution. They differ in length by one tile at most."""
 
     def __init__(self, kernel: CpuKernel, blocking: Blocking, tiles: Index, groups: int) -> None:
         self._kernel, self._tile, self._tiles, self._groups = kernel, blocking.tile, tiles, groups
@@ -46,7 +46,7 @@ class Blocks:
         first, stop = (tir.let(tir.quotient(self._tiles * edge, self._per_group)) for edge in (place, place + 1))
         return Block(number, group, first, tir.let(stop - first))
 
-    def shared_out(self, filters: int) -> Iterator[tuple[Block, Iterator[tuple[Index, int]]]]:
-        """This thread's blocks, each with its panels there and their counts of filters. A group has `filters`."""
-        for number, begin, end in self._kernel.shared_rows(self.count, self._tile.panels(filters)):
+    def of_thread(self, filters: int) -> Iterator[tuple[Block, Iterator[tuple[Index, int]]]]:
+        """This thread's blocks, each with a loop over (panel, its filters). `filters` is the count in one group."""
+        for number, begin, end in self._kernel.thread_rows(self.count, self._tile.panels(filters)):
             yield self[number], panel_range(begin, end, filters, self._tile)

@@ -14,14 +14,15 @@ from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem, Work
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS
+from convchain.ir.dims import ceil_div
 
 Method = Blocking | Winograd
 
-_ENDLESS = 1 << 40
-_WORTH_A_SEARCH = 1.05  # no method reaches its bound
+_UNBOUNDED = 1 << 40
+_BOUND_SLACK = 1.05  # no method comes closer than this to its family's lower bound
 
 # Cycles for each thing that work.py counts. benchmarks/cpu_prices.py fits them to the times of random layers.
-# Where it gives 0 a small price stays, since other processors hide less.
+# A price that fits to 0 is kept slightly above it, since other processors hide less latency.
 PRICES = {
     "multiply-add": 0.5,
     "broadcast": 0.006,
@@ -63,36 +64,36 @@ class Choice:
     extra_weights: int  # how many more floats it stores than the layer has
 
 
-def choose(problems: Sequence[Problem], machine: Machine, room: int) -> list[Choice]:
-    """`room` floats of extra weights go to the layers where each saves the most time."""
-    ladders = [best_choices(problem, machine) for problem in problems]
-    chosen = [ladder[0] for ladder in ladders]
+def choose(problems: Sequence[Problem], machine: Machine, budget: int) -> list[Choice]:
+    """A greedy knapsack: `budget` floats of extra weights go to the layers where each saves the most time."""
+    fronts = [best_choices(problem, machine) for problem in problems]
+    chosen = [front[0] for front in fronts]
 
     def gain(upgrade: tuple[int, Choice]) -> float:
-        old, new = ladders[upgrade[0]][0], upgrade[1]
+        old, new = fronts[upgrade[0]][0], upgrade[1]
         return (old.cycles - new.cycles) / (new.extra_weights - old.extra_weights)
 
-    upgrades = [(layer, choice) for layer, ladder in enumerate(ladders) for choice in ladder[1:]]
+    upgrades = [(layer, choice) for layer, front in enumerate(fronts) for choice in front[1:]]
     for layer, choice in sorted(upgrades, key=gain, reverse=True):
         needed = choice.extra_weights - chosen[layer].extra_weights
-        if 0 < needed <= room:
-            chosen[layer], room = choice, room - needed
+        if 0 < needed <= budget:
+            chosen[layer], budget = choice, budget - needed
     return chosen
 
 
 @lru_cache(maxsize=1024)
 def best_choices(problem: Problem, machine: Machine) -> list[Choice]:
-    """From the one that stores least to the fastest: each is faster than all that store less."""
-    # A family costs at least what its first method would, were caches endless and work shared perfectly.
-    ideal = replace(machine, l1=_ENDLESS, l2=_ENDLESS, cores=1)
+    """The Pareto front of extra weights and time, from the smallest choice to the fastest."""
+    # Branch and bound. A family costs at bound what its first method would with unbounded caches and perfect balance.
+    ideal = replace(machine, l1=_UNBOUNDED, l2=_UNBOUNDED, cores=1)
     bounded = [
         (cycles(problem, first, ideal) / machine.cores, extra, chain([first], family))
         for extra, family in _families(problem, machine)
         for first in islice(family, 1)
     ]
     fastest: dict[int, Choice] = {}
-    for least, extra, family in sorted(bounded, key=lambda entry: entry[0]):
-        if any(known.cycles <= least * _WORTH_A_SEARCH for size, known in fastest.items() if size <= extra):
+    for bound, extra, family in sorted(bounded, key=lambda entry: entry[0]):
+        if any(known.cycles <= bound * _BOUND_SLACK for size, known in fastest.items() if size <= extra):
             continue
         for method in family:
             choice = Choice(method, cycles(problem, method, machine), extra)
@@ -121,7 +122,7 @@ def work_of(problem: Problem, method: Method, machine: Machine) -> Work:
 
 
 def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterator[Method]]]:
-    """Methods that do the same products, each lot with its extra weights."""
+    """Methods that differ only in their blocking, each family with its extra weights."""
     filters = problem.filters
     useful = [tile for tile in tiles(machine) if tile.panel - machine.lanes < filters]
     for tile in (tile for tile in useful if tile.rows % math.prod(problem.pool) == 0):
@@ -132,7 +133,9 @@ def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterato
         )
         patches = problem.patches(down, across)
         for tile in useful:
-            is_even = tile.rows == -(-patches // -(-patches // tile.rows))  # else fewer rows would do as many tiles
+            is_even = tile.rows == ceil_div(
+                patches, ceil_div(patches, tile.rows)
+            )  # else a shorter tile needs no more tiles
             is_large = 2 * tile.rows * tile.vectors >= machine.registers or tile.rows == patches
             if is_even and (is_large or (tile.vectors == 1 and tile.rows >= 8)):
                 yield extra, _winograds(problem, machine, down, across, tile, [None])
@@ -140,7 +143,7 @@ def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterato
 
 
 def _blockings(tile: Tile, count: int) -> Iterator[Blocking]:
-    lengths = {-(-count // parts) for parts in (1, 2, 3, 4, 6, 8)} | {1, 2, 3, 4, 8, 16, 32}
+    lengths = {ceil_div(count, parts) for parts in (1, 2, 3, 4, 6, 8)} | {1, 2, 3, 4, 8, 16, 32}
     for length in sorted((length for length in lengths if length <= count), reverse=True):
         yield from (Blocking(tile, length, whole_blocks) for whole_blocks in (True, False))
 
@@ -149,10 +152,10 @@ def _winograds(
     problem: Problem, machine: Machine, down: Algorithm, across: Algorithm, tile: Tile, chunks: Sequence[int | None]
 ) -> Iterator[Winograd]:
     floats_per_tile = down.products * across.products * tile.rows * (problem.channels + tile.panel)
-    count = -(-problem.patches(down, across) // tile.rows)
+    count = ceil_div(problem.patches(down, across), tile.rows)
     for blocking in _blockings(tile, count):
         if blocking.block == 1 or blocking.block * floats_per_tile <= 4 * machine.l2:
-            blocks = -(-count // blocking.block) * problem.groups
+            blocks = ceil_div(count, blocking.block) * problem.groups
             is_shared = not blocking.whole_blocks and 2 * blocks < machine.cores
             for chunk in chunks:
                 yield from (Winograd(down, across, blocking, chunk, shares) for shares in {False, is_shared})
@@ -173,9 +176,11 @@ def _algorithm_pairs(problem: Problem) -> list[tuple[Algorithm, Algorithm]]:
 
 def _algorithms(problem: Problem, axis: int) -> list[Algorithm]:
     taps, stride, pool = problem.window.kernel[axis], problem.window.strides[axis], problem.pool[axis]
-    most = min(MAX_POINTS + 1 - -(-taps // stride), problem.size[axis] + pool - 1, 6 if stride == 1 else 5)
-    # Of those that cut the axis into equally many patches, the smallest.
-    by_count = {-(-problem.size[axis] // n): n for n in reversed(range(pool, (most if taps > 1 else pool) + 1, pool))}
+    most = min(MAX_POINTS + 1 - ceil_div(taps, stride), problem.size[axis] + pool - 1, 6 if stride == 1 else 5)
+    # For each number of patches, the smallest patch that covers the axis.
+    by_count = {
+        ceil_div(problem.size[axis], n): n for n in reversed(range(pool, (most if taps > 1 else pool) + 1, pool))
+    }
     return [algorithm(outputs, taps, stride) for outputs in by_count.values()]
 
 

@@ -11,22 +11,23 @@ from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Value
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.planning.prepare import depthwise_table
 from convchain.ir import ops
+from convchain.ir.dims import ceil_div
 from convchain.ir.window import Window
 
 # A row of taps is unrolled, for a run of pixels. Wider windows take one pixel at a time, in a loop.
 _MAX_UNROLLED_TAPS = 16
 
 
-def slide(kernel: CpuKernel, op: ops.Conv | ops.Pool) -> None:
-    layer = _Layer(kernel, op)
-    *outer_shape, _, channels = layer.epilogue.out.shape
-    for outer in kernel.shared_grid(outer_shape):
-        for start, count, inside in layer.runs():
+def write(kernel: CpuKernel, op: ops.Conv | ops.Pool) -> None:
+    writer = _WindowWriter(kernel, op)
+    *outer_shape, _, channels = writer.epilogue.out.shape
+    for outer in kernel.thread_grid(outer_shape):
+        for start, count, inside in writer.runs():
             for channel, width in tir.spans(channels, kernel.machine.lanes):
-                layer.compute(outer, start, count, inside, channel, width)
+                writer.compute(outer, start, count, inside, channel, width)
 
 
-class _Layer:
+class _WindowWriter:
     def __init__(self, kernel: CpuKernel, op: ops.Conv | ops.Pool) -> None:
         self.op, self.window = op, op.window
         self.x = kernel.tensor(kernel.step.main_inputs[0].channels_last())
@@ -37,10 +38,10 @@ class _Layer:
             self.pitch = kernel.machine.pitch(op.filters)
             self.weights = kernel.constant(np.pad(depthwise_table(op), [(0, 0), (0, self.pitch - op.filters)]))
 
-        # Sums, one row of weights and one input share the registers.
+        # Accumulators, one row of weights and one input share the registers.
         longest = max(min(kernel.machine.registers - self.unrolled - 2, 14), 4)
         line = kernel.typical(kernel.step.out.shape[-1])
-        self.run = -(-line // -(-line // longest)) if self.unrolled == op.window.kernel[-1] else 1
+        self.run = ceil_div(line, ceil_div(line, longest)) if self.unrolled == op.window.kernel[-1] else 1
         outputs = kernel.typical(math.prod(kernel.step.out.shape))
         kernel.cycles = outputs * (op.window.taps + 4) / 2 / kernel.machine.lanes
 
@@ -48,11 +49,11 @@ class _Layer:
         """Runs of pixels that cover a line: the first one, their count, and whether no window meets padding."""
         line, size, run = self.epilogue.out.shape[-2], self.x.shape[-2], self.run
         stride, span, (before, _) = self.window.strides[-1], self.window.spans[-1], self.window.pads[-1]
-        first_inside = -(-before // stride)
+        first_inside = ceil_div(before, stride)
         inside_end = tir.quotient(tir.larger(size + before - span + stride, 0), stride)
         if isinstance(line, int) and isinstance(inside_end, int):
             # Runs at the edges get code of their own, which leaves out the taps that fall outside.
-            left = -(-first_inside // run) * run
+            left = ceil_div(first_inside, run) * run
             right = max(inside_end // run * run, left)
             edges = [*range(0, min(left, line), run), *range(right, line, run)]
             if len(edges) <= 4:
@@ -63,16 +64,17 @@ class _Layer:
         left = tir.let(tir.smaller(first_inside, line))
         right = tir.let(left + tir.quotient(tir.larger(inside_end - left, 0), run) * run)
         yield from ((start, run, True) for start in tir.loop(left, right, run))
-        for turn in tir.loop(left + line - right):
-            yield tir.let(tir.select(turn < left, tir.index(turn), tir.index(turn - left + right))), 1, False
+        # The pixels before `left` and from `right` on share one loop, which checks each tap.
+        for border in tir.loop(left + line - right):
+            yield tir.let(tir.select(border < left, tir.index(border), tir.index(border - left + right))), 1, False
 
     def compute(
         self, outer: Sequence[Index], start: Index, count: int, inside: bool, channel: Index, width: int
     ) -> None:
         window = self.window
-        sums = [Pointer.local(width) for _ in range(count)]
+        accumulators = [Pointer.local(width) for _ in range(count)]
         initial = self._weight(window.taps, channel, width) if isinstance(self.op, ops.Conv) else None
-        for total in sums:
+        for total in accumulators:
             total.store(tir.splat(self.neutral, width) if initial is None else initial)
 
         for *taps, first_tap in tir.grid([*window.kernel[:-1], window.kernel[-1] // self.unrolled]):
@@ -83,9 +85,9 @@ class _Layer:
             for _ in tir.when(tir.both(*checks)):
                 number = tir.ravel([*taps, first_tap], window.kernel)
                 first_cell = _cell(window, -1, start, first_tap)
-                self._add_row(sums, [outer[0], *cells], first_cell, inside, number, channel, width)
+                self._add_row(accumulators, [outer[0], *cells], first_cell, inside, number, channel, width)
 
-        for offset, total in enumerate(sums):
+        for offset, total in enumerate(accumulators):
             value = total.load(width)
             if isinstance(self.op, ops.AvgPool):
                 value = tir.let(value * tir.splat(1.0 / self._cells_counted([*outer[1:], start + offset]), width))
@@ -93,7 +95,7 @@ class _Layer:
 
     def _add_row(
         self,
-        sums: Sequence[Pointer],
+        accumulators: Sequence[Pointer],
         line: Sequence[Index],
         first_cell: Index,
         inside: bool,
@@ -104,14 +106,14 @@ class _Layer:
         """Loads each cell of the line once, and adds it to every window that holds it."""
         stride, dilation = self.window.strides[-1], self.window.dilations[-1]
         readers: dict[int, list[tuple[Pointer, int]]] = {}
-        for offset, total in enumerate(sums):
+        for offset, total in enumerate(accumulators):
             for tap in range(self.unrolled):
                 readers.setdefault(offset * stride + tap * dilation, []).append((total, tap))
         if isinstance(self.op, ops.Conv):
             weights = [self._weight(first_weight + tap, channel, width) for tap in range(self.unrolled)]
         for distance in sorted(readers):
-            real: Condition = inside or tir.within(first_cell + distance, self.x.shape[-2])
-            for _ in tir.when(real):
+            is_inside: Condition = inside or tir.within(first_cell + distance, self.x.shape[-2])
+            for _ in tir.when(is_inside):
                 value = self.x.load([*line, first_cell + distance, channel], width)
                 for total, tap in readers[distance]:
                     if isinstance(self.op, ops.MaxPool):

@@ -1,4 +1,4 @@
-"""Direct convolution, for any window: a matrix product whose rows are read where the pixels lie."""
+"""Direct convolution, for any window: an implicit matrix product, which reads its rows in the input itself."""
 
 import math
 from collections.abc import Sequence
@@ -10,17 +10,17 @@ from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
 from convchain.emit.tvm.cpu.blocks import Blocking, Blocks
 from convchain.emit.tvm.cpu.fusion import pool_size
-from convchain.emit.tvm.cpu.gemm import Lookahead, Sums, in_panels
+from convchain.emit.tvm.cpu.gemm import Accumulators, Prefetcher, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Step
 from convchain.emit.tvm.planning.views import View, merged
 from convchain.ir import ops
 from convchain.ir.window import Window
 
-_MAX_LISTED_TAPS = 1024  # their offsets lie on the stack
+_MAX_TABLE_TAPS = 1024  # in the offset table, which is on the stack
 
 
-def walked_views(step: Step, conv: ops.Conv) -> list[View]:
+def loop_views(step: Step, conv: ops.Conv) -> list[View]:
     """The input at each window's first cell, then the step's results: pixel axes first, merged where possible."""
     x, results, window = step.main_inputs[0].channels_last(), [v.channels_last() for v in step.results], conv.window
     steps = (1, *(stride * size for stride, size in zip(window.strides, pool_size(step.group), strict=True)), 1)
@@ -35,18 +35,18 @@ def pixels_per_tile(step: Step, rows: int) -> int:
 
 
 def follows_lines(line: int, pixels: int, is_fixed: bool) -> bool:
-    """Whether tiles stay within one line of pixels, which makes addresses cheap but wastes the last tile's rest."""
+    """Whether tiles stay within one line of pixels. That makes addresses cheap, but wastes part of each last tile."""
     return -line % pixels <= line // 32 if is_fixed else line >= 6 * pixels
 
 
-def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
+def write(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     tile, lanes = blocking.tile, kernel.machine.lanes
     filters, channels = conv.filters // conv.groups, conv.weight.shape[1]
-    x_view, *results = walked_views(kernel.step, conv)
+    x_view, *results = loop_views(kernel.step, conv)
     x, epilogue = kernel.tensor(x_view), kernel.epilogue(results)
     taps = _Taps(kernel, conv, x)
     weights = kernel.constant(
-        in_panels(conv.weight if _is_listed(conv) else np.moveaxis(conv.weight, 1, -1), conv.groups, tile)
+        in_panels(conv.weight if _uses_offset_table(conv) else np.moveaxis(conv.weight, 1, -1), conv.groups, tile)
     )
     biases = kernel.constant(in_panels(conv.bias, conv.groups, tile))
     depth = conv.window.taps * channels
@@ -56,24 +56,24 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     def run(blocking: Blocking, along_lines: bool) -> None:
         tile, per_tile = blocking.tile, pixels_per_tile(kernel.step, blocking.tile.rows)
         pixels = _Pixels(x.shape[:-1], per_tile, along_lines)
-        for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).shared_out(filters):
+        for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).of_thread(filters):
             for panel, count in panels:
                 panel_number = tir.let(block.group * tile.panels(filters) + panel)
                 panel_weights = weights + panel_number * panel_size
-                ahead = Lookahead.over(panel_weights + panel_size, panel_size, depth, block.count, blocking.block)
-                for turn in tir.loop(block.count):
-                    places = pixels.of_tile(block.first + turn)
-                    sums = Sums(tile, count)
-                    sums.load(biases + panel_number * tile.panel, row_stride=0)
-                    fetched = ahead.after(turn * depth) if streams_weights else None
-                    if span := _streamed_input(kernel, x_view, conv, tile.rows):
-                        fetched = Lookahead.over(x.at([*places[0], 0]) + 2 * span, span, depth, 1, 1)
-                    taps.add_all(sums, places, block.group * channels, panel_weights, fetched)
+                next_panel = Prefetcher.over(panel_weights + panel_size, panel_size, depth, block.count, blocking.block)
+                for nth in tir.loop(block.count):
+                    places = pixels.of_tile(block.first + nth)
+                    acc = Accumulators(tile, count)
+                    acc.load(biases + panel_number * tile.panel, row_stride=0)
+                    prefetcher = next_panel.after(nth * depth) if streams_weights else None
+                    if span := _input_prefetch_span(kernel, x_view, conv, tile.rows):
+                        prefetcher = Prefetcher.over(x.at([*places[0], 0]) + 2 * span, span, depth, 1, 1)
+                    taps.accumulate(acc, places, block.group * channels, panel_weights, prefetcher)
 
                     pooled = tile.rows // per_tile
                     for number, place in enumerate(places):
-                        for column in sums.columns:
-                            value = tir.largest([sums[number * pooled + cell, column] for cell in range(pooled)])
+                        for column in acc.columns:
+                            value = tir.largest([acc[number * pooled + cell, column] for cell in range(pooled)])
                             width = min(lanes, count - column)
                             channel = block.group * filters + panel * tile.panel + column
                             epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
@@ -84,18 +84,21 @@ def convolve(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
         return
     for _ in tir.when(line >= per_tile):
         run(blocking, along_lines=True)
-    for _ in tir.when(line < per_tile):  # a dynamic size far below the usual one
+    for _ in tir.when(line < per_tile):  # a dynamic size far below the typical one
         run(replace(blocking, tile=replace(tile, rows=tile.rows // per_tile)), along_lines=True)
 
 
-def _is_listed(conv: ops.Conv) -> bool:
-    """With few channels a loop over them would be too short, so one loop walks a list of channels and taps."""
+def _uses_offset_table(conv: ops.Conv) -> bool:
+    """With few channels a loop over them would be too short, so channels and taps share one, through a table."""
     window = conv.window
-    return conv.weight.shape[1] <= FEW_CHANNELS and not window.is_padded and 1 < window.taps <= _MAX_LISTED_TAPS
+    return conv.weight.shape[1] <= FEW_CHANNELS and not window.is_padded and 1 < window.taps <= _MAX_TABLE_TAPS
 
 
-def _streamed_input(kernel: CpuKernel, x: View, conv: ops.Conv, rows: int) -> int:
-    """The floats that a tile's inputs span, if they lie together and it is they that come from afar."""
+def _input_prefetch_span(kernel: CpuKernel, x: View, conv: ops.Conv, rows: int) -> int:
+    """How many floats of input to prefetch for each tile, or 0 if the weights need the prefetches more.
+
+    The input gets them in a 1x1 layer where it is nearly contiguous, and larger than both L2 and twice the weights.
+    """
     pitch, channels = x.strides[-2], conv.weight.shape[1]
     is_large = kernel.typical(math.prod(x.shape)) > max(kernel.machine.l2, 2 * conv.weight.size)
     is_dense = conv.window.taps == 1 and isinstance(pitch, int) and pitch <= 2 * channels
@@ -103,7 +106,7 @@ def _streamed_input(kernel: CpuKernel, x: View, conv: ops.Conv, rows: int) -> in
 
 
 class _Pixels:
-    """Deals the output's pixels out to tiles. A tile that would run over repeats some pixels instead."""
+    """Assigns the output's pixels to tiles. The last tile recomputes some pixels instead of running past the end."""
 
     def __init__(self, extents: Sequence[Index], per_tile: int, along_lines: bool) -> None:
         self._extents, self._per_tile, self._along_lines = extents, per_tile, along_lines
@@ -130,7 +133,7 @@ def _distance(start: Sequence[Index], end: Sequence[Index], strides: Sequence[In
 
 
 class _Taps:
-    """Walks the cells of a window. A cell in the padding is read from a row of zeros."""
+    """The reduction over a window's taps and channels. A cell in the padding is read from a row of zeros."""
 
     def __init__(self, kernel: CpuKernel, conv: ops.Conv, x: Tensor) -> None:
         source, self._x = kernel.step.main_inputs[0], x
@@ -143,34 +146,39 @@ class _Taps:
         ]
         self._zeros = kernel.constant(np.zeros(self._channels, np.float32)) if conv.window.is_padded else None
         self._registers = kernel.machine.registers
-        self._offsets = self._offset_table() if _is_listed(conv) else None
+        self._offsets = self._offset_table() if _uses_offset_table(conv) else None
 
-    def add_all(
-        self, sums: Sums, places: Sequence[Sequence[Index]], channel: Index, weights: Pointer, ahead: Lookahead | None
+    def accumulate(
+        self,
+        acc: Accumulators,
+        places: Sequence[Sequence[Index]],
+        channel: Index,
+        weights: Pointer,
+        prefetcher: Prefetcher | None,
     ) -> None:
         window, channels, x = self._window, self._channels, self._x
         first = tir.let(tir.dot([*places[0], channel], x.strides))
-        # Where these are numbers, one register addresses all the rows.
+        # Where these are constants, one register addresses all the rows.
         distances = [_distance(places[0], place, x.strides) + cell for place in places for cell in self._pool_offsets]
         if self._offsets:
-            # With one vector of filters loads are the limit. Neighbouring taps read the same pixels, and save some.
+            # A tile of one vector is bound by loads. Taking a row of taps at once shares the pixels they overlap in.
             width = window.kernel[-1]
-            together = width if sums.tile.vectors == 1 and sums.tile.rows + 3 * width <= self._registers else 1
+            together = width if acc.tile.vectors == 1 and acc.tile.rows + 3 * width <= self._registers else 1
             shifts = [tap * window.dilations[-1] * self._strides[-1] for tap in range(together)]
             for step in tir.loop(0, window.taps * channels, together):
                 start = x.pointer + tir.let(first + (self._offsets + step).load())
-                sums.add_step([start + distance for distance in distances], weights + step * sums.tile.panel, shifts)
+                acc.add_step([start + distance for distance in distances], weights + step * acc.tile.panel, shifts)
             return
         for tap in tir.grid(window.kernel):
             cell = self._cell(tap)
             start = x.pointer + tir.let(first + tir.dot(cell, self._strides))
             rows = [start + distance for distance in distances]
             if self._zeros:
-                real = [self._inside(place, pooled, cell) for place in places for pooled in np.ndindex(self._pool)]
-                rows = [row.where(inside, self._zeros) for row, inside in zip(rows, real, strict=True)]
+                checks = [self._inside(place, pooled, cell) for place in places for pooled in np.ndindex(self._pool)]
+                rows = [row.where(inside, self._zeros) for row, inside in zip(rows, checks, strict=True)]
             done = tir.ravel(tap, window.kernel) * channels
-            own_weights, fetched = weights + done * sums.tile.panel, ahead and ahead.after(done)
-            sums.add_products(rows, x.strides[-1], own_weights, channels, fetched)
+            tap_weights = weights + done * acc.tile.panel
+            acc.add_products(rows, x.strides[-1], tap_weights, channels, prefetcher and prefetcher.after(done))
 
     def _offset_table(self) -> Pointer:
         table = Pointer.local(self._window.taps * self._channels, "int64")

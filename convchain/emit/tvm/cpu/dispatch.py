@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 
-from convchain.emit.tvm.cpu import direct, winograd
+from convchain.emit.tvm.cpu import depthwise, direct, elementwise, selection, winograd
 from convchain.emit.tvm.cpu.costs import Choice
-from convchain.emit.tvm.cpu.depthwise import slide
-from convchain.emit.tvm.cpu.elementwise import map_all
 from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.cpu.selection import select
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.prepare import is_depthwise
@@ -17,31 +14,31 @@ from convchain.ir.dims import substitute
 
 
 def write_kernel(kernel: CpuKernel, choice: Choice | None) -> None:
-    """A step that poses a problem needs a choice."""
+    """`choice` is needed for the steps to which `problem_of` applies."""
     match op := kernel.step.op:
         case ops.Conv() if choice:
             kernel.cycles, kernel.method = choice.cycles * kernel.machine.cores, f" ({choice.method})"
             if isinstance(choice.method, winograd.Winograd):
-                winograd.convolve(kernel, op, choice.method)
+                winograd.write(kernel, op, choice.method)
             else:
-                direct.convolve(kernel, op, choice.method)
+                direct.write(kernel, op, choice.method)
         case ops.Conv() | ops.Pool():
-            slide(kernel, op)
+            depthwise.write(kernel, op)
         case ops.TopK() | ops.Nms():
-            select(kernel, op)
+            selection.write(kernel, op)
         case _:
-            map_all(kernel)
+            elementwise.write(kernel)
 
 
 def problem_of(step: Step, typical_sizes: Mapping[str, int], exact: bool) -> Problem | None:
-    """If the step is a convolution that can be done in several ways."""
+    """What the cost model needs to know, if the step is a convolution that can be computed in several ways."""
     conv = step.op
     if not isinstance(conv, ops.Conv) or is_depthwise(conv):
         return None
     batch, _, *size = (substitute(dim, typical_sizes) for dim in step.out.shape)
     pool = pool_size(step.group)
     unpooled = tuple(extent * cells for extent, cells in zip(size, pool, strict=True))
-    extent = direct.walked_views(step, conv)[0].shape[-2]
+    extent = direct.loop_views(step, conv)[0].shape[-2]
     line = substitute(extent, typical_sizes), isinstance(extent, int)
     channels, filters = conv.weight.shape[1], conv.filters // conv.groups
     return Problem(conv.window, conv.groups, channels, filters, batch, unpooled, pool, *line, exact)

@@ -1,4 +1,4 @@
-"""The register tile at the heart of every convolution, and the packing of its weights."""
+"""The micro-kernel that every convolution uses: a register tile of a matrix product. Also packs its weights."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,10 @@ from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
 from convchain.emit.tvm.cpu.kernel import prefetch
 from convchain.emit.tvm.cpu.machine import LINE, Machine
+from convchain.ir.dims import ceil_div
 
-UNROLL = 2  # steps of the sum in one turn of its loop
-_MAX_PREFETCHES = 8  # in one turn
+UNROLL = 2  # reduction steps in one iteration of the innermost loop
+_MAX_PREFETCHES = 8  # in one iteration
 _MAX_ROWS = 14  # a row may need an address register
 
 
@@ -31,11 +32,11 @@ class Tile:
 
     @property
     def registers(self) -> int:
-        """For the sums, one whole operand and a piece of the other."""
+        """For the accumulators, all vectors of the smaller operand, and one of the other."""
         return self.rows * self.vectors + min(self.rows, self.vectors) + 1
 
     def panels(self, filters: int) -> int:
-        return -(-filters // self.panel)
+        return ceil_div(filters, self.panel)
 
 
 def tiles(machine: Machine) -> Iterator[Tile]:
@@ -62,63 +63,63 @@ def in_panels(values: np.ndarray, groups: int, tile: Tile) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Lookahead:
-    """Memory that will be needed next. A sum fetches a little of it in each turn of its loop."""
+class Prefetcher:
+    """Memory that will be needed next. Each iteration of the innermost loop prefetches a few cache lines of it."""
 
     start: Pointer
-    step: Index  # floats for each turn
+    step: Index  # floats for each iteration
     lines: int
 
     @classmethod
-    def over(cls, start: Pointer, size: int, depth: int, tiles: Index, typical_tiles: int) -> "Lookahead":
-        """Spread evenly over so many tiles, each a sum of `depth` steps."""
-        turns = -(-depth // UNROLL)
-        step = tir.let(tir.ceil_quotient(size, tiles * turns))
-        return cls(start, step, min(-(-size // (typical_tiles * turns * LINE)), _MAX_PREFETCHES))
+    def over(cls, start: Pointer, size: int, depth: int, tiles: Index, typical_tiles: int) -> "Prefetcher":
+        """Spreads `size` floats evenly over so many tiles, each a reduction of `depth` steps."""
+        iterations = ceil_div(depth, UNROLL)
+        step = tir.let(tir.ceil_quotient(size, tiles * iterations))
+        return cls(start, step, min(ceil_div(size, typical_tiles * iterations * LINE), _MAX_PREFETCHES))
 
-    def after(self, steps: Index) -> "Lookahead":
+    def after(self, steps: Index) -> "Prefetcher":
         return replace(self, start=self.start + tir.let(tir.quotient(steps, UNROLL) * self.step))
 
-    def fetch(self) -> None:
+    def emit(self) -> None:
         for line in range(self.lines):
             prefetch(self.start + line * LINE)
 
 
-class Sums:
-    """A tile's running sums, which live in registers."""
+class Accumulators:
+    """A tile's partial sums, by (row, first filter of a vector). LLVM keeps them in registers."""
 
     def __init__(self, tile: Tile, filters: int) -> None:
         self.tile, self.columns = tile, range(0, filters, tile.lanes)
         places = itertools.product(range(tile.rows), self.columns)
-        self._sums = {place: Pointer.filled(0.0, tile.lanes) for place in places}
+        self._vectors = {place: Pointer.filled(0.0, tile.lanes) for place in places}
 
     def load(self, source: Pointer, row_stride: int) -> None:
-        for (row, column), total in self._sums.items():
+        for (row, column), total in self._vectors.items():
             total.store((source + row * row_stride + column).load(self.tile.lanes))
 
     def store(self, destination: Pointer, row_stride: int) -> None:
-        for row, column in self._sums:
+        for row, column in self._vectors:
             (destination + row * row_stride + column).store(self[row, column])
 
     def __getitem__(self, place: tuple[int, int]) -> Value:
-        return self._sums[place].load(self.tile.lanes)
+        return self._vectors[place].load(self.tile.lanes)
 
     def add_products(
-        self, rows: Sequence[Pointer], stride: Index, weights: Pointer, depth: int, ahead: Lookahead | None
+        self, rows: Sequence[Pointer], stride: Index, weights: Pointer, depth: int, prefetcher: Prefetcher | None
     ) -> None:
         """Add `depth` steps, whose inputs lie `stride` apart in each row."""
         for start, count in tir.spans(depth, UNROLL):
-            if ahead:
-                ahead.after(start).fetch()
+            if prefetcher:
+                prefetcher.after(start).emit()
             for step in (start + number for number in range(count)):
                 self.add_step([row + step * stride for row in rows], weights + step * self.tile.panel)
 
     def add_step(self, rows: Sequence[Pointer], weights: Pointer, shifts: Sequence[Index] = (0,)) -> None:
-        """Or one step for each shift of the rows. Operands load at their first use, which holds the fewest at once."""
+        """One outer product for each shift of the rows. Operands are loaded at their first use, to spare registers."""
         lanes = self.tile.lanes
         input_at = cache(lambda row, step: tir.let((rows[row] + shifts[step]).load(lanes, stride=0)))
-        factor_at = cache(lambda column, step: (weights + step * self.tile.panel + column).load(lanes))
+        weight_at = cache(lambda column, step: (weights + step * self.tile.panel + column).load(lanes))
         by_row = len(self.columns) <= len(rows)
-        for row, column in sorted(self._sums, key=lambda place: place if by_row else place[::-1]):
+        for row, column in sorted(self._vectors, key=lambda place: place if by_row else place[::-1]):
             for step in range(len(shifts)):
-                self._sums[row, column].store(factor_at(column, step) * input_at(row, step) + self[row, column])
+                self._vectors[row, column].store(weight_at(column, step) * input_at(row, step) + self[row, column])

@@ -14,6 +14,7 @@ from convchain.emit.tvm.cpu.machine import LINE, Machine
 from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.views import View
 from convchain.ir import Dim
+from convchain.ir.dims import ceil_div
 
 
 class CpuKernel(Kernel):
@@ -28,43 +29,43 @@ class CpuKernel(Kernel):
         self.method = ""  # for profiles
 
     def epilogue(self, views: Sequence[View]) -> Epilogue:
-        """`views` are the step's `results`, with their axes arranged as the kernel will walk them."""
+        """`views` are the step's `results`, with their axes in the kernel's loop order."""
         out, *operands = map(self.tensor, views)
         return Epilogue(self.step.group, out, operands)
 
     def scratch(self, count: int) -> Pointer:
         """Floats for this thread alone."""
         start = self.scratch_size
-        self.scratch_size += -(-count // LINE) * LINE
+        self.scratch_size += ceil_div(count, LINE) * LINE
         return Pointer.to(self.scratch_address, "float32") + start
 
     def shared_scratch(self, count: Dim) -> Pointer:
-        """Floats that one phase leaves to the next."""
+        """Floats that all threads see, for passing results from one phase to the next."""
         return self.tensor(View.dense((count,), "float32")).pointer
 
     def phase(self) -> Iterator[None]:
-        """`for _ in kernel.phase():` holds work that starts once all threads have ended the phase before."""
+        """`for _ in kernel.phase():` holds one phase. There is a barrier between phases."""
         self.phases += 1
         return tir.when(tirx.EQ(self.current_phase, tir.index(self.phases - 1)))
 
-    def share(self, jobs: Index) -> tuple[Index, Index]:
+    def thread_range(self, jobs: Index) -> tuple[Index, Index]:
         """The first job of this thread, and the one after its last."""
-        first, stop = (tir.let(tir.quotient(jobs * turn, self.threads)) for turn in (self.thread, self.thread + 1))
+        first, stop = (tir.let(tir.quotient(jobs * n, self.threads)) for n in (self.thread, self.thread + 1))
         return first, stop
 
-    def shared_rows(self, rows: Index, columns: Index) -> Iterator[tuple[Index, Index, Index]]:
+    def thread_rows(self, rows: Index, columns: Index) -> Iterator[tuple[Index, Index, Index]]:
         """This thread's share of a grid of jobs: each row that it works in, and its range of columns there."""
-        first, stop = self.share(rows * columns)
+        first, stop = self.thread_range(rows * columns)
         for row in tir.loop(tir.let(tir.quotient(first, columns)), tir.ceil_quotient(stop, columns)):
             begin, end = tir.larger(first - row * columns, 0), tir.smaller(stop - row * columns, columns)
             yield row, tir.let(begin), tir.let(end)
 
-    def shared_grid(self, extents: Sequence[Index]) -> Iterator[list[Index]]:
+    def thread_grid(self, extents: Sequence[Index]) -> Iterator[list[Index]]:
         """This thread's share of the coordinates, with one division for each run along the last axis."""
         if len(extents) > 1 and isinstance(extents[-1], int) and extents[-1] == 1:
-            yield from ([*outer, 0] for outer in self.shared_grid(extents[:-1]))
+            yield from ([*outer, 0] for outer in self.thread_grid(extents[:-1]))
             return
-        for row, begin, end in self.shared_rows(math.prod(extents[:-1]), extents[-1]):
+        for row, begin, end in self.thread_rows(math.prod(extents[:-1]), extents[-1]):
             outer = tir.unravel(row, extents[:-1])
             yield from ([*outer, last] for last in tir.loop(begin, end))
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from convchain.ir.dims import ceil_div
 from convchain.system import processor
 
 LINE = 16  # floats in a cache line
@@ -35,8 +36,8 @@ class Machine:
         return replace(self, l1=l1 or self.l1, l2=min(l2 or self.l2, 2048 * KIB), cores=processor.usable_cores())
 
     def pitch(self, channels: int) -> int:
-        """Whole vectors for each pixel, and never a stride that maps neighbouring pixels to one cache set."""
+        """The stride between pixels: whole vectors, and never one that maps neighbouring pixels to one cache set."""
         if channels < self.lanes:
             return channels
-        whole = -(-channels // self.lanes) * self.lanes
+        whole = ceil_div(channels, self.lanes) * self.lanes
         return whole + LINE * (whole % KIB == 0)

@@ -1,4 +1,4 @@
-"""TopK and NMS. Each row is one thread's, and vectors skip over what cannot matter."""
+"""TopK and NMS. Each row goes to one thread, which skips whole vectors that hold no candidate."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,16 +12,16 @@ from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.ir import ops
 
-_GONE = -1.0  # as a label
+_SUPPRESSED = -1.0  # as a label
 
 
-def select(kernel: CpuKernel, op: ops.TopK | ops.Nms) -> None:
+def write(kernel: CpuKernel, op: ops.TopK | ops.Nms) -> None:
     views = [*kernel.step.main_inputs, kernel.step.out]
     if isinstance(op, ops.TopK):
         views = [view.with_last(op.axis) for view in views]
     tensors = [kernel.tensor(view) for view in views]
     rank = len(views[-1].shape) - 1
-    for _, *place in kernel.shared_grid([1, *tensors[-1].shape[:rank]]):
+    for _, *place in kernel.thread_grid([1, *tensors[-1].shape[:rank]]):
         rows = [Tensor(x.pointer + tir.dot(place, x.strides[:rank]), x.shape[rank:], x.strides[rank:]) for x in tensors]
         if isinstance(op, ops.TopK):
             _top_k(rows[0], rows[1], op.k, kernel.machine.lanes)
@@ -31,9 +31,9 @@ def select(kernel: CpuKernel, op: ops.TopK | ops.Nms) -> None:
 
 
 def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
-    """`best` is first a heap with the worst of the best so far on top, and is then sorted in place.
+    """`best` is first a min-heap of indices, and is then sorted in place.
 
-    Scores under a threshold come as one low value, nearly all of them. So the lowest value stays out of the heap.
+    In a detector nearly all scores are one filler value. So the row's minimum bypasses the heap, and fills up the end.
     """
 
     def values(place: Index, width: int = 1) -> Value:
@@ -46,10 +46,10 @@ def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
 
     def make_heap(size: Index) -> None:
         half = tir.let(tir.quotient(size, 2))
-        for turn in tir.loop(half):
-            _sift_down(best, half - 1 - turn, size, worse)
+        for done in tir.loop(half):
+            _sift_down(best, half - 1 - done, size, worse)
 
-    def offer(place: Index) -> None:
+    def insert(place: Index) -> None:
         count = held.load()
         for _ in tir.when(count < k):
             best.store([count], tir.index(place))
@@ -60,26 +60,26 @@ def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
             best.store([0], tir.index(place))
             _sift_down(best, 0, k, worse)
         for _ in tir.when(count >= k - 1):
-            bar.store(values(best.load([0])))
+            cutoff.store(values(best.load([0])))
 
     (length,), lows = x.shape, Pointer.filled(math.inf, lanes)
     for start, width in tir.spans(length, lanes):
         lows.store(tirx.Min(lows.load(width), values(start, width)))
     lowest = tir.let(-tir.largest([-(lows + lane).load() for lane in range(lanes)]))
 
-    bar, held = Pointer.local(1), Pointer.filled(0, dtype="int64")
-    bar.store(lowest)
+    cutoff, held = Pointer.local(1), Pointer.filled(0, dtype="int64")
+    cutoff.store(lowest)
     for start, width in tir.spans(length, lanes):
-        for _ in _when_any(x.load([start], width) > bar.load(width, stride=0)):
+        for _ in _when_any(x.load([start], width) > cutoff.load(width, stride=0)):
             for place in tir.loop(start, start + width):
-                for _ in tir.when(x.load([place]) > bar.load()):
-                    offer(place)
+                for _ in tir.when(x.load([place]) > cutoff.load()):
+                    insert(place)
 
     size = held.load()
     for _ in tir.when(size < k):
         make_heap(size)
-    for turn in tir.loop(size - 1):
-        last = tir.let(size - 1 - turn)
+    for done in tir.loop(size - 1):
+        last = tir.let(size - 1 - done)
         _swap(best, 0, last)
         _sift_down(best, 0, last, worse)
 
@@ -112,7 +112,7 @@ def _swap(heap: Tensor, a: Index, b: Index) -> None:
 
 
 def _nms(kernel: CpuKernel, op: ops.Nms, boxes: Tensor, labels: Tensor, survives: Tensor) -> None:
-    """Works on a copy that has a row for each edge, where a suppressed box loses its label."""
+    """Works on a transposed copy, with a row for each box edge and one of labels, which also marks suppression."""
     (count,), lanes = labels.shape, kernel.machine.lanes
     table = Tensor(kernel.scratch(5 * (count + lanes)), [5, count + lanes], [count + lanes, 1])
     used = Pointer.filled(0, dtype="int64")  # unused slots mostly come last, and need no visit
@@ -122,7 +122,7 @@ def _nms(kernel: CpuKernel, op: ops.Nms, boxes: Tensor, labels: Tensor, survives
             table.store([row, place], value)
         used.store(tir.select(label >= 0.0, tir.index(place + 1), used.load()))
     for row in range(5):
-        table.store([row, count], tir.splat(_GONE, lanes))
+        table.store([row, count], tir.splat(_SUPPRESSED, lanes))
 
     end = used.load()
     for place in tir.loop(end):
@@ -132,11 +132,11 @@ def _nms(kernel: CpuKernel, op: ops.Nms, boxes: Tensor, labels: Tensor, survives
                 others = table.load([4, later], lanes)
                 for _ in _when_any(tirx.EQ(others, label)):
                     rivals = [table.load([edge, later], lanes) for edge in range(4)]
-                    # The distance only lowers the overlap, and takes far longer.
+                    # DIoU is at most the IoU and takes far longer, so plain IoU filters first.
                     close = tirx.all(others == label, suppresses(replace(op, distance_power=None), box, rivals))
                     for _ in _when_any(close):
                         removed = tirx.all(close, suppresses(op, box, rivals))
-                        table.store([4, later], tir.select(removed, tir.splat(_GONE, lanes), others))
+                        table.store([4, later], tir.select(removed, tir.splat(_SUPPRESSED, lanes), others))
     for place in tir.loop(count):
         survives.store([place], table.load([4, place]) >= 0.0)
 

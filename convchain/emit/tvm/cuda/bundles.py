@@ -23,11 +23,11 @@ def writer(bundle: Bundle, context: Context) -> Writer:
     threads = MAX_THREADS if widest > BLOCK * _LOADS_TOGETHER else BLOCK
 
     def blocks(chain: Chain) -> Dim:
-        """A writer says how many it needs only as it writes, so this is a trial run."""
-        trial = CudaKernel(bundle, context)
-        trial.threads = threads
-        tir.function(partial(_write_chain, trial, chain), INDEX_TYPE)
-        return trial.blocks
+        """Only writing a chain tells how many blocks it needs, so this is a dry run."""
+        dry_run = CudaKernel(bundle, context)
+        dry_run.threads = threads
+        tir.function(partial(_write_chain, dry_run, chain), INDEX_TYPE)
+        return dry_run.blocks
 
     return partial(_write, chains=[(chain, blocks(chain)) for chain in bundle.chains], threads=threads)
 
@@ -66,7 +66,7 @@ def _write_chain(kernel: CudaKernel, chain: Chain) -> None:
 
 
 def _write_map(kernel: CudaKernel, share: Dim) -> None:
-    """Each block works out so many results, in row-major order."""
+    """Each block computes `share` results, in row-major order."""
     work = Pointwise(kernel, 1, order=range(len(kernel.step.out.shape)))
     epilogue, shape = VectorEpilogue(kernel, work.results, 1), [kernel.dim(extent) for extent in work.shape]
 
@@ -86,8 +86,8 @@ def _rows_per_block(kernel: CudaKernel, chain: Chain) -> int:
     if any(isinstance(step.op, ops.TopK) for step in chain.steps):
         return 1
     widest = _widest_row(chain, kernel.context)
-    turns = min(ceil_div(widest * kernel.typical(volume(chain.rows)), kernel.gpu.threads), _LOADS_TOGETHER)
-    return max(turns * kernel.threads // widest, 1)
+    per_thread = min(ceil_div(widest * kernel.typical(volume(chain.rows)), kernel.gpu.threads), _LOADS_TOGETHER)
+    return max(per_thread * kernel.threads // widest, 1)
 
 
 def _widest_row(chain: Chain, context: Context) -> int:

@@ -1,4 +1,4 @@
-"""Which steps read what others write, and along how many leading axes each place reads only its own."""
+"""Which steps read what others write, and along how many leading axes that dependence is elementwise."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,15 +27,15 @@ def dependencies(steps: Sequence[Step]) -> list[dict[int, int]]:
 def _sources(step: Step) -> dict[Node, int]:
     """The nodes that a step reads, also through views and concatenations, each with the number of aligned axes."""
     group, found = step.group, dict[Node, int]()
-    waiting = [(x, _common_axes(x, group.root) if x.rank == group.root.rank else 0) for x in group.operands]
+    pending = [(x, _common_axes(x, group.root) if x.rank == group.root.rank else 0) for x in group.operands]
     if group.first:
-        waiting += _aligned_inputs(group.first)
-    while waiting:
-        node, axes = waiting.pop()
+        pending += _aligned_inputs(group.first)
+    while pending:
+        node, axes = pending.pop()
         if node not in found or axes < found[node]:
             found[node] = axes
             if isinstance(node.op, (ops.Concat, *VIEW_OPS)):
-                waiting += [(x, min(axes, own)) for x, own in _aligned_inputs(node)]
+                pending += [(x, min(axes, own)) for x, own in _aligned_inputs(node)]
     return found
 
 

@@ -44,9 +44,9 @@ def write(kernel: CudaKernel, op: ops.Conv | ops.Pool) -> None:
                 counted.store(counted.load() + 1.0)
 
         if isinstance(op, ops.AvgPool):
-            share = 1 / window.taps if op.counts_padding else tir.let(1.0 / counted.load())
+            reciprocal = 1 / window.taps if op.counts_padding else tir.let(1.0 / counted.load())
             for lane in unrolled(width):
-                (totals + lane).store((totals + lane).load() * share)
+                (totals + lane).store((totals + lane).load() * reciprocal)
         finish(totals)
 
 
@@ -57,7 +57,7 @@ def cells_under(window: Window, place: Sequence[Index], tap: Sequence[Index]) ->
 
 
 def is_real(window: Window, cells: Sequence[Index], size: Sequence[Index]) -> Condition:
-    """Whether the cells are no padding."""
+    """Whether the cells are inside the input, and not in its padding."""
     axes = zip(cells, size, window.pads, strict=True)
     return tir.both(*(tir.within(cell, extent) for cell, extent, pads in axes if any(pads)))
 

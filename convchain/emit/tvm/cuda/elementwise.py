@@ -23,7 +23,7 @@ def write(kernel: CudaKernel) -> None:
         return
 
     *outer_shape, line = work.shape
-    # Only where some tensor gains, since otherwise neighbouring threads should touch neighbouring elements.
+    # Vectors only if some tensor can use them. Otherwise one element for each thread coalesces better.
     width = 1 if kernel.step.op else max(kernel.context.widest(view, kernel.typical(line)) for view in views)
     epilogue = VectorEpilogue(kernel, views, width)
     for *outer, number in kernel.each([*outer_shape, ceil_div(line, width)]):

@@ -21,12 +21,12 @@ class _OnRegisters(Epilogue):
 
 class VectorEpilogue:
     def __init__(self, kernel: CudaKernel, views: Sequence[View], width: int) -> None:
-        """`views` are the step's `results`, with their axes arranged as the kernel will walk them."""
+        """`views` are the step's `results`, with their axes in the kernel's loop order."""
         self._group, self.width = kernel.step.group, width
         self._out, *self._operands = (Vectors(kernel, view, width) for view in views)
 
     def begin(self, coordinates: Sequence[Index]) -> Finish:
-        """Loads the operands. Begin several runs before finishing any, and their loads wait for memory together."""
+        """Loads the operands. Begin several runs before finishing any, to overlap the latency of their loads."""
         operands = [operand.read(coordinates) for operand in self._operands]
 
         def finish(main: Pointer | None) -> None:

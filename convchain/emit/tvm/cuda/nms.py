@@ -1,4 +1,4 @@
-"""Non-maximum suppression. A block takes some classes of one picture, and settles their candidates a tile at a time."""
+"""Non-maximum suppression. A block takes some classes of one picture, and decides their candidates tile by tile."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ from convchain.ir.dims import ceil_div, static
 
 _TILE = BLOCK  # candidates, with a thread for each
 _WORDS = _TILE // WORD
-_MIN_SHARES, _MAX_SHARES = 8, 32  # of the classes
+_MIN_PARTS, _MAX_PARTS = 8, 32  # into which the classes are divided, with a block for each
 _LOADS_TOGETHER = 4
 
 
@@ -27,7 +27,7 @@ def write(kernel: CudaKernel, op: ops.Nms) -> None:
         barrier()
         block.compare_staged(count)
         barrier()
-        block.settle_staged(first, count)
+        block.decide_staged(first, count)
         block.suppress_later(first, total)
         barrier()
 
@@ -37,31 +37,31 @@ class _Block:
 
     def __init__(self, kernel: CudaKernel, op: ops.Nms) -> None:
         pictures, (self.slots,) = kernel.step.out.shape[0], static(kernel.step.out.shape[1:])
-        room = kernel.gpu.multiprocessors // kernel.typical(pictures)
-        self.op, self.shares = op, min(max(room, _MIN_SHARES), _MAX_SHARES, op.classes)
-        kernel.blocks = pictures * self.shares
-        if self.slots > _TILE or self.shares <= room:
+        multiprocessors = kernel.gpu.multiprocessors // kernel.typical(pictures)
+        self.op, self.parts = op, min(max(multiprocessors, _MIN_PARTS), _MAX_PARTS, op.classes)
+        kernel.blocks = pictures * self.parts
+        if self.slots > _TILE or self.parts <= multiprocessors:
             kernel.threads, kernel.resident_blocks = MAX_THREADS, 1
         self.kernel, self.thread, self.threads = kernel, kernel.thread, kernel.threads
         self.boxes, self.labels, self.survives = map(kernel.tensor, (*kernel.step.main_inputs, kernel.step.out))
-        self.picture, self.share = tir.unravel(kernel.block, [self.labels.shape[0], self.shares])
+        self.picture, self.part = tir.unravel(kernel.block, [self.labels.shape[0], self.parts])
         self.places = scratch(kernel, self.slots, "int32")
         self.staged_boxes, self.staged_labels = kernel.shared(4 * _TILE, "float32"), kernel.shared(_TILE, "float32")
-        # Sets of staged candidates, as bits. Each has its own set of the better ones that overlap it.
+        # Sets of staged candidates, as bits. A candidate's rivals are the better ones that overlap it.
         self.rivals = kernel.shared(_WORDS * _TILE, "int32")
         self.kept, self.removed = kernel.shared(_WORDS, "int32"), kernel.shared(_WORDS, "int32")
-        self.settled = kernel.shared(1, "int32")
+        self.decided = kernel.shared(1, "int32")
 
     def list_candidates(self) -> Value:
-        """Those of this block's classes, best first. Gives their number."""
+        """Those of this block's classes, best first. Returns their number."""
         own = BitSet(self.kernel, self.slots)
         barrier()
         together = min(ceil_div(self.slots, self.threads), _LOADS_TOGETHER)
         for place, label in prefetched(self.thread, self.slots, self.threads, self._label, together):
             for _ in tir.when(label >= 0.0):
-                for _ in tir.when(tirx.EQ(tirx.truncmod(tir.cast(label, "int32"), self.shares), tir.index(self.share))):
+                for _ in tir.when(tirx.EQ(tirx.truncmod(tir.cast(label, "int32"), self.parts), tir.index(self.part))):
                     own.add(place)
-            for _ in tir.when(tir.both(self.share < 1, tirx.Not(label >= 0.0))):
+            for _ in tir.when(tir.both(self.part < 1, tirx.Not(label >= 0.0))):
                 self.survives.store([self.picture, place], False)
         total = own.close()
         for place in tir.loop(self.thread, self.slots, self.threads):
@@ -75,12 +75,12 @@ class _Block:
             (self.kept + self.thread).store(0)
             (self.removed + self.thread).store(0)
         for _ in tir.when(self.thread < 1):
-            self.settled.store(0)
+            self.decided.store(0)
         for _ in tir.when(self.thread < count):
             for word in unrolled(_WORDS):
                 (self.rivals + word * _TILE + self.thread).store(0)
             (self.staged_labels + self.thread).store(-1)
-            for place in self._if_standing(first + self.thread):
+            for place in self._if_alive(first + self.thread):
                 label, box = self._label(place), self._box(place)
                 (self.staged_labels + self.thread).store(label)
                 for edge, value in enumerate(box):
@@ -96,13 +96,13 @@ class _Block:
                     for _ in self._if_overlapped(better, label, box):
                         atomic("Or", self.rivals + tir.quotient(better, WORD) * _TILE + worse, bit(lane))
 
-    def settle_staged(self, first: Index, count: Index) -> None:
+    def decide_staged(self, first: Index, count: Index) -> None:
         """In each round a candidate is removed if a rival is kept, and kept if all rivals are removed."""
-        is_open = Pointer.local(1, "bool")
-        is_open.store(self.thread < count)
-        with tir.repeat_while(self.settled.live < count):
+        is_undecided = Pointer.local(1, "bool")
+        is_undecided.store(self.thread < count)
+        with tir.repeat_while(self.decided.live < count):
             kept_rivals, remaining_rivals = zeros(1, "int32"), zeros(1, "int32")
-            for _ in tir.when(is_open.load()):
+            for _ in tir.when(is_undecided.load()):
                 for word in unrolled(_WORDS):
                     rivals = (self.rivals + word * _TILE + self.thread).load()
                     kept_rivals.store(kept_rivals.load() | (rivals & (self.kept + word).load()))
@@ -112,32 +112,32 @@ class _Block:
                 (tirx.NE(kept_rivals.load(), 0), False),
                 (tirx.EQ(remaining_rivals.load(), 0), True),
             ):
-                for _ in tir.when(tir.both(is_open.load(), condition)):
-                    self._settle(first, survives)
-                    is_open.store(False)
+                for _ in tir.when(tir.both(is_undecided.load(), condition)):
+                    self._decide(first, survives)
+                    is_undecided.store(False)
             barrier()
 
     def suppress_later(self, first: Index, total: Index) -> None:
         for later in tir.loop(first + _TILE + self.thread, total, self.threads):
-            for place in self._if_standing(later):
-                label, box, stands = self._label(place), self._box(place), Pointer.filled(True, dtype="bool")
+            for place in self._if_alive(later):
+                label, box, is_alive = self._label(place), self._box(place), Pointer.filled(True, dtype="bool")
                 for member in tir.loop(_TILE):
                     for _ in self._if_overlapped(member, label, box):
-                        stands.store(False)
-                for _ in tir.when(tirx.Not(stands.load())):
+                        is_alive.store(False)
+                for _ in tir.when(tirx.Not(is_alive.load())):
                     (self.places + later).store(-1)
                     self.survives.store([self.picture, place], False)
 
-    def _settle(self, first: Index, survives: bool) -> None:
+    def _decide(self, first: Index, survives: bool) -> None:
         atomic("Or", (self.kept if survives else self.removed) + tir.quotient(self.thread, WORD), bit(self.thread))
-        atomic("Add", self.settled, 1)
+        atomic("Add", self.decided, 1)
         if not survives:
             (self.staged_labels + self.thread).store(-1)
-        for place in self._if_standing(first + self.thread):
+        for place in self._if_alive(first + self.thread):
             self.survives.store([self.picture, place], survives)
 
-    def _if_standing(self, number: Index) -> Iterator[Value]:
-        """Gives the place."""
+    def _if_alive(self, number: Index) -> Iterator[Value]:
+        """An `if` for a listed candidate that is not yet suppressed. Yields its place in the input."""
         place = (self.places + number).load()
         return (place for _ in tir.when(place >= 0))
 

@@ -31,7 +31,7 @@ def _fit_photo(kernel: CudaKernel) -> None:
             value.store(grey)
             for _ in tir.when(tir.both(row[0] >= 0, column[0] >= 0)):
                 corners = ([(staged + (line + at + offset)).load() for line in row[:2]] for at in column[:2])
-                value.store(_mixed([_mixed(pair, row[2:]) for pair in corners], column[2:]))
+                value.store(_interpolated([_interpolated(pair, row[2:]) for pair in corners], column[2:]))
             (image + tir.let(((sample * _CHANNELS + channel) * height + y) * width + x)).store(
                 (value.load() - mean) * scale
             )
@@ -70,8 +70,8 @@ def _record(table: Pointer, number: tir.Index) -> list[Value]:
     return [(table + (number * _TABLE_WORDS + at)).load() for at in range(_TABLE_WORDS)]
 
 
-def _mixed(values: Sequence[Value], shares: Sequence[Value]) -> Value:
-    first, second = (tir.cast(x, "float32") * _as_float(share) for x, share in zip(values, shares, strict=True))
+def _interpolated(values: Sequence[Value], weights: Sequence[Value]) -> Value:
+    first, second = (tir.cast(x, "float32") * _as_float(weight) for x, weight in zip(values, weights, strict=True))
     return tir.let(first + second)
 
 

@@ -15,14 +15,14 @@ from convchain.ir import ops
 from convchain.ir.dims import Shape, substitute, volume
 
 _MAX_ROW_WORK = 12288  # elements in all steps of a row. One block takes about as long for them as a launch does
-_MAX_SERIAL_TERMS = 128  # of a reduction in a chain, where one thread works out each result
-_MAX_SCATTER = 32  # a chain walks in row-major order, in which so many threads in turn may write far apart
+_MAX_SERIAL_TERMS = 128  # of a reduction in a chain, where one thread computes each result
+_MAX_SCATTER = 32  # a chain's threads go in row-major order; at most so many consecutive ones may write far apart
 _MAX_TENSORS = 400  # a kernel's parameters must fit in 4 KiB
 
 
 @dataclass(frozen=True)
 class Chain:
-    """A row is a place along the first `axes` axes. No step reads what the others write outside its own row."""
+    """A row is one index into the first `axes` axes. No step reads what the others write outside its own row."""
 
     steps: Sequence[Step]
     axes: int
@@ -34,7 +34,7 @@ class Chain:
 
 @dataclass(frozen=True)
 class Bundle(Step):
-    """Independent chains. It passes for its last step wherever one step is asked for."""
+    """Independent chains. The fields that it has as a Step are those of its last step."""
 
     chains: Sequence[Chain]
 
@@ -93,7 +93,7 @@ class _Scheduler:
             level = max((level_of.get(other, 0) for other in self._needs[number]), default=0)
             needed = [chain for chain in levels[level] if not self._needs[number].keys().isdisjoint(chain)]
             joined = (*sorted(other for chain in needed for other in chain), number)
-            if needed and not self._is_good(self._chain(joined)):
+            if needed and not self._fits_one_block(self._chain(joined)):
                 level, needed, joined = level + 1, [], (number,)
             if level == len(levels):
                 levels.append([])
@@ -121,8 +121,8 @@ class _Scheduler:
         limits += [step.op.axis for step in steps if isinstance(step.op, ops.TopK)]
         return Chain(steps, min(limits, default=0))
 
-    def _is_good(self, chain: Chain) -> bool:
-        work = sum(self._count(_read(step).shape[chain.axes :]) for step in chain.steps)
+    def _fits_one_block(self, chain: Chain) -> bool:
+        work = sum(self._count(_work_tensor(step).shape[chain.axes :]) for step in chain.steps)
         is_small = work <= _MAX_ROW_WORK and _tensors(chain.steps) <= _MAX_TENSORS
         return is_small and all(self._suits_a_chain(step, chain.axes) for step in chain.steps)
 
@@ -133,7 +133,7 @@ class _Scheduler:
                 return axes == len(shape) - 1 and k > top_k.FEW
             case ops.Nms() | ops.MatMul():
                 return False
-            case ops.Reduce() if self._count(_read(step).shape) > _MAX_SERIAL_TERMS * self._count(shape):
+            case ops.Reduce() if self._count(_work_tensor(step).shape) > _MAX_SERIAL_TERMS * self._count(shape):
                 return False
         return inner is None or self._count(shape[inner + 1 :]) <= _MAX_SCATTER
 
@@ -141,11 +141,11 @@ class _Scheduler:
         return substitute(volume(shape), self._sizes)
 
 
-def _read(step: Step) -> View:
-    """The tensor by whose size a step's work goes."""
+def _work_tensor(step: Step) -> View:
+    """The tensor whose size measures a step's work."""
     return step.main_inputs[0] if isinstance(step.op, ops.Reduce | ops.TopK) else step.out
 
 
 def _tensors(steps: Sequence[Step]) -> int:
-    """At most so many parameters. A TopK may ask for three more to work in."""
+    """An upper bound on their kernel's parameters. A TopK may add three scratch tensors."""
     return sum(len(step.main_inputs) + len(step.results) + 3 * isinstance(step.op, ops.TopK) for step in steps)

@@ -1,4 +1,4 @@
-"""Several threads that work out one result together."""
+"""Several threads that compute one reduction together."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,21 +14,21 @@ _LEAST_SHARE = 4  # terms for each member
 
 
 class Team:
-    """Launches a team for each place in `shape`. Spare teams repeat the last place, since all must reach barriers."""
+    """Launches a team for each result in `shape`. Spare teams repeat the last one, since all must reach barriers."""
 
-    def __init__(self, kernel: CudaKernel, shape: Sequence[Dim], terms: int, terms_adjoin: bool, dtype: str) -> None:
-        """Neighbouring threads take neighbouring terms if `terms_adjoin` in memory, and else neighbouring places."""
+    def __init__(self, kernel: CudaKernel, shape: Sequence[Dim], terms: int, is_contiguous: bool, dtype: str) -> None:
+        """Neighbouring threads take neighbouring terms if the reduction `is_contiguous`, else neighbouring results."""
         count, self.size = volume(shape), 1
-        wanted = max(kernel.gpu.threads // kernel.typical(count), WARP if terms_adjoin else 1)
+        wanted = max(kernel.gpu.threads // kernel.typical(count), WARP if is_contiguous else 1)
         while 2 * self.size <= min(wanted, terms // _LEAST_SHARE, kernel.threads):
             self.size *= 2
         teams = kernel.threads // self.size
         kernel.blocks = ceil_div(count, teams)
-        if terms_adjoin:
+        if is_contiguous:
             team, self._member = tir.unravel(kernel.thread, [teams, self.size])
         else:
             self._member, team = tir.unravel(kernel.thread, [self.size, teams])
-        self._spacing, self._dtype = 1 if terms_adjoin else teams, dtype
+        self._spacing, self._dtype = 1 if is_contiguous else teams, dtype
         if self.size > 1:
             self._own = kernel.shared(kernel.threads, dtype) + kernel.thread
 
@@ -37,11 +37,11 @@ class Team:
         self._leads = tir.both(self._member < 1, number <= last)
 
     def as_leader(self) -> Iterator[None]:
-        """For one thread of each place."""
+        """An `if` that one thread of each team enters, except in the spare teams."""
         return tir.when(self._leads)
 
     def combined(self, terms: Index, term: Callable[[Index], Value], combine: Callable, neutral: float) -> Value:
-        """Every member gets the result."""
+        """A tree reduction in shared memory. Every member gets the result."""
         total = Pointer.filled(neutral, dtype=self._dtype)
         for number in tir.loop(self._member, terms, self.size):
             total.store(combine(total.load(), term(number)))

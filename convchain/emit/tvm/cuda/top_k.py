@@ -1,4 +1,4 @@
-"""TopK. Each value and its place become one integer key, so that no two are equal and larger means better.
+"""TopK. Each value and its index become one integer key, so that no two are equal and larger means better.
 
 The least of a row's first k values is its floor. The winners are the best of the values above the floor, and if those
 are too few, the earliest that equal it. A detector's row is mostly equal fillers, so few keys are ever sorted.
@@ -30,7 +30,7 @@ _NARROWING = 8  # a part is at least this many times as long as what it keeps
 _LOADS_TOGETHER = 8
 _RANKED_BY_COUNTING = 256  # for up to this many keys that is quicker than sorting, with its many barriers
 
-# Emits a loop in which each of the block's keys comes to one thread.
+# Emits a loop that visits each of the block's keys in one thread.
 Keys = Callable[[], Iterator[Value]]
 
 
@@ -103,13 +103,13 @@ class _Row:
 
     def keys_above_floor(self, start: Index, stop: Index) -> Iterator[Value]:
         floor_bits = tir.let(tirx.Select(self._floor < 0, -self._floor | tir.index(-(2**31)), self._floor))
-        for place, bits in self._walk(start, stop, self._typical_length):
-            for _ in tir.when(tirx.NE(bits, floor_bits)):  # all that a filler costs
-                worth = _worth(bits)
-                yield from (_key(worth, place) for _ in tir.when(worth > self._floor))
+        for place, bits in self._load_range(start, stop, self._typical_length):
+            for _ in tir.when(tirx.NE(bits, floor_bits)):  # a filler costs only this test
+                ordinal = _ordinal(bits)
+                yield from (_key(ordinal, place) for _ in tir.when(ordinal > self._floor))
 
     def collect(self, keys: Keys, target: Pointer) -> Value:
-        """Stores the k largest keys, or all if they are fewer, in no order. Gives their number."""
+        """Stores the k largest keys, or all if they are fewer, in no order. Returns their number."""
         for key in keys():
             slot = atomic("Add", self._taken, 1)
             for _ in tir.when(slot < self._k):
@@ -117,9 +117,9 @@ class _Row:
         barrier()
         count = self._taken.load()
         for _ in tir.when(count > self._k):
-            bar = _bar(self._kernel, keys, self._k)
+            cutoff = _radix_select(self._kernel, keys, self._k)
             for key in keys():
-                for _ in tir.when(key >= bar):
+                for _ in tir.when(key >= cutoff):
                     (target + (atomic("Add", self._taken, 1) - count)).store(key)
             barrier()
         return tir.let(tir.smaller(count, self._k))
@@ -142,10 +142,10 @@ class _Row:
 
     def _least_of_first(self) -> Value:
         kernel, negated = self._kernel, self._kernel.shared(1, "int32")
-        first = _worth(self._load_bits(0))
+        first = _ordinal(self._load_bits(0))
         least = holding(first)
-        for _, bits in self._walk(0, self._k, self._k):
-            least.store(tirx.Min(least.load(), _worth(bits)))
+        for _, bits in self._load_range(0, self._k, self._k):
+            least.store(tirx.Min(least.load(), _ordinal(bits)))
         for _ in tir.when(kernel.thread < 1):
             negated.store(-first)
         barrier()
@@ -154,7 +154,7 @@ class _Row:
         barrier()
         return tir.let(-negated.load())
 
-    def _walk(self, start: Index, stop: Index, typical_count: int) -> Iterator[tuple[Index, Value]]:
+    def _load_range(self, start: Index, stop: Index, typical_count: int) -> Iterator[tuple[Index, Value]]:
         thread, threads = self._kernel.thread, self._kernel.threads
         together = min(ceil_div(typical_count, threads), _LOADS_TOGETHER)
         return prefetched(start + thread, stop, threads, self._load_bits, together)
@@ -196,17 +196,17 @@ def _sort(kernel: CudaKernel, keys: Pointer, count: Value) -> None:
         run.store(2 * run.load())
 
 
-def _bar(kernel: CudaKernel, keys: Keys, k: int) -> Value:
-    """A number that exactly k of the block's keys reach, found digit by digit from the top."""
+def _radix_select(kernel: CudaKernel, keys: Keys, k: int) -> Value:
+    """A cutoff that exactly k of the block's keys reach, found digit by digit from the top."""
     counts, choice = kernel.shared(_DIGITS, "int32"), kernel.shared(2, "int32")
-    bar, missing = zeros(1, "int64"), Pointer.filled(k, dtype="int32")
-    for turn in rolled(64 // _DIGIT_BITS):
-        shift = tir.let(_wide(64 - _DIGIT_BITS - turn * _DIGIT_BITS))
+    cutoff, missing = zeros(1, "int64"), Pointer.filled(k, dtype="int32")
+    for position in rolled(64 // _DIGIT_BITS):
+        shift = tir.let(_wide(64 - _DIGIT_BITS - position * _DIGIT_BITS))
         for _ in tir.when(missing.load() > 0):
             for _ in tir.when(kernel.thread < _DIGITS):
                 (counts + kernel.thread).store(0)
             barrier()
-            _count_digits(counts, (tir.let((key - bar.load()) >> shift) for key in keys()))
+            _count_digits(counts, (tir.let((key - cutoff.load()) >> shift) for key in keys()))
             barrier()
             for _ in tir.when(kernel.thread < _DIGITS):
                 left = holding(missing.load())
@@ -217,9 +217,9 @@ def _bar(kernel: CudaKernel, keys: Keys, k: int) -> Value:
                     choice.store(kernel.thread)
                     (choice + 1).store(tirx.Select(wanted < there, wanted, 0))
             barrier()
-            bar.store(bar.load() + (_wide(choice.load()) << shift))
+            cutoff.store(cutoff.load() + (_wide(choice.load()) << shift))
             missing.store((choice + 1).load())
-    return bar.load()
+    return cutoff.load()
 
 
 def _count_digits(counts: Pointer, digits: Iterator[Value]) -> None:
@@ -243,7 +243,7 @@ def _scan(kernel: CudaKernel, x: View, out: View, k: int) -> None:
     row, bound = team.place[1:], Pointer.filled(2**63 - 1, dtype="int64")
 
     def key_below_bound(place: Index) -> Value:
-        key = _key(_worth(_bits(values.load([*row, place]))), place)
+        key = _key(_ordinal(_bits(values.load([*row, place]))), place)
         return tirx.Select(key < bound.load(), key, _wide(0))
 
     for rank in tir.loop(k):
@@ -256,14 +256,14 @@ def _bits(value: Value) -> Value:
     return tir.let(tirx.reinterpret("int32", value))
 
 
-def _worth(bits: Value) -> Value:
+def _ordinal(bits: Value) -> Value:
     """An integer that is ordered as the float is. NaN counts as minus infinity."""
     magnitude = tir.let(bits & (2**31 - 1))
     return tir.let(tirx.Select(magnitude > _INFINITY, -_INFINITY, tirx.Select(bits < 0, -magnitude, magnitude)))
 
 
-def _key(worth: Value, place: Index) -> Value:
-    return tir.let(((_wide(worth) + _wide(2**31)) << _wide(_PLACE_BITS)) + _wide(_PLACES - place))
+def _key(ordinal: Value, place: Index) -> Value:
+    return tir.let(((_wide(ordinal) + _wide(2**31)) << _wide(_PLACE_BITS)) + _wide(_PLACES - place))
 
 
 def _place(key: Value) -> Value:

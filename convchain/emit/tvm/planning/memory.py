@@ -14,7 +14,7 @@ ALIGNMENT = 256  # bytes; enough for any vector load, on a CPU or a GPU
 
 
 class Arena:
-    """Places buffers in one allocation. Sizes may be symbolic, so buffers take turns in slots that fit them all."""
+    """Places buffers in one allocation. Sizes may be symbolic, so it has slots, each as large as its largest buffer."""
 
     def __init__(self, uses: Sequence[Collection[Buffer]], typical_sizes: Mapping[str, int]) -> None:
         """`uses` holds the buffers that each step touches."""
@@ -44,7 +44,7 @@ class Arena:
             capacity: tir.Index = 0
             for buffer in {(buffer.dtype, buffer.size): buffer for buffer in buffers}.values():
                 capacity = tir.let(tir.larger(capacity, _bytes(buffer, sizes)))
-            # In the middle of the slot, so that each half of it stays with the same threads and their caches.
+            # Centred, so that a thread's part of each buffer overlaps the part that it already has in cache.
             for buffer in buffers:
                 offsets[buffer] = end + tir.quotient(capacity - _bytes(buffer, sizes), 2 * ALIGNMENT) * ALIGNMENT
             end = tir.let(end + aligned(capacity))

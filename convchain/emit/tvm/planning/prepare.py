@@ -1,4 +1,4 @@
-"""Rewrites and questions that help the kernels of every target."""
+"""Rewrites that save work on every target, and what their kernels share about depthwise layers."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ def trim_pool_padding(node: Node, uses: Uses) -> Node | None:
 
 
 def separate_pool(node: Node, uses: Uses) -> Node | None:
-    """A large maximum is one across and then one down."""
+    """Splits a large max-pool into a horizontal and a vertical one."""
     match node:
         case Node(ops.MaxPool(Window((rows, columns), strides, dilations, pads)), [x]) if min(rows, columns) > 1:
             if rows * columns > 2 * (rows + columns * strides[0]):
@@ -39,7 +39,7 @@ def separate_pool(node: Node, uses: Uses) -> Node | None:
 
 
 def average_first(node: Node, uses: Uses) -> Node | None:
-    """A pointwise convolution and a mean over pixels may swap, which leaves the convolution fewer pixels."""
+    """A 1x1 convolution commutes with a mean over pixels, and has fewer pixels after it."""
     match node:
         case Node(mean, [Node(ops.Conv(window=window) as conv, [x]) as inner]) if uses[inner] == 1:
             is_pool = isinstance(mean, ops.AvgPool) and not mean.window.is_padded and max(mean.window.strides) > 1
@@ -50,7 +50,7 @@ def average_first(node: Node, uses: Uses) -> Node | None:
 
 
 def merge_groups(node: Node, uses: Uses, lanes: int) -> Node | None:
-    """Groups too small to fill a vector are joined, with zeros between them."""
+    """Joins groups that are too small to fill a vector, into ones with block-diagonal weights."""
     conv = node.op
     if not isinstance(conv, ops.Conv) or is_depthwise(conv):
         return None

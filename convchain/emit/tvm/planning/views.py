@@ -103,7 +103,7 @@ class View:
                 left, stride = runs.pop()
             strides.append(stride)
             stride *= extent
-            if runs:  # the outermost run holds all that remains, whether or not its symbols prove that
+            if runs:  # the outermost run needs no check, which symbolic extents might fail
                 if (rest := exact_quotient(left, extent)) is None:
                     return None
                 left = rest
@@ -117,7 +117,7 @@ class View:
 
 
 def merged(views: Sequence[View], count: int | None = None) -> list[View]:
-    """The views with their first `count` axes, in which they agree, merged into the fewest that walk them all."""
+    """Coalesces the first `count` axes, which all views share, wherever they are contiguous in every view."""
     shape = views[0].shape
     count = len(shape) if count is None else count
     runs: list[tuple[Dim, list[Dim]]] = []

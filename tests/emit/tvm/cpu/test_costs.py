@@ -19,7 +19,7 @@ def layer(size, channels, exact=False):
 
 @each_machine
 def test_winograd_is_chosen_unless_a_step_follows(machine):
-    fast, exact = costs.choose([layer(40, 64), layer(40, 64, exact=True)], machine, room=10**9)
+    fast, exact = costs.choose([layer(40, 64), layer(40, 64, exact=True)], machine, budget=10**9)
     assert isinstance(fast.method, Winograd)
     assert not isinstance(exact.method, Winograd)
 
@@ -30,12 +30,12 @@ def test_layers_before_a_binary_one_count_as_ahead_of_a_step():
     assert not before_thresholds(plain)
 
 
-def test_transformed_weights_keep_within_their_room():
+def test_transformed_weights_keep_within_their_budget():
     problems = [layer(160, 32), layer(80, 64), layer(40, 128), layer(40, 128)]
     cycles = []
-    for room in (0, 100_000, 1_000_000, 10**9):
-        choices = costs.choose(problems, MACHINES["avx512"], room)
-        assert sum(choice.extra_weights for choice in choices) <= room
+    for budget in (0, 100_000, 1_000_000, 10**9):
+        choices = costs.choose(problems, MACHINES["avx512"], budget)
+        assert sum(choice.extra_weights for choice in choices) <= budget
         cycles.append(sum(choice.cycles for choice in choices))
     assert (np.diff(cycles) <= 0).all()
     assert cycles[-1] < cycles[0]
