@@ -83,7 +83,7 @@ class Storage:
         for number, view in enumerate(self._passed):
             shape = [tir.index(substitute(dim, sizes)) for dim in view.shape]
             bases[view.buffer] = T.arg(f"tensor_{number}", T.buffer(shape, view.dtype, align=1, layout=None)).data
-        timestamps = ir.Var("marks", "int64")
+        timestamps = ir.Var("timestamps", "int64")
         clock = tir.Pointer.to(T.arg("clock", T.buffer([timestamps, tir.index(2)], "int64", layout=None)).data, "int64")
 
         holds = [substitute(dim, sizes) > 0 for dim in self._rules.positive]

@@ -34,7 +34,7 @@ def _write_entry(program: CudaProgram) -> None:
     """It takes a workspace if the shapes are fixed, then whether to trace, the weights, inputs, outputs and clock."""
     storage, workspace = program.storage, None
     if program.is_static:
-        workspace = T.arg("workspace", T.buffer([ir.Var("room", "int64")], "uint8", layout=None)).data
+        workspace = T.arg("workspace", T.buffer([ir.Var("workspace_bytes", "int64")], "uint8", layout=None)).data
     is_traced = T.arg("is_traced", ir.Var("is_traced", "int64"))
     weights = T.arg("weights", T.buffer([tir.index(storage.constants.size)], "uint8", layout=None)).data
     frame = storage.enter(weights, workspace=workspace)
