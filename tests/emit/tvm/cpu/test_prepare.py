@@ -4,6 +4,7 @@ import pytest
 
 from convchain.emit.tvm.cpu.prepare import planned, prepared
 from convchain.ir import Window, ops, reference
+from convchain.ir.graph import Origin, at
 from tests.emit.tvm.cpu.support import MACHINES
 from tests.support import assert_close, model_of, normal, placeholder
 
@@ -40,3 +41,12 @@ def test_rewrites_keep_the_numbers(y, expected):
     rewritten = prepared(graph, MACHINES["avx2"])
     assert [step.group.name for step in planned(rewritten, MACHINES["avx2"]).steps if step.op] == expected
     assert_close(reference.run(rewritten, inputs)["y0"], reference.run(graph, inputs)["y0"])
+
+
+def test_a_fused_pool_is_traced_under_its_own_layer():
+    with at(Origin("conv")):
+        y = conv(X, size=3)
+    with at(Origin("pool")):
+        y = ops.MaxPool(HALVE)(y)
+    results = planned(model_of([X], [y]).graph, MACHINES["avx2"]).layer_results.values()
+    assert [(layer, view.shape) for done in results for layer, view in done] == [("pool", y.shape)]
