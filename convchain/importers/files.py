@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from convchain.errors import ConvchainError, MissingWeights, file_errors
@@ -79,6 +79,16 @@ def without_txt(model: Path) -> Path:
 
 def locate(written: str, folders: Sequence[Path]) -> Path | None:
     """Resolves a path from another machine, by its longest suffix that exists under one of the folders."""
-    parts = PurePosixPath(written.replace("\\", "/")).parts[-_MOST_FOLDERS:]
-    places = (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)
-    return next(filter(os.path.isfile, places), None)  # Path.is_file raises on a name that is too long
+    found = filter(os.path.isfile, places(portable(written), folders))  # Path.is_file raises on too long a name
+    return next(found, None)
+
+
+def portable(written: str) -> PurePosixPath:
+    """A path as Windows or Linux wrote it."""
+    return PurePosixPath(written.replace("\\", "/"))
+
+
+def places(path: PurePosixPath, folders: Sequence[Path]) -> Iterator[Path]:
+    """Each suffix of the path under each of the folders, longest first."""
+    parts = path.parts[-_MOST_FOLDERS:]
+    return (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)

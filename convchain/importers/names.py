@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from convchain.errors import ConvchainError
-from convchain.importers.files import locate, read_text
+from convchain.importers.data_file import DataFile, has_data_entries
+from convchain.importers.files import read_text
 from convchain.importers.imported import Note
 
 MAX_LABEL = 1 << 20
 
-_DATA_ENTRY = re.compile(r"^\s*(classes|train|valid|names|labels|backup)\s*=(.*)", re.MULTILINE)
 _LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 _SYNSET = re.compile(r"n\d{8}[\s:,]+(\S.*)")
 _BACKGROUND = re.compile(r"[\W_]*(background|none.of.the.above|dummy)[\W_]*", re.IGNORECASE)
@@ -21,9 +21,9 @@ _OTHER_SUFFIXES = (".cfg", ".json", ".prototxt", ".py", ".xml", ".yaml", ".yml")
 def read_names(path: Path) -> tuple[tuple[str, ...], list[Path]]:
     """The names in a list, a synset list, a label map or a Darknet `.data` file; and the files that were read."""
     text = read_text(path, "names file")
-    if not _DATA_ENTRY.search(text):
+    if not has_data_entries(text):
         return _parsed(text, path), [path]
-    listed = _names_file(text, path)
+    listed = DataFile.read(path).file("names", "labels", remedy="Give the list of names with --names.")
     return _parsed(read_text(listed, "names file"), listed), [path, listed]
 
 
@@ -44,25 +44,12 @@ def one_for_each_class(
     return tuple(names[:classes])
 
 
-def _names_file(text: str, data: Path) -> Path:
-    """Its paths start wherever Darknet was run, which as a rule is its own folder or the one above."""
-    entries = {key: re.sub(r"\s#.*", "", value).strip() for key, value in reversed(_DATA_ENTRY.findall(text))}
-    if not (written := entries.get("names") or entries.get("labels")):
-        raise ConvchainError(f"{data} is a Darknet .data file without names=. Give the list of names with --names.")
-    if found := locate(written, [data.parent, data.absolute().parent.parent]):
-        return found
-    raise ConvchainError(
-        f"{data} has its names in {written}, which is neither in its folder nor in the one above. "
-        "Give that file with --names."
-    )
-
-
 def _parsed(text: str, path: Path) -> tuple[str, ...]:
     if not text.strip():
         raise ConvchainError(f"{path} is empty. Put one class name on each line, or remove the file.")
     if _LABEL_MAP.search(text):
         return _label_map(text, path)
-    if path.suffix.lower() in _OTHER_SUFFIXES or _DATA_ENTRY.search(text):
+    if path.suffix.lower() in _OTHER_SUFFIXES or has_data_entries(text):
         raise ConvchainError(f"{path} is no list of names. Give --names a text file with one class name on each line.")
     lines = [line.strip() for line in text.rstrip().split("\n")]
     for number, line in enumerate(lines, start=1):

@@ -1,0 +1,1 @@
+"""Sets of photos and their labels, from each way that people keep them."""
