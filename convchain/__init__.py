@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from convchain import zoo
     from convchain.loading import load
     from convchain.model import Model
-    from convchain.runtime import Detection, Prediction, Runner
+    from convchain.runtime import Detection, PhotoResult, Prediction, Runner
     from convchain.tools.auditing import audit
     from convchain.tools.inspection import inspect
     from convchain.tools.timing import bench
@@ -19,6 +19,7 @@ __all__ = [
     "ConvchainError",
     "Detection",
     "Model",
+    "PhotoResult",
     "Prediction",
     "Runner",
     "__version__",
@@ -33,6 +34,7 @@ __all__ = [
 _MODULES = {
     "Detection": "runtime",
     "Model": "model",
+    "PhotoResult": "runtime",
     "Prediction": "runtime",
     "Runner": "runtime",
     "audit": "tools.auditing",

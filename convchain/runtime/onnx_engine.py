@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,14 @@ class OnnxEngine:
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _refusing("run", self._path):
             return self._session.run(list(self.metadata.outputs), self._by_name(arrays))
+
+    def for_threads(self, count: int) -> Sequence["OnnxEngine"]:
+        """Threads can share a session, and with it the weights."""
+        return [self if count == 1 else self._single_threaded] * count
+
+    @cached_property
+    def _single_threaded(self) -> "OnnxEngine":
+        return OnnxEngine(self._path, threads=1)
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:
         """The label and seconds of each node that is left after onnxruntime's own fusion, by its profiler."""

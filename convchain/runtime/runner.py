@@ -1,10 +1,16 @@
 """Runs an artifact on arrays or photos."""
 
-from collections.abc import Collection, Mapping, Sequence
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence, Sized
+from contextlib import closing
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import batched
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Protocol, cast
+from queue import SimpleQueue
+from typing import Any, Generic, Protocol, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,11 +25,15 @@ from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_la
 from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
 from convchain.options import NMS_OPTIONS, Options, Size, StrPath
 from convchain.runtime import results
+from convchain.runtime.batches import Found, PhotoResult, photos_in_a_batch, sample_of
 from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo
 from convchain.runtime.results import Candidates, Detection, Prediction
+from convchain.system import processor
+from convchain.system.parallel import parallel_map
 
 _MAX_THREADS = 1024
 _PHOTO_SIZES = 16  # for which a Runner remembers how to fit them
+_FEW_BATCHES = 4  # for each thread. Shorter jobs end sooner with all threads on one batch at a time
 
 
 class Engine(Protocol):
@@ -32,9 +42,21 @@ class Engine(Protocol):
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
+    def for_threads(self, count: int) -> Sequence["Engine"]:
+        """An engine for each of up to `count` new threads. On a CPU, each runs the network on that thread alone."""
+
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]: ...
 
     def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace | None: ...
+
+
+@dataclass(frozen=True)
+class _Task(Generic[Found]):
+    """What to do with a photo."""
+
+    options: Options
+    read: Callable[[Any, Fitting, tuple[int, ...]], list[Found]]  # from the outputs, the fit and the photo's size
+    conf: float | None = None  # lower scores are of no use
 
 
 class Runner(Described):
@@ -49,7 +71,7 @@ class Runner(Described):
             raise ConvchainError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
         if device is not None and not (type(device) is int and device >= 0):
             raise ConvchainError(f"--device must be the number of a GPU, counted from 0, not {device!r}.")
-        self.path = Path(path)
+        self.path, self._threads = Path(path), threads
         self._engine = _open(self.path, threads, device)
         self._fitting = lru_cache(_PHOTO_SIZES)(partial(_fitting, self._engine.metadata))
         self.metadata = self._engine.metadata
@@ -86,25 +108,128 @@ class Runner(Described):
         letterbox: bool | None = None,
     ) -> list[Detection]:
         """The objects in a photo, best first. What is not given is as the artifact records it."""
-        options = Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox)
-        rule, pixels = self._nms_rule(options), photo_pixels(self.metadata, photo)
-        outputs, fitting = self._run_photo(pixels, options, rule.conf)
-        input_size, photo_size = fitting.shape[:1:-1], pixels.shape[1::-1]
-        return results.detections(outputs, self.metadata, rule, input_size, fitting.placement, photo_size)
+        task = self._detecting(Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox))
+        return self._find(task, photo_pixels(self.metadata, photo))
 
     def classify(
         self, photo: Photo, top: int = 5, *, size: Size | None = None, letterbox: bool | None = None
     ) -> list[Prediction]:
         """The likeliest classes of a photo, best first."""
+        task = self._classifying(Options.parse(size=size, letterbox=letterbox), top)
+        return self._find(task, photo_pixels(self.metadata, photo))
+
+    def detect_many(
+        self,
+        photos: Iterable[Photo],
+        *,
+        conf: float | None = None,
+        iou: float | None = None,
+        max_det: int | None = None,
+        size: Size | None = None,
+        letterbox: bool | None = None,
+        keep_pixels: bool = False,
+    ) -> Generator[PhotoResult[Detection], None, None]:
+        """As `detect`, for each photo in order. The threads work a few photos ahead of the caller."""
+        task = self._detecting(Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox))
+        return self._find_many(task, _many(photos), keep_pixels)
+
+    def classify_many(
+        self,
+        photos: Iterable[Photo],
+        top: int = 5,
+        *,
+        size: Size | None = None,
+        letterbox: bool | None = None,
+        keep_pixels: bool = False,
+    ) -> Generator[PhotoResult[Prediction], None, None]:
+        """As `classify`, for each photo in order. The threads work a few photos ahead of the caller."""
+        task = self._classifying(Options.parse(size=size, letterbox=letterbox), top)
+        return self._find_many(task, _many(photos), keep_pixels)
+
+    def _detecting(self, options: Options) -> _Task[Detection]:
+        rule = self._nms_rule(options)
+
+        def read(outputs: Arrays | Candidates, fitting: Fitting, photo_size: tuple[int, ...]) -> list[Detection]:
+            return results.detections(outputs, self.metadata, rule, fitting.shape[:1:-1], fitting.placement, photo_size)
+
+        return _Task(options, read, rule.conf)
+
+    def _classifying(self, options: Options, top: int) -> _Task[Prediction]:
         if not (isinstance(top, int) and top >= 1):
             raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
-        return results.predictions(self.run_photo(photo, size=size, letterbox=letterbox), self.metadata, top)
+        return _Task(options, lambda outputs, *_: results.predictions(outputs, self.metadata, top))
+
+    def _find(self, task: _Task[Found], pixels: np.ndarray) -> list[Found]:
+        return task.read(*self._run_photo(pixels, task.options, task.conf), pixels.shape[1::-1])
+
+    def _find_many(
+        self, task: _Task[Found], photos: Iterable[Photo], keep_pixels: bool
+    ) -> Generator[PhotoResult[Found], None, None]:
+        """Each thread takes a batch all the way from its files to its results.
+
+        Beside threads that only decode, a network spread over all cores would wait for them at every layer.
+        """
+        batch, threads = photos_in_a_batch(self.metadata), self._threads or processor.usable_cores()
+        is_short = isinstance(photos, Sized) and len(photos) < _FEW_BATCHES * threads * batch
+        idle: SimpleQueue[Runner] = SimpleQueue()
+        for engine in [self._engine] * threads if is_short else self._engine.for_threads(threads):
+            idle.put(self._with_engine(engine))
+
+        def work(group: Sequence[Photo]) -> list[PhotoResult[Found]]:
+            runner = idle.get()
+            try:
+                return runner._find_in_group(task, group, keep_pixels)
+            finally:
+                idle.put(runner)
+
+        with closing(parallel_map(work, batched(photos, batch), idle.qsize())) as groups:
+            for group in groups:
+                yield from group
+
+    def _with_engine(self, engine: Engine) -> Self:
+        runner = copy.copy(self)
+        runner._engine = engine
+        return runner
+
+    def _find_in_group(
+        self, task: _Task[Found], photos: Sequence[Photo], keep_pixels: bool
+    ) -> list[PhotoResult[Found]]:
+        """For as many photos as a batch holds, or fewer."""
+        done: dict[int, PhotoResult[Found]] = {}
+        by_shape: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)  # an open size may follow the photo
+        for index, photo in enumerate(photos):
+            try:
+                pixels = photo_pixels(self.metadata, photo)
+            except ConvchainError as error:
+                done[index] = PhotoResult(photo, error=ConvchainError(str(error)))  # a traceback would hold pixels
+            else:
+                by_shape[self._fitting_for(pixels, task.options).shape][index] = pixels
+        for batch in by_shape.values():
+            for (index, pixels), found in zip(batch.items(), self._find_in_batch(task, [*batch.values()]), strict=True):
+                size = pixels.shape[1], pixels.shape[0]
+                done[index] = PhotoResult(photos[index], size, found, pixels if keep_pixels else None)
+        return [done[index] for index in range(len(photos))]
+
+    def _find_in_batch(self, task: _Task[Found], batch: list[np.ndarray]) -> list[list[Found]]:
+        if len(batch) == 1:
+            return [self._find(task, batch[0])]
+        (name,) = self.inputs
+        fittings = [self._fitting_for(pixels, task.options) for pixels in batch]
+        samples = [_sample(self.metadata, *pair, self._engine.resize) for pair in zip(batch, fittings, strict=True)]
+        outputs = self.run({name: np.concatenate(samples + samples[-1:] * (fittings[0].shape[0] - len(samples)))})
+        return [
+            task.read(sample_of(outputs, self.metadata, index), fittings[index], pixels.shape[1::-1])
+            for index, pixels in enumerate(batch)
+        ]
+
+    def _fitting_for(self, pixels: np.ndarray, options: Options) -> Fitting:
+        return self._fitting(pixels.shape[1::-1], options.size, options.letterbox)
 
     def _run_photo(
         self, pixels: np.ndarray, options: Options, conf: float | None = None
     ) -> tuple[Arrays | Candidates, Fitting]:
         """A GPU prepares most photos itself, and with `conf` may give only the scores above that."""
-        fitting = self._fitting(pixels.shape[1::-1], options.size, options.letterbox)
+        fitting = self._fitting_for(pixels, options)
         run_on_gpu = getattr(self._engine, "run_photo", None)
         found = run_on_gpu and run_on_gpu(pixels, fitting, conf)
         if isinstance(found, list):
@@ -132,6 +257,14 @@ class Runner(Described):
         if limits := self.metadata.graph_nms:
             check_within_graph_nms(options, limits, self.metadata.head, str(self.path))
         return options.applied_to(self.metadata.nms, *NMS_OPTIONS)
+
+
+def _many(photos: Iterable[Photo]) -> Iterable[Photo]:
+    """A path would be taken apart into letters, and a photo's array into rows."""
+    is_one = isinstance(photos, str) or (isinstance(photos, np.ndarray) and photos.ndim < 4)
+    if is_one or not isinstance(photos, Iterable):
+        raise ConvchainError(f"Give a list of photos, or another iterable, not one {type(photos).__name__}.")
+    return photos
 
 
 def _traits(arrays: Mapping[str, Any]) -> list[object]:
@@ -164,16 +297,22 @@ def _fitting(metadata: Metadata, photo_size: tuple[int, ...], size: Size | None,
 
 
 def _fitted(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Resize | None) -> Arrays:
-    ((name, declared),), shape = metadata.inputs.items(), fitting.shape
-    planes, _ = prepare(pixels, shape[1:], fitting.how, resize)
-    batch = planes[None] if shape[0] == 1 else np.broadcast_to(planes, shape)
+    (name,), batch = metadata.inputs, fitting.shape[0]
+    sample = _sample(metadata, pixels, fitting, resize)
+    return {name: sample if batch == 1 else np.broadcast_to(sample, (batch, *sample.shape[1:]))}
+
+
+def _sample(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Resize | None) -> np.ndarray:
+    """A batch of one, in the input's layout and data type."""
+    ((name, declared),) = metadata.inputs.items()
+    batch = prepare(pixels, fitting.shape[1:], fitting.how, resize)[0][None]
     if is_channels_last(declared.shape):
         batch = batch.transpose(TO_CHANNELS_LAST)
     if np.dtype(declared.dtype).kind != "f":
         batch = batch.round()
         if not np.array_equal(batch, batch.astype(declared.dtype)):
             raise ConvchainError(f"Input {name!r} is {declared.dtype}, which cannot hold this --mean and --scale.")
-    return {name: batch.astype(declared.dtype, copy=False)}
+    return batch.astype(declared.dtype, copy=False)
 
 
 def _photo_shape(

@@ -1,5 +1,6 @@
 """Runs a compiled module in TVM's virtual machine."""
 
+import copy
 import ctypes
 import json
 import mmap
@@ -19,7 +20,7 @@ from convchain.ir.dims import is_static
 from convchain.ir.signature import Trace
 from convchain.runtime import tvm_internals
 from convchain.runtime.photos import Resize, Taps
-from convchain.runtime.tvm_threads import Threads
+from convchain.runtime.tvm_threads import CallingThread, Threads
 from convchain.runtime.tvm_tracing import traced
 from convchain.system import processor
 
@@ -33,7 +34,7 @@ class TvmEngine:
         self._path, self.metadata = path, read_metadata(path)
         check_processor(path, self.metadata)
         accelerator = _device(path, self.metadata, device)
-        self._threads = Threads(threads)
+        self._threads: Threads | CallingThread = Threads(threads)
         self._load()
         # A memory pool keeps a block of each size that it has met, so with dynamic sizes it would grow without end.
         self._start(accelerator, pooled=all(is_static(x.shape) for x in self.metadata.inputs.values()))
@@ -44,7 +45,7 @@ class TvmEngine:
         self.resize = _compiled_resize(self._library)
 
     def _start(self, accelerator: Any, pooled: bool) -> None:
-        self._device = accelerator
+        self._device, self._pooled = accelerator, pooled
         with self._loading_errors():
             self._machine = self._library.virtual_machine(accelerator, pooled)
             self._main = self._machine[MAIN]
@@ -63,6 +64,16 @@ class TvmEngine:
         count = len(self.metadata.outputs)
         tensors = [result] if count == 1 else tvm_internals.items(result, count)
         return [tensor.numpy() if self._device else np.from_dlpack(tensor) for tensor in tensors]
+
+    def for_threads(self, count: int) -> Sequence["TvmEngine"]:
+        """A virtual machine runs one call at a time, so each thread gets its own. All share the weights."""
+        if self._device:
+            return [self] * count
+        engines = [copy.copy(self) for _ in range(min(count, self._threads.count))]
+        for engine in engines:
+            engine._threads = CallingThread()
+            engine._start(None, self._pooled)
+        return engines
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:
         """What each kernel computes, and the median of its seconds."""

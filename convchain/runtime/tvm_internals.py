@@ -4,6 +4,7 @@ The public API needs `import tvm`, which loads the compiler and takes seconds. C
 emit/tvm/internals.py on each upgrade of TVM.
 """
 
+import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -83,6 +84,16 @@ def size_thread_pool(count: int) -> bool:
         _function("runtime.config_threadpool")(_SHARE_THE_GIVEN_CPUS, count, slots)
         _thread_pool.asked, _thread_pool.size = count, _function("runtime.NumThreads")()
     return _thread_pool.size == count
+
+
+def forgo_thread_pool() -> None:
+    """For the rest of the calling thread's life. Even the unused threads of a pool would spin for up to a second."""
+    if not hasattr(_thread_pool, "asked"):
+        cpus = processor.usable_cpus()
+        _function("runtime.config_threadpool")(_SHARE_THE_GIVEN_CPUS, 1, [str(cpus[0])])  # a thread for each CPU named
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, cpus)  # TVM has tied this thread to that one CPU
+        _thread_pool.asked = _thread_pool.size = 1
 
 
 def empty_memory_pools() -> None:

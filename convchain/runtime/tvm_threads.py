@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from convchain.runtime.tvm_internals import size_thread_pool
+from convchain.runtime.tvm_internals import forgo_thread_pool, size_thread_pool
 from convchain.system import processor
 
 _FIRST_PROCESS = os.getpid()
@@ -40,6 +40,16 @@ class Threads:
         if is_main and size_thread_pool(count):
             return locked()
         return (self._workers.get(process) or self._workers.setdefault(process, _Worker())).run(locked)
+
+
+class CallingThread:
+    """Calls in place and on one core, for a thread that does no other work in TVM."""
+
+    count = 1
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        forgo_thread_pool()
+        return function(*arguments)
 
 
 class _Worker:
