@@ -16,7 +16,7 @@ from convchain.importers import IMPORTERS, SOURCE_FORMATS, check_options
 from convchain.importers.files import beside, without_txt
 from convchain.importers.imported import Imported, as_outputs
 from convchain.importers.mean import read_mean
-from convchain.importers.names import one_for_each_class, read_names
+from convchain.importers.names import names_source, one_for_each_class, read_names
 from convchain.importers.random_weights import calibrated
 from convchain.ir import Graph, Node, Shape
 from convchain.ir.dims import substitute
@@ -107,7 +107,7 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
     )
     if isinstance(chosen.mean, Path):
         files.append(chosen.mean)
-    if source := chosen.names or next(filter(Path.exists, [beside(path, ".names")]), None):
+    if source := names_source(chosen) or next(filter(Path.exists, [beside(path, ".names")]), None):
         names, read = read_names(source) if isinstance(source, Path) else (source, [])
         if classes := None if chosen.outputs else imported.classes or metadata.class_count:
             names = one_for_each_class(

@@ -196,6 +196,12 @@ class Options:
         Values(Path, _class_names, "a path, or a list of strings"),
         settings=("names",),
     )
+    data: Path | None = _option(
+        "Photos",
+        "Darknet's .data file. It gives the class names, unless --names does.",
+        Values(Path, Path, "a path"),
+        settings=("names",),
+    )
     mean: tuple[float, ...] | Path | None = _option(
         "Photos",
         "Subtracted from pixels of 0 to 255, such as 104,117,123, or a .binaryproto or .npy.",

@@ -1,6 +1,7 @@
 """From a Darknet training run to checked artifacts: an ONNX file, a module for this CPU, and the boxes on a photo.
 
 python examples/train_to_deploy.py yolo.cfg photo.jpg --data obj.data   # trains first; needs `darknet`
+python examples/train_to_deploy.py yolo.cfg photo.jpg --data obj.data --weights yolo_best.weights   # trained already
 python examples/train_to_deploy.py models/shapes/shapes.cfg models/shapes/sample.png   # takes shapes.weights
 """
 
@@ -12,11 +13,11 @@ from pathlib import Path
 import convchain
 
 
-def train(cfg: Path, data: Path) -> tuple[Path, str | None]:
-    """The final weights and the file of class names, both where the .data file puts them."""
+def train(cfg: Path, data: Path) -> Path:
+    """The final weights, in the .data file's backup folder."""
     lines = (line.partition("=") for line in data.read_text(encoding="utf-8").splitlines())
     settings = {key.strip(): value.strip() for key, _, value in lines}
-    backup = Path(settings["backup"])
+    backup = Path(settings.get("backup") or sys.exit(f"{data} does not say where weights go. Add `backup = backup`."))
     backup.mkdir(parents=True, exist_ok=True)  # Darknet would train to the end, and only then miss it
     weights = backup / f"{cfg.stem}_final.weights"
     if weights.exists():
@@ -25,7 +26,7 @@ def train(cfg: Path, data: Path) -> tuple[Path, str | None]:
     subprocess.run(["darknet", "detector", "train", data, cfg], check=False)
     if not weights.exists():
         sys.exit(f"Darknet ended without writing {weights}.")
-    return weights, settings.get("names")
+    return weights
 
 
 def deploy(model: convchain.Model, folder: Path, photo: Path) -> None:
@@ -43,14 +44,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cfg", type=Path)
     parser.add_argument("photo", type=Path)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--weights", type=Path, help="by default, those beside the cfg")
-    source.add_argument("--data", type=Path, help="train on this Darknet .data file")
+    parser.add_argument("--weights", type=Path, help="by default, those beside the cfg")
+    parser.add_argument("--data", type=Path, help="Darknet's .data file. Without --weights, train on it")
     parser.add_argument("--folder", type=Path, default="deploy", help="for the artifacts")
     args = parser.parse_args()
-    weights, names = train(args.cfg, args.data) if args.data else (args.weights, None)
     try:
-        deploy(convchain.load(args.cfg, weights, names=names, head="nms"), args.folder, args.photo)
+        if args.data and not args.weights:
+            convchain.inspect(args.cfg, data=args.data)  # a fault in either file should show before hours of training
+            args.weights = train(args.cfg, args.data)
+        deploy(convchain.load(args.cfg, args.weights, data=args.data, head="nms"), args.folder, args.photo)
     except convchain.ConvchainError as error:
         sys.exit(str(error))
 

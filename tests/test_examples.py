@@ -23,8 +23,11 @@ def boxes_in(printed):
     return {line.split()[0]: json.loads(line.partition(" at ")[2]) for line in printed.splitlines() if " at " in line}
 
 
-def test_what_is_deployed_runs_in_stock_tvm_alone(workspace, monkeypatch, capsys):
-    train_to_deploy(monkeypatch, "shapes.cfg", "sample.png")
+def test_inherited_weights_are_deployed_and_run_in_stock_tvm_alone(workspace, monkeypatch, capsys):
+    Path("shapes.weights").rename("best.weights")
+    Path("shapes.names").rename("obj.names")
+    Path("obj.data").write_text("classes = 3\nnames = /content/darknet/data/obj.names\nbackup = /mydrive/backup\n")
+    train_to_deploy(monkeypatch, "shapes.cfg", "sample.png", "--weights", "best.weights", "--data", "obj.data")
     printed = capsys.readouterr().out
     assert printed.count("Verified against") == 2
     assert sorted(ours := boxes_in(printed)) == ["circle", "square", "triangle"]

@@ -8,6 +8,7 @@ from convchain.errors import ConvchainError
 from convchain.importers.data_file import DataFile, has_data_entries
 from convchain.importers.files import read_text
 from convchain.importers.imported import Note
+from convchain.options import Options
 
 MAX_LABEL = 1 << 20
 
@@ -25,6 +26,16 @@ def read_names(path: Path) -> tuple[tuple[str, ...], list[Path]]:
         return _parsed(text, path), [path]
     listed = DataFile.read(path).file("names", "labels", remedy="Give the list of names with --names.")
     return _parsed(read_text(listed, "names file"), listed), [path, listed]
+
+
+def names_source(options: Options) -> Path | tuple[str, ...] | None:
+    """Where the user said that the names are."""
+    if options.data and not has_data_entries(read_text(options.data, ".data file")):
+        raise ConvchainError(
+            f"{options.data} is no Darknet .data file, which has lines such as `names = obj.names`. "
+            "Give a list of class names with --names."
+        )
+    return options.names or options.data
 
 
 def one_for_each_class(

@@ -72,6 +72,16 @@ def test_what_is_no_list_of_names_is_refused(workspace, file, text, cause):
         names_from(file, text)
 
 
+def test_data_gives_the_names_unless_names_does(workspace):
+    Path("obj.names").write_text("a\nb\nc\n")
+    Path("obj.data").write_text("names = data/obj.names\n")
+    assert convchain.load("shapes.cfg", data="obj.data").names == ("a", "b", "c")
+    assert convchain.load("shapes.cfg", data="obj.data", names=["x", "y", "z"]).names == ("x", "y", "z")
+    Path("valid.txt").write_text("1.jpg\n2.jpg\n3.jpg\n")
+    with pytest.raises(ConvchainError, match=r"valid.txt is no Darknet .data file"):
+        convchain.load("shapes.cfg", data="valid.txt")
+
+
 def test_names_may_be_a_list(workspace):
     assert convchain.load("shapes.cfg", names=["a", "b", "c"]).names == ("a", "b", "c")
     for names, cause in ((["a"], "1 names for 3 classes"), ([1, 2, 3], "a list of strings"), ([], "a list of strings")):
