@@ -9,7 +9,7 @@ from convchain.ir import Node, TensorType, ops
 from convchain.ir.build import reshape
 from convchain.ir.dims import static
 
-_SURVIVED = -2  # the loop's label for a box that is kept; a suppressed one gets -1
+_DROPPED, _UNDECIDED, _KEPT = 0, 1, -1  # a box's state in the loop
 
 
 @emit.register
@@ -39,11 +39,11 @@ def _with_loop(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> s
     batch, count = node.shape
     edge_names = [w.add("Gather", boxes, w.constant(index, "int64"), axis=2) for index in range(4)]
     edges = [ops.Input(name, TensorType((batch, count)))() for name in edge_names]
-    state = ops.Input(w.names.fresh("labels"), TensorType((batch, count)))()
-    next_state, any_undecided = _loop_body(op, edges, state)
+    classes, state = (ops.Input(name, TensorType((batch, count)))() for name in (labels, w.names.fresh("state")))
+    next_state, any_undecided = _loop_body(op, edges, classes, state)
 
     iteration, condition = w.names.fresh("iteration"), w.names.fresh("condition")
-    known = {x: x.op.name for x in (*edges, state) if isinstance(x.op, ops.Input)}
+    known = {x: x.op.name for x in (*edges, classes, state) if isinstance(x.op, ops.Input)}
     nodes: list[NodeProto] = []
     with w.scope(nodes):
         names = emit_nodes(w, [any_undecided, next_state], known)
@@ -54,17 +54,18 @@ def _with_loop(op: ops.Nms, node: Node, w: Writer, boxes: str, labels: str) -> s
         [counter, value_info(condition, any_undecided.type), value_info(known[state], state.type)],
         [value_info(names[x], x.type) for x in (any_undecided, next_state)],
     )
-    final = w.add("Loop", w.constant(count, "int64"), w.constant(True, "bool"), labels, body=body)
-    return w.add("Equal", final, w.constant(_SURVIVED, "float32"))
+    # OpenCV 5.1 writes each new state over the first, so that must be a tensor which nothing else reads.
+    first = w.add("Cast", w.add("Greater", labels, w.constant(-0.5, "float32")), to=element_type("float32"))
+    final = w.add("Loop", w.constant(count, "int64"), w.constant(True, "bool"), first, body=body)
+    return w.add("Equal", final, w.constant(_KEPT, "float32"))
 
 
-def _loop_body(op: ops.Nms, edges: list[Node], labels: Node) -> tuple[Node, Node]:
+def _loop_body(op: ops.Nms, edges: list[Node], labels: Node, state: Node) -> tuple[Node, Node]:
     where, pick = ops.Where(), ops.GatherElements(1)
-    undecided = ops.Greater()(labels, -0.5)
-    best = ops.TopK(1, 1)(ops.Cast("float32")(undecided))
+    best = ops.TopK(1, 1)(state)
     overlaps = op.overlap([pick(edge, best) for edge in edges], edges, ops.Max(), ops.Min(), ops.Pow())
     rivals = where(ops.Equal()(labels, pick(labels, best)), overlaps, -np.inf)
-    updated = where(ops.Greater()(rivals, op.threshold), -1, labels)
-    updated = where(ops.Equal()(best, ops.Range(0, labels.shape[1], "int64")()), _SURVIVED, updated)
-    labels = where(undecided, updated, labels)
-    return labels, reshape(ops.Greater()(ops.ReduceMax((0, 1))(labels), -0.5))
+    updated = where(ops.Greater()(rivals, op.threshold), _DROPPED, state)
+    updated = where(ops.Equal()(best, ops.Range(0, state.shape[1], "int64")()), _KEPT, updated)
+    state = where(ops.Equal()(state, _UNDECIDED), updated, state)
+    return state, reshape(ops.Equal()(ops.ReduceMax((0, 1))(state), _UNDECIDED))
