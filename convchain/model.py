@@ -21,7 +21,7 @@ from convchain.importers.imported import Note
 from convchain.ir import Graph, reference
 from convchain.ir.dims import is_static
 from convchain.ir.signature import Arrays
-from convchain.options import NMS_OPTIONS, StrPath, checked_choice, flag
+from convchain.options import DETECTION_OPTIONS, StrPath, checked_choice, flag
 from convchain.runtime.runner import read_metadata
 from convchain.system.progress import Progress, silent
 from convchain.system.staging import is_among, staged
@@ -143,9 +143,9 @@ class Model(Described):
         format, holders = FORMATS[to], PRECISIONS[precision].formats
         if format.engine and re.search(r"[\ud800-\udfff]", str(path.absolute())):
             raise ConvchainError(f"{path.absolute()} is no UTF-8 path, so runtimes cannot open it. Choose one with -o.")
-        if not format.decodes_boxes and (thresholds := [name for name in NMS_OPTIONS if name in self.metadata.options]):
+        if not format.decodes_boxes and (unused := [x for x in DETECTION_OPTIONS if x in self.metadata.options]):
             raise ConvchainError(
-                f"{flag(thresholds[0])} does not apply with --to {to}, which writes no NMS. "
+                f"{flag(unused[0])} does not apply with --to {to}, which writes no NMS. "
                 "Leave it out, or use --to onnx or --to tvm."
             )
         if holders and to not in holders:

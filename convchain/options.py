@@ -107,7 +107,7 @@ def _shapes_by_name(texts: list[str]) -> dict[str, str]:
 
 
 def _one_of(choices: Collection[str]) -> Values:
-    expected, metavar = f"one of {', '.join(choices)}", "|".join(choices)
+    expected, metavar = "one of " * (len(choices) > 1) + ", ".join(choices), "|".join(choices)
     return Values(str, lambda value: _require(value.lower() in choices, value.lower()), expected, metavar)
 
 
@@ -189,6 +189,13 @@ class Options:
         shapes_graph=True,
         settings=("nms.max_det",),
     )
+    nms: str | None = _option(
+        "Detection",
+        "Measure overlap as plain IoU, whatever the cfg's nms_kind.",
+        _one_of(("iou",)),
+        shapes_graph=True,
+        settings=("nms.distance_power",),
+    )
 
     names: Path | tuple[str, ...] | None = _option(
         "Photos",
@@ -257,7 +264,8 @@ class Options:
 
 
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Options)}
-NMS_OPTIONS = ("conf", "iou", "max_det")
+NMS_OPTIONS = ("conf", "iou", "max_det")  # which `run` takes too
+DETECTION_OPTIONS = (*NMS_OPTIONS, "nms")  # all that apply only where the outputs give detections
 
 
 def flag(name: str) -> str:

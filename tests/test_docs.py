@@ -23,7 +23,7 @@ from convchain.importers.names import MAX_LABEL
 from convchain.importers.onnx.call import OPERATORS
 from convchain.importers.onnx.file import MAX_MODEL_BYTES
 from convchain.importers.onnx.operators.nms import FUSED
-from convchain.ir.detection import MAX_CANDIDATES
+from convchain.ir.detection import MAX_NMS_CANDIDATES
 from convchain.ir.graph import MAX_TENSOR_ELEMENTS
 from convchain.options import MAX_DETECTIONS
 from tests.doc_tables import TABLES, with_current_tables
@@ -96,7 +96,7 @@ def test_the_stated_limits_are_the_real_ones():
         MAX_MEAN_BYTES,
         MAX_LABEL,
     ]
-    assert f"best {MAX_CANDIDATES:,} pairs" in text_of("limits")
+    assert f"best {MAX_NMS_CANDIDATES:,} pairs" in text_of("limits")
 
 
 def test_every_public_name_has_a_docstring():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from convchain.errors import ConvchainError
-from convchain.options import NMS_OPTIONS, OPTIONS, Options, flag
+from convchain.options import DETECTION_OPTIONS, OPTIONS, Options, flag
 
 _SHAPES = ("size", "batch", "input_shapes", "outputs")
 _PHOTOS = tuple(name for name, option in OPTIONS.items() if option.group == "Photos")  # `load` applies these
@@ -19,7 +19,7 @@ class Importer:
 
 IMPORTERS = {
     "darknet": Importer(
-        "Darknet", ".cfg", (*_SHAPES, *_PHOTOS, *_WEIGHTS, "allow_extra_weights", "dialect", "head", *NMS_OPTIONS)
+        "Darknet", ".cfg", (*_SHAPES, *_PHOTOS, *_WEIGHTS, "allow_extra_weights", "dialect", "head", *DETECTION_OPTIONS)
     ),
     "caffe": Importer("Caffe", ".prototxt", (*_SHAPES, *_PHOTOS, *_WEIGHTS, "conf", "max_det")),
     "onnx": Importer("ONNX", ".onnx", (*_SHAPES, *_PHOTOS)),

@@ -7,7 +7,10 @@ from convchain.ir.build import concat, flatten, floor_divide, narrow, pad_axis, 
 from convchain.ir.dims import static
 from convchain.ir.graph import MAX_TENSOR_ELEMENTS, Node
 
-# Only this many of a picture's best (box, class) pairs enter NMS, or `max_det` if that is more.
+# Only this many of a picture's best (box, class) pairs enter a graph's NMS, or `max_det` if that is more. It is the
+# largest TopK that TensorRT takes. Every target keeps to it, so that all artifacts of a model detect the same.
+MAX_NMS_CANDIDATES = 3840
+# The most pairs that a CUDA module's score filter lists for `Runner`. Compiled modules have it built in.
 MAX_CANDIDATES = 4096
 
 
@@ -22,7 +25,7 @@ class NmsRule:
 
     @property
     def candidates(self) -> int:
-        return max(MAX_CANDIDATES, self.max_det)
+        return max(MAX_NMS_CANDIDATES, self.max_det)
 
 
 def corners(boxes: Node) -> Node:

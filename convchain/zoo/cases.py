@@ -13,7 +13,7 @@ from convchain.importers.files import read_text, without_txt
 from convchain.ir.signature import Arrays
 from convchain.loading import load
 from convchain.model import Model
-from convchain.options import NMS_OPTIONS, Options
+from convchain.options import DETECTION_OPTIONS, Options
 from convchain.system.arrays import read_arrays
 
 CASE_VERSION = 2
@@ -97,7 +97,7 @@ class Case:
         own = {name: self.folder / value if isinstance(value, Path) else value for name, value in own.items()}
         # Cases of earlier releases hold thresholds that have no NMS to apply to.
         if (own.get("head") == "raw" or "outputs" in own) and "refuse" not in self.info:
-            own |= dict.fromkeys(NMS_OPTIONS)
+            own |= dict.fromkeys(DETECTION_OPTIONS)
         return own
 
     def load(self, **options: Any) -> Model:

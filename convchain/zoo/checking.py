@@ -14,7 +14,7 @@ from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
 from convchain.loading import source_format
 from convchain.model import Model
-from convchain.options import NMS_OPTIONS, Options
+from convchain.options import DETECTION_OPTIONS, Options
 from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
 from convchain.system.arrays import write_arrays
 from convchain.system.staging import staged
@@ -28,7 +28,7 @@ from convchain.zoo.report import Verdict
 
 DEFAULT_TOLERANCE = 1e-4
 _SLACK = {"tvm": 5}  # times a case's tolerance, since compiled kernels reorder their sums
-_WITHOUT_THRESHOLDS = dict.fromkeys(NMS_OPTIONS)
+_WITHOUT_THRESHOLDS = dict.fromkeys(DETECTION_OPTIONS)
 
 
 def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verdict:

@@ -215,7 +215,7 @@ def _nms(op: ops.Nms, node: Node, f: Function, boxes: str, labels: str) -> str:
     if op.distance_power is not None:
         raise ConvchainError(
             f"{node.origin}: this model's nms_kind measures distances, and Relay's NMS knows plain IoU alone. "
-            "Use --head boxes, or --to tvm."
+            "Use --head boxes or --to tvm, or accept plain IoU with --nms iou."
         )
     batch, count = static(node.shape)
     places = np.tile(np.arange(count, dtype=np.int32), (batch, 1))

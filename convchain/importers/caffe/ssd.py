@@ -10,7 +10,7 @@ from convchain.importers.caffe.layer import CaffeLayer, image
 from convchain.importers.caffe.message import Message
 from convchain.ir import Dim, Node, ShapeError, constant, ops
 from convchain.ir.build import along, cell_grid, concat, extents, narrow, reshape, take, transpose
-from convchain.ir.detection import MAX_CANDIDATES, NmsRule, best, corners, never_inside_out, pick_rows
+from convchain.ir.detection import MAX_NMS_CANDIDATES, NmsRule, best, corners, never_inside_out, pick_rows
 from convchain.ir.dims import exact_quotient, shape_text, static, static_volume, volume
 from convchain.ir.graph import LARGEST_FLOAT
 from convchain.options import MAX_DETECTIONS
@@ -146,7 +146,7 @@ def _suppressed(layer: CaffeLayer, boxes: Node, scores: Node, iou: float) -> tup
     if top_k == -1:
         top_k = count
     if not isinstance(top_k, int):
-        top_k = MAX_CANDIDATES
+        top_k = MAX_NMS_CANDIDATES
         layer.note("it has no top_k, and the size is dynamic", f"the best {top_k} boxes of each class enter NMS")
     eligible = _where(_greater(scores, layer.param.number("confidence_threshold", _UNUSED)), scores, _UNUSED)
     score, place = best(reshape(eligible, batch * classes, count), top_k, _UNUSED)

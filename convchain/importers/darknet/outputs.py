@@ -15,7 +15,7 @@ from convchain.ir import Graph, Node, Origin, at, ops
 from convchain.ir.build import cast, concat, extents, transpose
 from convchain.ir.detection import NmsRule, corners, detections
 from convchain.ir.graph import ancestors
-from convchain.options import NMS_OPTIONS, Options
+from convchain.options import DETECTION_OPTIONS, NMS_OPTIONS, Options
 
 
 def check_defined(net: Network, cuts: Sequence[str]) -> None:
@@ -37,17 +37,18 @@ def imported(built: Built, options: Options, files: list[Path], notes: list[Note
     if net.heads and not options.outputs:
         name = options.head or "boxes"
         head = HEADS[name]
-        rule = options.applied_to(NmsRule(distance_power=net.heads[-1].distance_power), *NMS_OPTIONS)
+        distance_power = None if options.nms == "iou" else net.heads[-1].distance_power
+        rule = options.applied_to(NmsRule(distance_power=distance_power), *NMS_OPTIONS)
         with at(Origin("head", files[0].name)):
             outputs = _head_outputs(net, head, rule)
         raw_outputs = {} if options.head else _head_outputs(net, HEADS["raw"], rule)
         classes = net.nominal(net.heads[0].scores.shape[2])
         decodable = head.has_nms or (head.outputs and not any(found.objectness for found in net.heads))
         if not decodable:
-            options.refuse(*NMS_OPTIONS, because=f"--head {name} gives no detections here; --head nms does")
+            options.refuse(*DETECTION_OPTIONS, because=f"--head {name} gives no detections here; --head nms does")
         metadata = replace(metadata, head=name, nms=rule if decodable else None)
     else:
-        unused = NMS_OPTIONS if options.head == "raw" else ("head", *NMS_OPTIONS)
+        unused = DETECTION_OPTIONS if options.head == "raw" else ("head", *DETECTION_OPTIONS)
         options.refuse(*unused, because="the outputs include no detection head")
         outputs = {"output": net.output}
         metadata = replace(metadata, class_parents=net.class_parents.get(net.output, ()))
@@ -63,7 +64,7 @@ def _trainer_notes(net: Network, metadata: Metadata, options: Options, file: str
         if metadata.preprocessing and metadata.preprocessing.fit == "letterbox" and options.letterbox is None:
             yield Note(file, "hank's predict() ignores letter_box", f"{follows}; to stretch, pass --no-letterbox")
         if metadata.nms and metadata.nms.distance_power is not None:
-            yield Note(file, "hank's predict() ignores nms_kind", f"{follows}; for plain IoU, remove the key")
+            yield Note(file, "hank's predict() ignores nms_kind", f"{follows}; for plain IoU, pass --nms iou")
     if net.has_silu and metadata.layout.outputs and not net.heads[0].section.flag("new_coords"):
         yield Note(
             file,

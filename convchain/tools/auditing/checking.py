@@ -15,7 +15,7 @@ from convchain.ir.layers import before_nms
 from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.loading import load, source_format
 from convchain.model import Model
-from convchain.options import NMS_OPTIONS, Options, StrPath
+from convchain.options import DETECTION_OPTIONS, NMS_OPTIONS, Options, StrPath
 from convchain.runtime.photos import Photo
 from convchain.runtime.runner import photo_inputs, photo_pixels
 from convchain.system.arrays import ARRAY_SUFFIXES, read_inputs
@@ -100,7 +100,7 @@ def _readings(
     yield _with_ssd_thresholds(model, made.options, given)
     for head in DARKNET_HEADS if model.raw else ():
         if head != model.metadata.head and not HEADS[head].has_nms:  # another converter's NMS has rules of its own
-            thresholds = {} if HEADS[head].outputs else dict.fromkeys(NMS_OPTIONS)
+            thresholds = {} if HEADS[head].outputs else dict.fromkeys(DETECTION_OPTIONS)
             yield load(path, weights, progress=progress, head=head, **options | thresholds)
 
 

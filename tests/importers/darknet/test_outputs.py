@@ -82,6 +82,8 @@ def test_nms_kind(keys, survivors, tmp_path):
     rows = run(cfg, [0] * 8 + [9, 8, 9, 9], head="nms")
     assert np.count_nonzero(rows[:, 4]) == survivors
     np.testing.assert_allclose(rows[0], [-1, 0, 2, 1, 1, 0], atol=1e-3)
+    assert np.count_nonzero(run(cfg, [0] * 8 + [9, 8, 9, 9], head="nms", nms="iou")[:, 4]) == 1
+    assert convchain.load(cfg, nms="iou").metadata.nms.distance_power is None
 
 
 def test_a_tree_region_thresholds_objectness_apart_from_the_score(tmp_path):
@@ -104,7 +106,7 @@ def test_outputs_cut_the_graph_by_name_or_number():
     assert "--head does not apply" in refusal(TWO_HEADS, outputs="3", head="nms")
 
 
-@pytest.mark.parametrize("option", [{"conf": 0.5}, {"iou": 0.5}, {"max_det": 5}], ids=str)
+@pytest.mark.parametrize("option", [{"conf": 0.5}, {"iou": 0.5}, {"max_det": 5}, {"nms": "iou"}], ids=str)
 @pytest.mark.parametrize(
     ("case", "chosen"),
     [

@@ -48,6 +48,6 @@ def test_thresholds_that_an_earlier_release_recorded_for_a_raw_head_do_no_harm(w
     model = convchain.load("shapes.cfg", head="raw")
     model = replace(model, metadata=replace(model.metadata, options={"conf": 0.5, "max_det": 10}))
     with monkeypatch.context() as patch:
-        patch.setattr("convchain.model.NMS_OPTIONS", ())
+        patch.setattr("convchain.model.DETECTION_OPTIONS", ())
         path = model.save(f"m{suffix}").path
     assert list(audit("shapes.cfg", against=path).verification.errors) == ["raw_0", "raw_1"]
