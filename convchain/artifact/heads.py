@@ -56,6 +56,7 @@ DARKNET_HEADS = {
     "raw": Head({}),
     "boxes": Head({"boxes": ("box",), "scores": ("scores",)}),
     "packed": Head({"output": ("box", "scores")}, in_pixels=True, transposed=True),
+    "rows": Head({"output": ("box", "score", "class")}, corners=True, in_pixels=True),
     "nms": Head({"detections": ("box", "score", "class")}, corners=True, in_pixels=True, has_nms=True),
 }
 _CAFFE_HEADS = {

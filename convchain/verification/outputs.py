@@ -7,14 +7,13 @@ import numpy as np
 from convchain.artifact.metadata import Metadata
 from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.signature import Arrays
+from convchain.verification.classes import SIGMOID_ERROR, class_choices, with_ties_settled
 from convchain.verification.comparison import output_errors
 from convchain.verification.results import Mismatch, Verification, off_by
 from convchain.verification.samples import Sample, is_informative
 
 # What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
 _ROUNDING = 1e-5
-# Runtimes approximate sigmoid to about this, however small its result. The order of smaller scores is chance.
-_SIGMOID_ERROR = 1e-7
 
 Run = Callable[[Arrays], Arrays]
 
@@ -26,15 +25,16 @@ def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tol
     itself is perturbed like rounding. If most of an output's values move, it is ill-conditioned on this sample: that
     count then bounds nothing, and more wrong values, or a majority, mean "not verified" instead of a mismatch.
     """
-    errors = _errors(graph, outputs, sample, metadata)
+    errors = _errors(graph, outputs, sample, metadata, tolerance)
     wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
     unstable = dict.fromkeys(wrong, 0)
-    has_steps = any(node.op.discontinuous for node in graph.nodes)
+    choices = class_choices(graph, metadata.layout)
+    has_steps = any(node.op.discontinuous and node not in choices for node in graph.nodes)
     if any(wrong.values()):
         strength = tolerance / 10 if has_steps else _ROUNDING
         for sign in (1, -1):
             perturbed = reference.run(graph, sample.inputs, _perturb(graph, sign * strength))
-            for name, error in _errors(graph, perturbed, sample, metadata).items():
+            for name, error in _errors(graph, perturbed, sample, metadata, tolerance).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
     # A step's zeros are results like any other. Those of a saturated softmax say nothing, so they are not counted.
@@ -56,7 +56,8 @@ def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tol
     return Verification(largest, tolerance, ties=sum(wrong.values()))
 
 
-def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata) -> Arrays:
+def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata, tolerance: float) -> Arrays:
+    outputs = with_ties_settled(graph, metadata.layout, sample.inputs, outputs, sample.expected, tolerance)
     errors = {}
     for name, want in sample.expected.items():
         got = outputs.get(name)
@@ -82,7 +83,7 @@ def _perturb(graph: Graph, strength: float) -> reference.Observer:
         noise = rng.uniform(-1, 1, value.shape)
         perturbed = value + noise * strength * scale
         if isinstance(node.op, ops.Sigmoid):
-            perturbed = (perturbed + (1 + noise) * np.copysign(_SIGMOID_ERROR, strength)).clip(0)
+            perturbed = (perturbed + (1 + noise) * np.copysign(SIGMOID_ERROR, strength)).clip(0)
         return perturbed.astype(value.dtype)
 
     return observe

@@ -19,6 +19,7 @@ from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
 from convchain.system.arrays import write_arrays
 from convchain.system.staging import staged
 from convchain.verification import Mismatch, seeded_samples
+from convchain.verification.classes import with_ties_settled
 from convchain.verification.comparison import output_errors, squeezed
 from convchain.verification.reading_back import Interpreted, read_back
 from convchain.verification.settings import differences, settings_of
@@ -58,7 +59,8 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
         if case.photo:
             runs[f"on {case.photo.name}, "] = _on_photo(converted, case.photo)
         for place, outputs in runs.items():
-            verdict = _compared(outputs, expected, model.metadata, inputs, limit)
+            settled = with_ties_settled(model.graph, model.metadata.layout, inputs, outputs, expected, limit)
+            verdict = _compared(settled, expected, model.metadata, inputs, limit)
             if verdict.error is None:
                 return Verdict("wrong", place + verdict.detail)
             largest = max(largest, verdict.error)

@@ -9,7 +9,6 @@ from convchain.verification import Mismatch, verify
 from tests.support import SAMPLE, SHAPES
 
 NEW = {
-    "best": Head({"output": ("box", "score", "class")}, corners=True, in_pixels=True),
     "apart": Head({"labels": ("class", "score"), "where": ("box",)}, transposed=True),
     "scores_first": Head({"output": ("scores", "box")}, corners=True),
 }
@@ -31,7 +30,7 @@ def test_every_head_finds_the_same_objects(tmp_path, shapes_onnx, head):
 
 @pytest.mark.parametrize(("column", "change"), [(0, 1), (4, 0.01), (5, 1)], ids=["box", "score", "class"])
 def test_each_column_is_judged_on_its_own_scale(column, change):
-    model = convchain.load(SHAPES / "shapes.cfg", head="best")
+    model = convchain.load(SHAPES / "shapes.cfg", head="rows")
 
     def run(inputs):
         outputs = model.run(inputs)

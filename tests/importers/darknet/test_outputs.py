@@ -51,6 +51,16 @@ def test_packed_holds_darknets_boxes_in_pixels(case):
     np.testing.assert_allclose(packed, rows.transpose(0, 2, 1), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@cases("darknet/yolo_two_heads")
+def test_rows_hold_darknets_corners_best_score_and_class(case, route, tmp_path):
+    boxes, scores = case.expected["boxes"] * (case.inputs["input"].shape[:1:-1] * 2), case.expected["scores"]
+    centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+    want = np.dstack([centres - halves, centres + halves, scores.max(2), scores.argmax(2)])
+    rows = opened(case.load(head="rows"), route, tmp_path).run(case.inputs)["output"]
+    np.testing.assert_allclose(rows, want, rtol=5e-4, atol=5e-4)
+
+
 @pytest.mark.parametrize(
     ("head", "route", "nms_kind"),
     [
