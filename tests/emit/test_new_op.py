@@ -50,8 +50,6 @@ def reduce_range():
 
 # A new member of a family must not be taken for one of the known members.
 CASES = [(make, to) for make in (hard_shrink, min_pool, reduce_range) for to in TARGETS]
-# Compiled modules choose the kernels for poolings and reductions by family.
-CASES = [(make, to) for make, to in CASES if to != "tvm" or make is hard_shrink]
 
 
 def run_in(to, model, x, folder):

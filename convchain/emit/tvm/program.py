@@ -22,12 +22,12 @@ from convchain.ir.rewrites import decompose
 
 ENTRY = "network"  # the TIR function that calls the kernels in order
 
-_KERNEL_OPS = (*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.Pool, ops.TopK, ops.Nms)
+_KERNEL_OPS = {*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.MaxPool, ops.AvgPool, ops.TopK, ops.Nms}
 
 
 def in_kernel_ops(graph: Graph) -> Graph:
     """Decomposes every op that has no kernel."""
-    return decompose(graph, lambda node: not isinstance(node.op, _KERNEL_OPS))
+    return decompose(graph, lambda node: type(node.op) not in _KERNEL_OPS)
 
 
 class Functions(dict[ir.GlobalVar, tirx.PrimFunc]):

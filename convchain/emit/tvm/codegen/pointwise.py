@@ -14,7 +14,7 @@ from convchain.emit.tvm.planning.views import View, merged
 from convchain.ir import Dim, ops
 from convchain.ir.dims import Shape, volume
 
-POINTWISE_OPS = (ops.Range, ops.Gather, ops.GatherElements, ops.Reduce, ops.MatMul)
+POINTWISE_OPS = (ops.Range, ops.Gather, ops.GatherElements, ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.MatMul)
 
 
 @dataclass(frozen=True)
