@@ -28,6 +28,7 @@ from convchain.emit.tvm.cpu.gemm import Tile
 from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.ir import Graph, TensorType, ops
+from convchain.ir.dims import ceil_div
 from convchain.ir.window import Window
 from convchain.runtime.tvm_threads import Threads
 from convchain.system.progress import silent
@@ -45,7 +46,7 @@ def random_layers():
             filters = width * random.choice([2, 3, 4, 4, 8]) // 4
             layers.append({"size": size, "channels": channels, "filters": filters, "kernel": kernel, "stride": stride})
             channels = filters
-        size, width, is_first = -(-size // 2), width * 2, False
+        size, width, is_first = ceil_div(size, 2), width * 2, False
     return [*itertools.takewhile(lambda x: x["kernel"] ** 2 * x["channels"] * x["filters"] < 1e7, layers)]
 
 

@@ -96,7 +96,7 @@ def promising(product, gpu, count, may_split=True):
 
 def ways(step, context):
     """The product, tile and kernel writers of each."""
-    layer = conv.Layer(step.op, step.main_inputs[0].channels_last())
+    layer = conv.ConvLayer(step.op, step.main_inputs[0].channels_last())
     for tile in promising(product := layer.product(context), context.gpu, TILES_FOR_EACH_UNIT):
         yield product, tile, conv.kernels(layer, tile)
     for winograd in Winograd.options(layer):

@@ -13,6 +13,7 @@ import pytest
 import convchain
 from convchain.artifact.metadata import Metadata
 from convchain.ir import Graph, TensorType, ops
+from convchain.ir.dims import ceil_div
 from convchain.loading import source_format
 from convchain.zoo.cases import Case
 from convchain.zoo.checking import paired_recording
@@ -92,7 +93,7 @@ def normal(*shape, seed=0):
 
 def before_a_gap(array):
     """A copy that ends where unreadable memory begins."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = ceil_div(array.nbytes, mmap.PAGESIZE) * mmap.PAGESIZE
     room = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(room.ctypes.data + size), mmap.PAGESIZE, 0) == 0
     copy = room[size - array.nbytes : size].view(array.dtype).reshape(array.shape)

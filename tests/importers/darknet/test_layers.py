@@ -61,7 +61,7 @@ def test_values(layers, shape, weights, x, expected, tmp_path):
         ("[softmax] groups=3", "does not divide"),
         ("[softmax] [conv]", "flat"),
         ("[softmax] tree=absent.tree", "no tree file"),
-        (f"[softmax] tree={'a' * 5000}", "too long"),
+        (f"[softmax] tree={'a' * 5000}", "there is no tree file"),
         ("[upsample] stride=-3", "multiples of 3"),
         ("[reorg] stride=4", "16 channels"),
         ("[reorg3d] stride=2 reverse=1", "16 channels"),

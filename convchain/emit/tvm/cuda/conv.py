@@ -45,7 +45,7 @@ _Begin = Callable[[Index, Index, Index], Callable[[Pointer], None]]
 
 
 @dataclass(frozen=True)
-class Layer:
+class ConvLayer:
     conv: ops.Conv
     x: View  # channels last
 
@@ -66,14 +66,14 @@ class Layer:
         return View.dense((splits, volume(self.pixels), self.conv.groups, columns), "float32")
 
 
-def kernels(layer: Layer, tile: Tile) -> list[Writer]:
+def kernels(layer: ConvLayer, tile: Tile) -> list[Writer]:
     if tile.splits == 1:
         return [partial(multiply, layer=layer, tile=tile)]
     sums = layer.room_for_sums(tile.splits)
     return [partial(multiply, layer=layer, tile=tile, sums=sums), partial(_add_splits, conv=layer.conv, sums=sums)]
 
 
-def multiply(kernel: CudaKernel, layer: Layer, tile: Tile, sums: View | None = None) -> None:
+def multiply(kernel: CudaKernel, layer: ConvLayer, tile: Tile, sums: View | None = None) -> None:
     """Finishes the step, or with `sums` leaves them there for another kernel."""
     block = _Block(kernel, layer, tile, 2 * _FLOATS if (sums or kernel.step.out).dtype == "float16" else _FLOATS)
     run = block.multiplier.run
@@ -87,7 +87,7 @@ def multiply(kernel: CudaKernel, layer: Layer, tile: Tile, sums: View | None = N
 class _Block:
     """Works out one tile, and leaves it in its multiplier's accumulators."""
 
-    def __init__(self, kernel: CudaKernel, layer: Layer, tile: Tile, run: int) -> None:
+    def __init__(self, kernel: CudaKernel, layer: ConvLayer, tile: Tile, run: int) -> None:
         """`run` results fill a vector."""
         self.kernel, self.tile, self.product = kernel, tile, layer.product(kernel.context)
         product, rows = self.product, volume(layer.pixels)

@@ -20,7 +20,7 @@ def kernels(step: Step, context: Context, exact: bool) -> list[Writer]:
         return [bundles.writer(step, context)]
     match op := step.op:
         case ops.Conv() if not is_depthwise(op):
-            return _convolution(conv.Layer(op, step.main_inputs[0].channels_last()), context, exact)
+            return _convolution(conv.ConvLayer(op, step.main_inputs[0].channels_last()), context, exact)
         case ops.Conv() | ops.Pool():
             return [partial(depthwise.write, op=op)]
         case ops.TopK():
@@ -30,7 +30,7 @@ def kernels(step: Step, context: Context, exact: bool) -> list[Writer]:
     return [elementwise.write]
 
 
-def _convolution(layer: conv.Layer, context: Context, exact: bool) -> list[Writer]:
+def _convolution(layer: conv.ConvLayer, context: Context, exact: bool) -> list[Writer]:
     cycles, tile = costs.choose(layer.product(context), context.gpu, tiles.units(layer.x.dtype, context.gpu, exact))
     options = [(cycles * (1 - _WORTHWHILE), partial(conv.kernels, layer, tile))]
     for winograd in () if exact else Winograd.options(layer):

@@ -161,8 +161,8 @@ def unrolled(count: int) -> Iterator[Index]:
     if count < 2:
         yield from range(count)
         return
-    with T.unroll(0, count) as turn:
-        yield turn
+    with T.unroll(0, count) as index:
+        yield index
 
 
 def rolled(count: Index, start: int = 0) -> Iterator[Index]:
@@ -170,8 +170,8 @@ def rolled(count: Index, start: int = 0) -> Iterator[Index]:
     if isinstance(count, int) and count < 2:
         yield from range(start, start + count)
         return
-    with T.serial(start, start + count, unroll=False) as turn:
-        yield turn
+    with T.serial(start, start + count, unroll=False) as index:
+        yield index
 
 
 def holding(value: Value) -> Pointer:

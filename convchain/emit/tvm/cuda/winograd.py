@@ -12,7 +12,7 @@ from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Pointer, Value
 from convchain.emit.tvm.codegen.winograd_transforms import Algorithm, algorithm, transformed
 from convchain.emit.tvm.cuda import conv, costs, tiles
-from convchain.emit.tvm.cuda.conv import Layer
+from convchain.emit.tvm.cuda.conv import ConvLayer
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.gpu import MIB
 from convchain.emit.tvm.cuda.kernel import Context, CudaKernel, Writer, holding, unrolled, zeros
@@ -27,11 +27,11 @@ _MAX_WEIGHT_BYTES = 48 * MIB  # for one layer, once transformed
 
 @dataclass(frozen=True)
 class Winograd:
-    layer: Layer
+    layer: ConvLayer
     algorithm: Algorithm
 
     @classmethod
-    def options(cls, layer: Layer) -> Iterator[Winograd]:
+    def options(cls, layer: ConvLayer) -> Iterator[Winograd]:
         """None for half precision, which would round the transformed values too coarsely."""
         window = layer.conv.window
         is_plain = window.unpadded == Window.square(_TAPS) and layer.conv.groups == 1
@@ -71,10 +71,10 @@ class Winograd:
             partial(self._transform_output, sums=sums),
         ]
 
-    def _products(self, weights: np.ndarray) -> Layer:
+    def _products(self, weights: np.ndarray) -> ConvLayer:
         """Together they are a convolution of size 1 over the patches, with a group for each point."""
         x = View.dense((1, volume(self.patches), self.points * weights.shape[1]), "float32")
-        return Layer(
+        return ConvLayer(
             ops.Conv(weights[:, :, None], np.zeros(len(weights), "float32"), Window.square(1, rank=1), self.points), x
         )
 
