@@ -8,7 +8,7 @@ import typer
 import convchain
 from convchain.artifact.formats import FORMATS, format_options, runnable_suffixes
 from convchain.importers import IMPORTERS
-from convchain.options import NMS_OPTIONS, OPTIONS
+from convchain.options import NMS_OPTIONS, OPTIONS, PHOTO_OPTIONS, Options
 from convchain.terminal import display, reports
 from convchain.terminal.parameters import SAVING, AsJson, Quiet, Threads, Weights, argument, option, taking
 from convchain.terminal.parsing import Command, Group
@@ -66,25 +66,40 @@ def onnx(model: Annotated[Path, argument("The .onnx file.")], **options: Any) ->
 
 
 @app.command(cls=Command)
-@taking(*NMS_OPTIONS, "letterbox", "device")
+@taking(*NMS_OPTIONS, *PHOTO_OPTIONS, "device")
 def run(
     artifact: Artifact,
-    inputs: Annotated[list[Path], argument("Photos, folders of photos, .npy files or one .npz.")],
-    output: Annotated[Path | None, option("A .json, .png, .jpg or .npz file, or a folder.", "-o", "--output")] = None,
+    inputs: Annotated[list[Path], argument("Photos, videos, folders or lists of photos, .npy files or one .npz.")],
+    output: Annotated[
+        list[Path] | None,
+        option("A .json, .png, .jpg, .mp4 or .npz file, or a folder. It may be repeated.", "-o", "--output"),
+    ] = None,
+    format: Annotated[
+        list[str] | None, option("COCO's results in the .json, or YOLO's labels in the folder.", metavar="coco|yolo")
+    ] = None,
+    as_json: AsJson = False,
+    font: Annotated[Path | None, option("A .ttf or .otf file for the labels. By default one that fits.")] = None,
     threads: Threads = None,
     size: DynamicSize = None,
     **options: Any,
 ) -> None:
-    """Run an artifact on photos or arrays."""
-    from convchain.tools.running import run_files
+    """Run an artifact on photos, videos or arrays. Exits 1 if a file is damaged, after running the others."""
+    from convchain.tools.running.job import Job
+    from convchain.tools.running.outputs import STANDARD_OUTPUT, chosen_outputs
 
-    with display.progress_bar() as progress:
+    outputs = chosen_outputs([*(output or ()), *[STANDARD_OUTPUT] * as_json], format or ())
+    show = None if outputs else reports.show_findings
+    job = Job(inputs, outputs, Options.parse(size=size, **options), font, threads, show=show)
+    prints_data = not outputs or STANDARD_OUTPUT in outputs
+    with display.progress_bar(beside_data=prints_data) as progress:
         progress(f"Opening {artifact.name}", 0, 0)
         runner = convchain.Runner(artifact, threads)
-        result = run_files(runner, inputs, output, progress, size=size, **options)
+        summary = job.run(runner, progress)
     if runner.metadata.random_weights:
         display.show_note(f"{artifact} has random weights, so its results mean nothing.")
-    reports.show_run(result, output)
+    reports.show_run(summary, [] if prints_data else list(outputs), has_json=STANDARD_OUTPUT in outputs)
+    if summary.errors:
+        raise typer.Exit(1)
 
 
 @app.command(cls=Command)

@@ -14,7 +14,7 @@ from convchain.artifact.preprocessing import MeanImage, Preprocessing
 from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors
 from convchain.importers import IMPORTERS, SOURCE_FORMATS, check_options
 from convchain.importers.files import beside, without_txt
-from convchain.importers.imported import Imported, as_outputs
+from convchain.importers.imported import Imported, Note, as_outputs
 from convchain.importers.mean import read_mean
 from convchain.importers.names import names_source, one_for_each_class, read_names
 from convchain.importers.random_weights import calibrated
@@ -24,7 +24,7 @@ from convchain.ir.images import channels_first
 from convchain.ir.rewrites import simplify
 from convchain.ir.signature import check_sizes
 from convchain.model import Model
-from convchain.options import Options, StrPath, checked_choice, flag
+from convchain.options import PREPROCESSING_OPTIONS, Options, StrPath, checked_choice, flag
 from convchain.system.progress import Progress, silent
 
 _WEIGHT_SUFFIXES = (".weights", ".caffemodel")
@@ -108,16 +108,32 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
     if isinstance(chosen.mean, Path):
         files.append(chosen.mean)
     if source := names_source(chosen) or next(filter(Path.exists, [beside(path, ".names")]), None):
-        names, read = read_names(source) if isinstance(source, Path) else (source, [])
-        if classes := None if chosen.outputs else imported.classes or metadata.class_count:
-            names = one_for_each_class(
-                names, classes, metadata.layout.has_background, str(read[-1] if read else "names"), notes
-            )
-        metadata = replace(metadata, names=names)
+        classes = None if chosen.outputs else imported.classes or metadata.class_count
+        metadata, read = _with_names(metadata, source, classes, notes)
         files += read
     raw = Model(*part(list(raw_outputs), replace(metadata, head="raw", nms=None)), files) if raw_outputs else None
     original = path if imported.well_formed and not (chosen.outputs or chosen.random_weights) else None
     return Model(graph, metadata, files, notes, raw, original)
+
+
+def with_photo_options(metadata: Metadata, options: Options, notes: list[Note]) -> tuple[Metadata, list[Path]]:
+    """An artifact's metadata, in which the user's class names and photo options win; and the files that were read."""
+    read: list[Path] = []
+    if source := names_source(options):
+        metadata, read = _with_names(metadata, source, metadata.known_class_count, notes)
+    if options.given().keys() & set(PREPROCESSING_OPTIONS):
+        metadata = replace(metadata, preprocessing=_preprocessing(metadata, options))
+    return metadata, [*read, options.mean] if isinstance(options.mean, Path) else read
+
+
+def _with_names(
+    metadata: Metadata, source: Path | tuple[str, ...], classes: int | None, notes: list[Note]
+) -> tuple[Metadata, list[Path]]:
+    names, read = read_names(source) if isinstance(source, Path) else (source, [])
+    if classes:
+        place = str(read[-1] if read else "names")
+        names = one_for_each_class(names, classes, metadata.layout.has_background, place, notes)
+    return replace(metadata, names=names), read
 
 
 def _cut(imported: Imported, names: Sequence[str]) -> dict[str, Node]:
@@ -132,7 +148,7 @@ def _cut(imported: Imported, names: Sequence[str]) -> dict[str, Node]:
 
 def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None:
     if not any(x.rank == 4 for x in metadata.inputs.values()):
-        options.refuse("letterbox", "mean", "scale", "channel_order", because="no input is an image of four axes")
+        options.refuse(*PREPROCESSING_OPTIONS, because="no input is an image of four axes")
     if not metadata.preprocessing and not (options.mean or options.scale or options.channel_order):
         options.refuse("letterbox", because="the model does not say how to prepare a photo; give --scale too")
         return None

@@ -264,6 +264,8 @@ class Options:
 
 
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Options)}
+PREPROCESSING_OPTIONS = ("letterbox", "mean", "scale", "channel_order")
+PHOTO_OPTIONS = ("names", "data", *PREPROCESSING_OPTIONS)  # which may override an artifact's own
 NMS_OPTIONS = ("conf", "iou", "max_det")  # which `run` takes too
 DETECTION_OPTIONS = (*NMS_OPTIONS, "nms")  # all that apply only where the outputs give detections
 

@@ -39,13 +39,16 @@ class Head:
     def columns(self, output: str) -> tuple[Column, ...]:
         return self.outputs.get(output) or self.outputs.get(ANY_NAME, ())
 
+    def width_of(self, column: Column, output: str, row_width: int) -> int:
+        return _WIDTHS.get(column) or row_width - sum(_WIDTHS.get(other, 0) for other in self.columns(output))
+
     def split(self, output: str, y: ndarray) -> dict[Column, ndarray]:
         """A view of [N, rows, width] for each of the output's columns."""
         columns = self.columns(output)
         rows = y[0] if "image" in columns else y.swapaxes(1, 2) if self.transposed else y
         views, start = {}, 0
         for column in columns:
-            width = _WIDTHS.get(column) or rows.shape[2] - sum(_WIDTHS.get(other, 0) for other in columns)
+            width = self.width_of(column, output, rows.shape[2])
             views[column] = rows[..., start : start + width]
             start += width
         return views

@@ -66,6 +66,15 @@ class Metadata:
                 return classes
         return None
 
+    @property
+    def known_class_count(self) -> int | None:
+        """A detector's or a classifier's. Outputs with one class in each row do not show it, which leaves the names."""
+        for name, y in self.outputs.items():
+            width = y.shape[1 if self.layout.transposed else 2] if "scores" in self.layout.columns(name) else None
+            if isinstance(width, int):
+                return self.layout.width_of("scores", name, width)
+        return (None if self.head else self.class_count) or len(self.names) or None
+
     def describing(self, graph: Graph) -> Metadata:
         inputs, outputs = ({name: x.type for name, x in nodes.items()} for nodes in (graph.inputs, graph.outputs))
         work = sum(map(multiply_adds, graph.nodes))

@@ -74,10 +74,10 @@ def read_photo(photo: Photo, alpha: bool = False) -> np.ndarray:
     """
     name = photo if isinstance(photo, StrPath) else "this photo"
     if isinstance(photo, Image.Image):
-        photo = _upright(photo)
+        photo = _upright(photo, name)
     elif not isinstance(photo, np.ndarray):
         with opened_photo(photo) as image:
-            photo = _upright(image)
+            photo = _upright(image, name)
     if photo.dtype == np.uint16:
         photo = (photo >> 8).astype(np.uint8)
     if photo.dtype != np.uint8 or photo.ndim < 2 or photo.shape[2:] not in ((), (1,), (3,), (4,)) or not photo.size:
@@ -145,9 +145,11 @@ def prepare(
     return how.normalise(planes), fitting.placement
 
 
-def _upright(image: Image.Image) -> np.ndarray:
+def _upright(image: Image.Image, name: StrPath) -> np.ndarray:
     if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):  # those two stop at 16 bits
-        raise ConvchainError("This photo holds 32-bit values of no known range. Save it with 8 or 16 bits.")
+        raise ConvchainError(
+            f"Cannot read {name}: it holds 32-bit values of no known range. Save it with 8 or 16 bits."
+        )
     image.load()
     if image.getexif():
         image = ImageOps.exif_transpose(image)

@@ -77,6 +77,12 @@ class Runner(Described):
         self.metadata = self._engine.metadata
         self._accepted: list[object] | None = None
 
+    def with_metadata(self, metadata: Metadata) -> Self:
+        """The same network, with other class names or another way to prepare photos."""
+        runner = copy.copy(self)
+        runner.metadata, runner._fitting = metadata, lru_cache(_PHOTO_SIZES)(partial(_fitting, metadata))
+        return runner
+
     def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """The outputs by name, in order."""
         return dict(zip(self.metadata.outputs, self._engine.run(self._checked(inputs)), strict=True))

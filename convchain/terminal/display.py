@@ -85,8 +85,9 @@ def _has_screen() -> bool:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
-    if _quiet or not _err.is_terminal:
+def progress_bar(beside_data: bool = False) -> Iterator[Progress]:
+    """There is none `beside_data` that is printed to the screen meanwhile."""
+    if _quiet or not _err.is_terminal or (beside_data and _out.is_terminal):
         yield silent
         return
     from rich import progress

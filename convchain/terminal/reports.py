@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 from rich.text import Text
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from convchain.model import Conversion
     from convchain.tools.auditing.checking import Audit
     from convchain.tools.inspection import Inspection
+    from convchain.tools.running.findings import Findings
+    from convchain.tools.running.job import Summary
     from convchain.tools.timing import Timing
     from convchain.verification import Verification
     from convchain.zoo import Report
@@ -49,20 +51,37 @@ def show_audit(audit: Audit) -> None:
     _show_verification(audit.verification)
 
 
-def show_run(result: Mapping[Any, Any], output: Path | None) -> None:
-    """Findings by photo, or arrays by name. What went to a file is shown only if it is short."""
-    has_photos = isinstance(next(iter(result)), Path)
-    if output and has_photos and len(result) > 1:
-        tell(f"{sum(map(len, result.values())):,} results in {len(result):,} photos.")
-    elif not (output and is_quiet()):
-        for key, value in result.items():
-            if has_photos:
-                _show_findings(key, value)
-            else:
-                span = f", from {value.min():.6g} to {value.max():.6g}" if value.size else ""
-                show(f"{key}: {value.dtype}{list(value.shape)}{span}")
-    if output:
-        tell(f"Wrote {output}.")
+def show_run(summary: Summary, outputs: Sequence[Path], has_json: bool) -> None:
+    """What went to files is shown only if it is short. Nothing may follow JSON on standard output."""
+    counts = summary.counts
+    if not (has_json or (outputs and is_quiet())):
+        for name, y in (summary.arrays or {}).items():
+            show(f"{name}: {y.dtype}{list(y.shape)}" + (f", from {y.min():.6g} to {y.max():.6g}" if y.size else ""))
+        if outputs and summary.last and counts["photo"] + counts["frame"] == 1:
+            show_findings(summary.last)
+        elif outputs and summary.last:
+            seen = " and ".join(_counted(counts[kind], kind) for kind in ("photo", "frame") if counts[kind])
+            tell(f"{_counted(counts['result'], 'result')} in {seen}.")
+        if outputs:
+            tell(f"Wrote {', '.join(map(str, outputs))}.")
+    for note in summary.notes:
+        show_note(str(note))
+    for message in summary.errors.values():
+        show_error(message)
+
+
+def show_findings(findings: Findings) -> None:
+    title = f"{findings.source.path}" + (f", frame {findings.frame.number}" if findings.frame else "")
+    if not findings.found:
+        show(f"{title}: nothing found.")
+        return
+    edges = ["left", "top", "right", "bottom"] if hasattr(findings.found[0], "box") else []
+    rows = [
+        (found.label, f"{found.score:.3f}", *(f"{edge:.0f}" for edge in getattr(found, "box", ())))
+        for found in findings.found
+    ]
+    show(title, "bold")
+    show_table(["label", "score", *edges], rows)
 
 
 def show_inspection(inspection: Inspection) -> None:
@@ -140,17 +159,8 @@ def _show_verification(verification: Verification) -> None:
     tell(verification, "yellow" if verification.not_run else "green")
 
 
-def _show_findings(photo: Path, findings: Sequence[Any]) -> None:
-    if not findings:
-        show(f"{photo}: nothing found.")
-        return
-    edges = ["left", "top", "right", "bottom"] if hasattr(findings[0], "box") else []
-    rows = [
-        (found.label, f"{found.score:.3f}", *(f"{edge:.0f}" for edge in getattr(found, "box", ())))
-        for found in findings
-    ]
-    show(photo, "bold")
-    show_table(["label", "score", *edges], rows)
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def _signature(metadata: Metadata) -> list[tuple[str, str]]:

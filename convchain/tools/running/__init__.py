@@ -1,0 +1,1 @@
+"""`convchain run`: an artifact over photos, videos or arrays, with the results in files and folders."""

@@ -1,0 +1,164 @@
+"""One run, from its arguments to its outputs."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, TextIO
+
+from convchain.errors import ConvchainError, file_errors
+from convchain.importers.imported import Note
+from convchain.ir.signature import Arrays
+from convchain.loading import with_photo_options
+from convchain.options import NMS_OPTIONS, PHOTO_OPTIONS, Options
+from convchain.runtime import Runner
+from convchain.runtime.drawing import Annotator
+from convchain.runtime.results import is_classifier
+from convchain.system import processor
+from convchain.system.arrays import ARRAY_SUFFIXES, read_inputs, write_arrays
+from convchain.system.parallel import parallel_map
+from convchain.system.progress import Progress, silent
+from convchain.tools.running.coco_ids import ids_by_convention
+from convchain.tools.running.findings import Findings, FindMany, findings_of
+from convchain.tools.running.outputs import ARRAYS, PICTURES, Context, Kind, check_room, staged_output
+from convchain.tools.running.sources import Source, sources_of
+from convchain.tools.running.writers import Writer
+
+
+@dataclass
+class Summary:
+    notes: list[Note] = field(default_factory=list)
+    errors: dict[Path, str] = field(default_factory=dict)  # of the files that could not be read, or only in part
+    counts: Counter[str] = field(default_factory=Counter)  # of each "result", "photo" and "frame"
+    last: Findings | None = None
+    arrays: Arrays | None = None  # the network's own outputs, if those were wanted
+
+
+@dataclass(frozen=True)
+class Job:
+    """A detector or classifier gives findings for photos and videos. All else gives arrays."""
+
+    inputs: Sequence[Path]
+    outputs: Mapping[Path, Kind]
+    options: Options = field(default_factory=Options)
+    font: Path | None = None
+    threads: int | None = None
+    stdout: TextIO = field(default_factory=lambda: sys.stdout)
+    show: Callable[[Findings], None] | None = None  # gets the findings of each photo and frame as they come
+
+    def run(self, runner: Runner, progress: Progress = silent) -> Summary:
+        summary = Summary()
+        sources = sources_of(self.inputs, self._paths(PICTURES), summary.notes)
+        makes_findings = self._check(runner, sources)
+        metadata, read = with_photo_options(runner.metadata, self.options, summary.notes)
+        runner = runner.with_metadata(metadata)
+        inputs = [runner.path, *read, *self.inputs, *(source.path for source in sources)]
+        with ExitStack() as stack:
+            in_order = sorted(
+                self.outputs.items(), key=lambda item: not item[1].name_of
+            )  # a file may be in a new folder
+            places = {path: stack.enter_context(staged_output(path, kind, sources, inputs)) for path, kind in in_order}
+            if self._paths(ARRAYS) or not makes_findings:
+                summary.arrays = self._arrays(runner, sources[0].path)
+                for path in self._paths(ARRAYS):
+                    write_arrays(places[path], summary.arrays)
+            if makes_findings:
+                self._write_findings(runner, sources, places, summary, progress)
+        return summary
+
+    def _paths(self, kind: Kind) -> list[Path]:
+        return [path for path in self.outputs if self.outputs[path] is kind]
+
+    @property
+    def _takes_arrays(self) -> bool:
+        return any(path.suffix.lower() in ARRAY_SUFFIXES for path in self.inputs)
+
+    @property
+    def _draws(self) -> bool:
+        return any(kind.draws for kind in self.outputs.values())
+
+    def _check(self, runner: Runner, sources: Sequence[Source]) -> bool:
+        """Refuses what cannot be done or would have no effect. Returns whether findings are made."""
+        kinds, has_boxes = set(self.outputs.values()), bool(runner.metadata.layout.outputs)
+        can_find = (has_boxes or is_classifier(runner.metadata)) and not self._takes_arrays
+        cause = "The inputs are arrays" if self._takes_arrays else f"{runner.path} gives neither boxes nor classes"
+        if not can_find and kinds - {ARRAYS}:
+            raise ConvchainError(f"{cause}, so the output must be an .npz file.")
+        if self._takes_arrays:
+            self.options.refuse("size", *PHOTO_OPTIONS, because="the inputs are arrays")
+        elif not can_find and (len(sources) > 1 or sources[0].is_video):
+            raise ConvchainError(f"{cause}, and its arrays are given for one photo. Run each photo by itself.")
+        else:
+            check_room(self.outputs, sources)
+        makes_findings = can_find and kinds != {ARRAYS}
+        if not (makes_findings and has_boxes):
+            self.options.refuse(*NMS_OPTIONS, because="no detections are made")
+        if not makes_findings:
+            self.options.refuse("names", "data", because="only arrays are written")
+        if not has_boxes and (kind := next((kind for kind in kinds if kind.needs_boxes), None)):
+            raise ConvchainError(f"--format {kind.format} holds boxes, and {runner.path} is a classifier. Use JSON.")
+        if self.font and not self._draws:
+            raise ConvchainError("--font does not apply: no picture or video is written.")
+        return makes_findings
+
+    def _arrays(self, runner: Runner, photo: Path) -> Arrays:
+        if self._takes_arrays:
+            return runner.run(read_inputs(list(runner.inputs), self.inputs))
+        return runner.run_photo(photo, size=self.options.size)
+
+    def _write_findings(
+        self, runner: Runner, sources: list[Source], places: Mapping[Path, Path], summary: Summary, progress: Progress
+    ) -> None:
+        ids = partial(ids_by_convention, sources, runner.metadata, summary.notes)
+        context, annotator = Context(runner.metadata, self.stdout, summary.errors, ids), Annotator(self.font)
+        with ExitStack() as stack:
+            writers = {
+                path: stack.enter_context(closing(kind.open(places[path], context)))
+                for path, kind in self.outputs.items()
+                if kind.open
+            }
+            stream = stack.enter_context(closing(findings_of(sources, self._finder(runner), summary.errors, progress)))
+            if self._draws:
+                threads = self.threads or processor.usable_cores()
+                stream = stack.enter_context(
+                    closing(parallel_map(partial(_drawn, annotator, writers), stream, threads))
+                )
+            for findings in stream:
+                _tell_each(writers, methodcaller("add", findings))
+                if self.show:
+                    self.show(findings)
+                summary.last = findings
+                summary.counts.update({"result": len(findings.found), "frame" if findings.frame else "photo": 1})
+            if not summary.last:  # so that an earlier output stays
+                first, *others = summary.errors.values()
+                raise ConvchainError(first + f" None of the {len(sources):,} files could be read." * bool(others))
+            _tell_each(writers, methodcaller("finish"))
+        if labels := annotator.labels_without_font:
+            finding = f"no font here has the letters of {labels[0]}" + f" and {len(labels) - 1} more" * (
+                len(labels) > 1
+            )
+            summary.notes.append(Note("Labels", finding, "their class numbers are drawn. Give a font with --font"))
+
+    def _finder(self, runner: Runner) -> FindMany:
+        options: dict[str, Any] = {
+            name: x for name, x in self.options.given().items() if name in (*NMS_OPTIONS, "size")
+        }
+        find_many = runner.classify_many if is_classifier(runner.metadata) else runner.detect_many
+        return partial(find_many, keep_pixels=self._draws, **options)
+
+
+def _drawn(annotator: Annotator, writers: Mapping[Path, Writer], findings: Findings) -> Findings:
+    picture = None if findings.pixels is None else annotator.annotated(findings.pixels[..., :3], findings.found)
+    findings = replace(findings, pixels=None, picture=picture)
+    _tell_each(writers, methodcaller("add_in_any_order", findings))
+    return findings
+
+
+def _tell_each(writers: Mapping[Path, Writer], step: Callable[[Writer], None]) -> None:
+    for path, writer in writers.items():
+        with file_errors("write", path):
+            step(writer)
