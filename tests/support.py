@@ -12,6 +12,7 @@ import pytest
 
 import convchain
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import BASELINE_TOLERANCE
 from convchain.ir import Graph, TensorType, ops
 from convchain.ir.dims import ceil_div
 from convchain.loading import source_format
@@ -26,9 +27,7 @@ TWO_HEADS = MODELS / "darknet/yolo_two_heads/model.cfg"
 
 IS_LONG = bool(os.environ.get("CONVCHAIN_LONG"))
 
-# As a share of the expected output's largest value. Compiled kernels reorder their sums, so get more.
-TOLERANCE = {"reference": 1e-4, "onnx": 1e-4, "tvm": 5e-4}
-ROUTES = list(TOLERANCE)
+ROUTES = ["reference", "onnx", "tvm"]
 
 
 def cases(*patterns):
@@ -48,12 +47,12 @@ def opened(model, route, folder, **options):
     return convchain.Runner(model.save(folder / f"model{suffix}", **options).path, threads=2)
 
 
-def assert_close(got, want, route="reference"):
+def assert_close(got, want):
     assert got.shape == want.shape
-    np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCE[route] * np.abs(want).max())
+    np.testing.assert_allclose(got, want, rtol=0, atol=BASELINE_TOLERANCE * np.abs(want).max())
 
 
-def assert_as_recorded(outputs, case, route="reference"):
+def assert_as_recorded(outputs, case):
     """A Darknet detector's recording holds its raw and its decoded outputs, and `outputs` are all of one kind."""
     format = source_format(case.model_file)
     recorded = paired_recording(case.expected, outputs, format)
@@ -66,9 +65,9 @@ def assert_as_recorded(outputs, case, route="reference"):
         if is_ssd:  # Caffe's own result has no filler rows
             np.testing.assert_allclose(*(y[:, :, y[0, 0, :, 1] >= 0] for y in (got, want)), atol=1e-5)
             continue
-        assert_close(got, want, route)
+        assert_close(got, want)
         if name == "boxes":  # a huge one must not hide errors in the others
-            np.testing.assert_allclose(got, want, rtol=TOLERANCE[route], atol=TOLERANCE[route])
+            np.testing.assert_allclose(got, want, rtol=BASELINE_TOLERANCE, atol=BASELINE_TOLERANCE)
 
 
 def placeholder(*shape, name="x", dtype="float32"):

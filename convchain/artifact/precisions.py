@@ -1,6 +1,13 @@
-"""The table of precisions. Commands, checks and messages follow from its records."""
+"""The table of precisions, and every tolerance. Commands, checks and messages follow from these."""
 
 from dataclasses import dataclass
+
+# A head is a few steps in float32, so on equal inputs two runtimes agree to well within this.
+DECODING_TOLERANCE = 1e-4
+BASELINE_TOLERANCE = 1e-4  # against a recorded case that states none
+# A case's tolerance is multiplied by this for compiled modules. Winograd's rounding comes to 1e-5 in deep networks,
+# and a softmax magnifies it: VGG-16 is off by 7e-5.
+BASELINE_SLACK = {"tvm": 5}
 
 
 @dataclass(frozen=True)

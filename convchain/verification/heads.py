@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from convchain.artifact.metadata import Metadata
-from convchain.artifact.precisions import PRECISIONS
+from convchain.artifact.precisions import DECODING_TOLERANCE, PRECISIONS
 from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.layers import backbone, before_nms, before_thresholds, head_inputs, head_layers
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
@@ -16,8 +16,6 @@ from convchain.verification.outputs import judge
 from convchain.verification.results import Coverage, Mismatch, off_by
 from convchain.verification.samples import Sample
 
-# A head is a few steps in float32, so on equal inputs two runtimes agree to well within this.
-DECODING_TOLERANCE = 1e-4
 _BEFORE_NMS = "the boxes and scores before the NMS"
 
 Tracer = Callable[[Arrays, Collection[str]], Trace | None]

@@ -10,6 +10,7 @@ import numpy as np
 from convchain.artifact.formats import FORMATS
 from convchain.artifact.heads import HEADS
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import BASELINE_SLACK, BASELINE_TOLERANCE
 from convchain.errors import ConvchainError
 from convchain.ir.signature import Arrays
 from convchain.loading import source_format
@@ -27,8 +28,6 @@ from convchain.version import VERSION
 from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, SETTINGS, Case
 from convchain.zoo.report import Verdict
 
-DEFAULT_TOLERANCE = 1e-4
-_SLACK = {"tvm": 5}  # times a case's tolerance, since compiled kernels reorder their sums
 _WITHOUT_THRESHOLDS = dict.fromkeys(DETECTION_OPTIONS)
 
 
@@ -36,7 +35,7 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
     """`saving` holds keywords for `Model.save`. Raises ConvchainError if the case itself is faulty."""
     if "refuse" in case.info:
         return _check_refusal(case, scratch)
-    inputs, limit = case.inputs, case.info.get("tolerance", DEFAULT_TOLERANCE) * _SLACK.get(route, 1)
+    inputs, limit = case.inputs, case.info.get("tolerance", BASELINE_TOLERANCE) * BASELINE_SLACK.get(route, 1)
     format, fixed = FORMATS.get(route), dict[str, Any]()
     if format and format.fixed_shapes:
         fixed["input_shapes"] = {name: x.shape for name, x in inputs.items()}
@@ -76,7 +75,7 @@ def record(case: Case, scratch: Path) -> Verdict:
     model, has_inputs = case.load(), (case.folder / INPUTS).exists()
     of_photo = _photo_inputs(model.metadata, case.photo) if case.photo else None
     inputs = case.inputs if has_inputs else of_photo or seeded_samples(model.graph, model.metadata)[0].inputs
-    if of_photo and _compared(inputs, of_photo, Metadata(""), inputs, DEFAULT_TOLERANCE).error is None:
+    if of_photo and _compared(inputs, of_photo, Metadata(""), inputs, BASELINE_TOLERANCE).error is None:
         return Verdict("wrong", f'{INPUTS} is not what "run_photo" gives now. Delete it to record from the photo')
     outputs = model.run(inputs)
     if model.metadata.source_format == "darknet" and model.metadata.layout.outputs:

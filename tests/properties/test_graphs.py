@@ -31,7 +31,7 @@ def check(runner, seed, names=None, route="reference"):
         got, want = runner.run(inputs), example(seed).raw.run(inputs)
         assert list(got) == (names or list(want))
         for name, array in got.items():
-            assert_close(array, want[name], route)
+            assert_close(array, want[name])
     for inputs in example(seed).refused:
         with pytest.raises((convchain.ConvchainError, RuntimeError)):
             runner.run(inputs) if route == "reference" else run_unchecked(runner, inputs)

@@ -104,7 +104,7 @@ def test_any_layout_and_width_of_floats_is_taken(shapes, shapes_artifact):
     for given in (x.astype("f8"), np.asfortranarray(x), x.astype(">f4"), frozen, unaligned):
         got = Runner(shapes_artifact).run({"input": given})
         for name, want in shapes.run({"input": x}).items():
-            assert_close(got[name], want, "tvm")
+            assert_close(got[name], want)
 
 
 def test_a_size_that_the_network_cannot_take_names_one_that_it_can(dynamic_shapes_onnx):
@@ -209,7 +209,7 @@ def test_a_trace_holds_the_layers_that_were_asked_for(shapes_artifact):
     want = convchain.load(SHAPES / "shapes.cfg", outputs="route_16").run(inputs)["route_16"]
     ((name, got),) = runner.trace(inputs, ["route_16"])
     assert name == "route_16"
-    assert_close(got, want, "tvm")
+    assert_close(got, want)
     assert {"conv_0", "route_16", "conv_18"} < {name for name, _ in runner.trace(inputs)}
     assert runner.trace(inputs, ["absent"]) == []
 
@@ -221,6 +221,6 @@ def test_a_model_of_four_channels_takes_a_photos_alpha_plane(tmp_path, route):
     want = np.pad(
         photo[..., [2, 1, 0, 3]].transpose(2, 0, 1).astype("f4"), [(0, 0), (0, 0), (1, 1)], constant_values=127.5
     )
-    assert_close(runner.run_photo(Image.fromarray(photo))["y"], -want[None], route)
+    assert_close(runner.run_photo(Image.fromarray(photo))["y"], -want[None])
     with pytest.raises(ConvchainError, match="has no alpha plane"):
         runner.run_photo(photo[..., :3])

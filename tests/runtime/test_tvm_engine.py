@@ -37,7 +37,7 @@ def test_results_outlive_later_calls_and_the_runner(shapes, shapes_so):
     scores = runner.run(INPUTS)["scores"]
     runner.run({"input": -INPUTS["input"]})
     del runner
-    assert_close(scores, shapes.run(INPUTS)["scores"], "tvm")
+    assert_close(scores, shapes.run(INPUTS)["scores"])
     scores[:] = 0  # they are the caller's
 
 

@@ -47,4 +47,4 @@ def test_the_whole_chain(tmp_path):
     assert work(at_the_end) == work(model)
     outputs = opened(at_the_end, "tvm", tmp_path).run(inputs)
     for name, want in model.run(inputs).items():
-        assert_close(outputs[name], want, "tvm")
+        assert_close(outputs[name], want)

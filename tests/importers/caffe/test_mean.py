@@ -38,7 +38,7 @@ def data_layer(transform, reading=""):
 @pytest.mark.parametrize("route", ["onnx", "tvm"])
 def test_a_photo_gives_what_it_gave_in_caffe(tmp_path, route):
     outputs = opened(RECORDED.load(), route, tmp_path).run_photo(RECORDED.folder / "photo.png")
-    assert_as_recorded(outputs, RECORDED, route)
+    assert_as_recorded(outputs, RECORDED)
 
 
 def test_the_mean_image_survives_a_chain_of_formats(tmp_path):

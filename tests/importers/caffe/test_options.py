@@ -22,7 +22,7 @@ def test_a_dynamic_model_is_the_fixed_one_at_each_size(case, route, tmp_path):
         inputs = {name: normal(batch, channels, height + more, width + 2 * more)}
         fixed = case.load(batch=batch, size=(width + 2 * more, height + more)).run(inputs)
         for key, got in dynamic.run(inputs).items():
-            assert_close(got, fixed[key], route)
+            assert_close(got, fixed[key])
 
 
 def test_a_data_layer_needs_its_shape(tmp_path):

@@ -16,7 +16,7 @@ def check(case, route, folder, **options):
         return
     outputs = opened(case.load(), route, folder, **options).run(case.inputs)
     assert list(outputs) == sorted(outputs)
-    assert_as_recorded(outputs, case, route)
+    assert_as_recorded(outputs, case)
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])

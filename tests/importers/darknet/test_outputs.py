@@ -19,7 +19,7 @@ def test_one_dynamic_artifact_takes_several_sizes_and_batches(route, tmp_path):
             inputs = {"input": normal(batch, 3, height, width)}
             expected = convchain.load(TWO_HEADS, size=(width, height), batch=batch).run(inputs)
             for name, got in dynamic.run(inputs).items():
-                assert_close(got, expected[name], route)
+                assert_close(got, expected[name])
     with pytest.raises(convchain.ConvchainError, match="nearest size that works"):
         dynamic.run({"input": normal(1, 3, 16, 28)})
 

@@ -18,7 +18,7 @@ def check(case, route, folder, **options):
             "raw": [name for name in case.expected if "raw" in name],
             "boxes": ["boxes", "scores"],
         }.get(head, ["output"])
-        assert_as_recorded(outputs, case, route)
+        assert_as_recorded(outputs, case)
 
 
 @cases("darknet/*")

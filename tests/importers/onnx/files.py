@@ -68,6 +68,6 @@ def sizes_taken(proto, model, shapes, artifacts):
             want = results["y"]
         assert_close(results["y"], want)
         for runner in artifacts:
-            assert_close(run_unchecked(runner, inputs)[0], want, "tvm" if runner.path.suffix == ".so" else "onnx")
+            assert_close(run_unchecked(runner, inputs)[0], want)
         taken.append(shape)
     return taken

@@ -10,7 +10,7 @@ from tests.support import ROUTES, assert_as_recorded, cases, opened
 def test_matches_the_recording(case, route, tmp_path):
     outputs = opened(case.load(), route, tmp_path).run(case.inputs)
     assert list(outputs) == list(case.expected)
-    assert_as_recorded(outputs, case, route)
+    assert_as_recorded(outputs, case)
 
 
 @cases("onnx/*")
