@@ -78,7 +78,7 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
     outputs, metadata = dict(imported.graph.outputs), imported.metadata
     if chosen.outputs:
         outputs = _cut(imported, chosen.outputs)
-        metadata = replace(metadata, head=None, nms=None, graph_nms=None, class_parents=())
+        metadata = replace(metadata, head=None, nms=None, graph_nms=None, decoding=(), class_parents=())
     elif metadata.layout.has_nms and not metadata.graph_nms:
         metadata = replace(metadata, graph_nms=metadata.nms)
     raw_outputs = {} if chosen.outputs else imported.raw_outputs

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 Column = Literal["box", "scores", "score", "class", "image"]
 
-ANY_NAME = "*"  # for an output that keeps the name that the model gave it
 _WIDTHS = {"box": 4, "score": 1, "class": 1, "image": 1}
 
 
@@ -37,7 +36,8 @@ class Head:
     has_background: bool = False  # one of the classes stands for "nothing"
 
     def columns(self, output: str) -> tuple[Column, ...]:
-        return self.outputs.get(output) or self.outputs.get(ANY_NAME, ())
+        """A head's only output may have any name, as in a model that another program composed."""
+        return next(iter(self.outputs.values())) if len(self.outputs) == 1 else self.outputs.get(output, ())
 
     def width_of(self, column: Column, output: str, row_width: int) -> int:
         return _WIDTHS.get(column) or row_width - sum(_WIDTHS.get(other, 0) for other in self.columns(output))
@@ -62,12 +62,19 @@ DARKNET_HEADS = {
     "rows": Head({"output": ("box", "score", "class")}, corners=True, in_pixels=True),
     "nms": Head({"detections": ("box", "score", "class")}, corners=True, in_pixels=True, has_nms=True),
 }
-_CAFFE_HEADS = {
+# Those that come with a model.
+_OTHER_HEADS = {
     "ssd": Head(
-        {ANY_NAME: ("image", "class", "score", "box")}, corners=True, has_nms=True, filler=-1, has_background=True
+        {"detection_out": ("image", "class", "score", "box")},
+        corners=True,
+        has_nms=True,
+        filler=-1,
+        has_background=True,
     ),
+    # Ultralytics' detectors that need no NMS, such as YOLOv10 and YOLO26, and those that it exported with one.
+    "end2end": Head({"output0": ("box", "score", "class")}, corners=True, in_pixels=True, has_nms=True),
 }
-HEADS = ChainMap(DARKNET_HEADS, _CAFFE_HEADS)
+HEADS = ChainMap(DARKNET_HEADS, _OTHER_HEADS)
 
 
 def head_named(name: str | None) -> Head:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from convchain.artifact.decoding import Decoding
 from convchain.artifact.heads import HEADS, Head, head_named
 from convchain.artifact.precisions import PRECISIONS
 from convchain.artifact.preprocessing import Preprocessing
@@ -24,6 +25,8 @@ FORMAT_VERSION = 2
 ONNX_KEY = "convchain"
 # In a compiled module the JSON follows this text, where a search of the file's bytes finds it.
 MODULE_MARKER = "convchain-metadata:"
+# What parsing a record and picking out its fields can raise.
+DAMAGED_RECORD = (ValueError, KeyError, TypeError, AttributeError, SyntaxError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Metadata:
     head: str | None = None  # one of HEADS
     nms: NmsRule | None = None  # None: the outputs do not suffice for NMS
     graph_nms: NmsRule | None = None  # of an NMS in the graph, which no later rule can loosen
+    decoding: tuple[Decoding, ...] = ()  # of each Darknet head, in the order of the `raw` outputs
     class_parents: tuple[int, ...] = ()  # where class scores are conditional on a parent; -1 for a root
     default_sizes: Mapping[str, int] = field(default_factory=dict)  # a value for each symbol
     dialect: str | None = None  # the Darknet fork whose arithmetic it follows
@@ -86,7 +90,7 @@ class Metadata:
         kept = replace(self, preprocessing=how, random_weights=recorded.random_weights, dialect=recorded.dialect)
         if list(outputs) != list(recorded.outputs):
             return kept
-        of_outputs = ("head", "nms", "graph_nms", "class_parents", "names")
+        of_outputs = ("head", "nms", "graph_nms", "decoding", "class_parents", "names")
         return replace(kept, **{key: getattr(recorded, key) for key in of_outputs})
 
     def to_json(self) -> str:
@@ -120,7 +124,7 @@ class Metadata:
                 if (name := record.get(key)) is not None and name not in known:
                     raise ConvchainError(f"{artifact} has the {key} {name!r}, which is unknown. Upgrade convchain.")
             return cls(**{key: _READERS.get(key, _tuples)(value) for key, value in record.items()})
-        except (ValueError, KeyError, TypeError, AttributeError, SyntaxError, ArithmeticError, RecursionError) as error:
+        except DAMAGED_RECORD as error:
             raise ConvchainError(f"{artifact} has damaged metadata ({error}). Convert it again.") from error
 
     @classmethod
@@ -160,6 +164,11 @@ def check_within_graph_nms(options: Options, limits: NmsRule, head: str | None, 
     for (option, ssd_field), is_conflict in conflicts.items():
         if is_conflict:
             own, value = getattr(limits, option), getattr(wanted, option)
+            if head == "end2end":  # whose thresholds Ultralytics does not record
+                raise ConvchainError(
+                    f"{model} gives final detections, so {option} {value:g} cannot be applied afterwards. "
+                    "Export it from Ultralytics with an output that still needs NMS."
+                )
             remedy = f"Convert the cfg with {flag(option)} {value:g}"
             if head == "ssd":
                 remedy = f"Set {ssd_field}: {value:g} in the prototxt's DetectionOutput, and convert that"
@@ -196,6 +205,7 @@ _READERS: dict[str, Any] = {
     "preprocessing": lambda record: record and Preprocessing.from_record(record),
     "nms": lambda record: record and NmsRule(**record),
     "graph_nms": lambda record: record and NmsRule(**record),
+    "decoding": lambda records: tuple(map(Decoding.from_record, records)),
     "multiply_adds": lambda value: parse_dim(str(value)),
     "inputs": _types,
     "outputs": _types,

@@ -13,6 +13,7 @@ import numpy as np
 import onnxruntime
 
 from convchain.artifact.metadata import ONNX_KEY, Metadata
+from convchain.artifact.ultralytics import Export
 from convchain.errors import ConvchainError
 from convchain.ir import TensorType
 from convchain.ir.dims import symbol
@@ -33,11 +34,14 @@ class OnnxEngine:
         options.intra_op_num_threads = threads
         with _refusing("load", path):
             self._session = _session(path, options)
-        stored = self._session.get_modelmeta().custom_metadata_map.get(ONNX_KEY)
+        keys = self._session.get_modelmeta().custom_metadata_map
         inputs, outputs = _types(self._session.get_inputs()), _types(self._session.get_outputs())
         is_half = any(x.dtype == "float16" for x in (*inputs.values(), *outputs.values()))
         bare = Metadata("onnx", inputs=inputs, outputs=outputs, precision="fp16" if is_half else "fp32")
-        self.metadata = _reconciled(Metadata.from_json(stored, str(path)), bare) if stored else bare
+        if stored := keys.get(ONNX_KEY):
+            self.metadata = _reconciled(Metadata.from_json(stored, str(path)), bare)
+        else:
+            self.metadata = export.added_to(bare) if (export := Export.of(keys)) else bare
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _refusing("run", self._path):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
+from convchain.artifact import ultralytics
 from convchain.artifact.metadata import ONNX_KEY, Metadata
 from convchain.emit.onnx import nms  # noqa: F401  (it registers the emitter for Nms)
 from convchain.emit.onnx.operators import emit_nodes, lowest_opset
@@ -41,7 +42,7 @@ def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None
     renamed = _name_results(w, graph, tensors)
 
     model = _empty_model(w.opset)
-    model.metadata_props.add(key=ONNX_KEY, value=metadata.to_json())
+    helper.set_model_props(model, {ONNX_KEY: metadata.to_json(), **ultralytics.keys_for(metadata)})
     model.graph.name = path.stem
     model.graph.node.extend(w.nodes)
     model.graph.input.extend(value_info(name, node.type) for name, node in graph.inputs.items())

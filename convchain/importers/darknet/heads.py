@@ -1,9 +1,10 @@
 """Detection heads: from a layer's raw values to boxes and scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from convchain.artifact.decoding import ClassActivation, Decoding
 from convchain.importers.darknet.kinds import MODERN, ORIGINAL, layer
 from convchain.importers.darknet.network import Head, Network
 from convchain.importers.darknet.section import Section
@@ -63,7 +64,10 @@ def yolo(cfg: Section, net: Network, x: Node) -> Node:
     offsets, sizes, objectness, chances = squashed(0, 2), grid.field(2, 2), squashed(4, 1), squashed(5, classes)
     factors, unit = (sizes * sizes, anchors * 4) if new_coords else (ops.Exp()(sizes), anchors)
     boxes = [grid.centres(offsets, scale), factors * (unit / extents(*net.input_size(cfg)))]
-    _add_head(cfg, net, x, boxes, chances * objectness)
+    decoding = Decoding("yolo", classes, _stride(net, grid), _pairs(anchors), scale_x_y=scale)
+    if new_coords:
+        decoding = replace(decoding, new_coords=True, class_activation="linear")
+    _add_head(cfg, net, x, decoding, boxes, chances * objectness)
 
     fields = concat([offsets * scale - (scale - 1) / 2, sizes, objectness, chances], 3)
     return reshape(transpose(fields, 0, 2, 3, 1), *x.shape)
@@ -80,13 +84,18 @@ def gaussian_yolo(cfg: Section, net: Network, x: Node) -> Node:
     classes, anchors = cfg.count("classes", 20), _masked_anchors(cfg, comment_ends_list=False)
     grid = _grid(cfg, net, x, len(anchors), classes, 9)
     sizes = ops.Exp()(grid.field(4, 2, step=2)) * (anchors / extents(*net.input_size(cfg)))
-    centres = grid.centres(_sigmoid(grid.field(0, 2, step=2)), cfg.number("scale_x_y", 1))
+    scale = cfg.number("scale_x_y", 1)
+    centres = grid.centres(_sigmoid(grid.field(0, 2, step=2)), scale)
     shifts = {"center": 0, "left_top": 0.5, "right_bottom": -0.5}
-    if shift := shifts[cfg.word("yolo_point", "center", shifts, unknown="center")]:
+    point = cfg.word("yolo_point", "center", shifts, unknown="center")
+    if shift := shifts[point]:
         centres += sizes * shift
     certainty = 1 - ops.ReduceMean((3,))(_sigmoid(grid.field(1, 4, step=2)))
     scores = _sigmoid(grid.field(9, classes)) * (_sigmoid(grid.field(8)) * certainty)
-    _add_head(cfg, net, x, [centres, sizes], scores)
+    decoding = Decoding(
+        "gaussian_yolo", classes, _stride(net, grid), _pairs(anchors), scale_x_y=scale, yolo_point=point
+    )
+    _add_head(cfg, net, x, decoding, [centres, sizes], scores)
     return net.unreadable(cfg, x)
 
 
@@ -106,8 +115,14 @@ def region(cfg: Section, net: Network, x: Node) -> Node:
     anchors = _anchors(cfg, count, list(range(count)), comment_ends_list=False)
     boxes = [grid.centres(_sigmoid(grid.field(0, 2))), ops.Exp()(grid.field(2, 2)) * (anchors / grid.size)]
     objectness, logits = _sigmoid(grid.field(4)), grid.field(5, classes)
-    if cfg.integer("classfix", 0) == -1:
-        objectness = ops.Where()(ops.Greater()(0.5, objectness), 0, objectness)
+    least = 0.5 if cfg.integer("classfix", 0) == -1 else 0
+    if least:
+        objectness = ops.Where()(ops.Greater()(least, objectness), 0, objectness)
+
+    def add_head(activation: ClassActivation, scores: Node, objectness: Node | None = None) -> None:
+        stride = _stride(net, grid)
+        decoding = Decoding("region", classes, stride, _pairs(anchors * (stride or 1)), activation, least)
+        _add_head(cfg, net, x, decoding, boxes, scores, objectness)
 
     if cfg.flag("background") and ("tree" in cfg or not cfg.flag("softmax")):
         raise cfg.error("background", "background=1 is supported only with softmax=1 and without a tree.")
@@ -116,16 +131,19 @@ def region(cfg: Section, net: Network, x: Node) -> Node:
         tree = read_tree(cfg, net, classes)
         chances = tree.path_products(tree.softmax(logits))
         if net.is_pjreddie:
-            _add_head(cfg, net, x, boxes, _walk_down(tree, chances) * objectness)
+            add_head("tree", _walk_down(tree, chances) * objectness)
         else:
-            _add_head(cfg, net, x, boxes, _last_likely(chances) * chances, objectness)
+            add_head("tree", _last_likely(chances) * chances, objectness)
     elif cfg.flag("background"):
-        _add_head(cfg, net, x, boxes, narrow(ops.Softmax(3)(grid.field(4, classes + 1)), 3, 1, classes))
+        add_head("softmax_with_background", narrow(ops.Softmax(3)(grid.field(4, classes + 1)), 3, 1, classes))
     elif cfg.flag("softmax"):
-        _add_head(cfg, net, x, boxes, ops.Softmax(3)(logits) * objectness)
+        add_head("softmax", ops.Softmax(3)(logits) * objectness)
     else:
         net.require_dialect(cfg, "softmax", "without softmax=1 AlexeyAB uses raw class values and pjreddie sigmoids")
-        _add_head(cfg, net, x, boxes, (_sigmoid(logits) if net.is_pjreddie else logits) * objectness)
+        if net.is_pjreddie:
+            add_head("sigmoid", _sigmoid(logits) * objectness)
+        else:
+            add_head("linear", logits * objectness)
     return net.unreadable(cfg, x)
 
 
@@ -146,7 +164,11 @@ def detection(cfg: Section, net: Network, x: Node) -> Node:
     grid = Grid(block(classes + count, count, 4), side, side)
     sizes = grid.field(2, 2)
     boxes = [grid.centres(grid.field(0, 2)), sizes * sizes if cfg.flag("sqrt") else sizes]
-    _add_head(cfg, net, flat, boxes, chances * block(classes, count, 1))
+    stride = _stride(net, grid)
+    anchors = _pairs(np.tile(stride, (count, 1)) * side)  # its sizes are fractions of the whole input
+    activation: ClassActivation = "softmax" if cfg.flag("softmax") else "linear"
+    decoding = Decoding("detection", classes, stride, anchors, activation, sqrt=cfg.flag("sqrt"))
+    _add_head(cfg, net, flat, decoding, boxes, chances * block(classes, count, 1))
     return net.unreadable(cfg, x)
 
 
@@ -161,6 +183,18 @@ def _grid(cfg: Section, net: Network, x: Node, anchors: int, classes: int, box_f
             "Give classes, num, mask and the filters before them the values that the model was trained with.",
         )
     return Grid(reshape(transpose(x, 0, 2, 3, 1), batch, rows * columns, anchors, fields), rows, columns)
+
+
+def _stride(net: Network, grid: Grid) -> tuple[float, ...]:
+    if net.input.rank != 4:
+        return ()
+    height, width = map(net.nominal, net.input.shape[2:])
+    return width / net.nominal(grid.columns), height / net.nominal(grid.rows)
+
+
+def _pairs(anchors: np.ndarray) -> tuple[tuple[float, ...], ...]:
+    """With no more digits than float32 holds, so that they read as in the cfg."""
+    return tuple(tuple(float(f"{side:.7g}") for side in anchor) for anchor in anchors)
 
 
 def _masked_anchors(cfg: Section, comment_ends_list: bool) -> np.ndarray:
@@ -205,7 +239,13 @@ def _walk_down(tree: Tree, chances: Node) -> Node:
 
 
 def _add_head(
-    cfg: Section, net: Network, raw: Node, box_parts: list[Node], scores: Node, objectness: Node | None = None
+    cfg: Section,
+    net: Network,
+    raw: Node,
+    decoding: Decoding,
+    box_parts: list[Node],
+    scores: Node,
+    objectness: Node | None = None,
 ) -> None:
     """The tensors are [N, cells, anchors, fields]."""
     batch, cells, anchors, _ = scores.shape
@@ -220,5 +260,5 @@ def _add_head(
     boxes = listed(concat(box_parts, 3))
     per_class = net.nominal(anchors if raw.rank == 4 else cells)
     net.heads.append(
-        Head(cfg, raw, boxes, listed(scores), per_class, net.index, power, objectness and listed(objectness))
+        Head(cfg, raw, boxes, listed(scores), per_class, net.index, decoding, power, objectness and listed(objectness))
     )

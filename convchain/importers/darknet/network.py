@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from convchain.artifact.decoding import Decoding
 from convchain.errors import ConvchainError
 from convchain.importers.darknet.section import PICK_A_FORK, Section
 from convchain.importers.darknet.weights import Header, Weights
@@ -26,6 +27,7 @@ class Head:
     scores: Node  # [N, A, classes]
     inputs_per_class: int  # how many more channels or outputs the layer before needs for each class
     index: int  # of its layer
+    decoding: Decoding
     distance_power: float | None = None  # of its NMS
     objectness: Node | None = None  # [N, A, 1], if it must pass the threshold apart from the scores
 

@@ -46,7 +46,8 @@ def imported(built: Built, options: Options, files: list[Path], notes: list[Note
         decodable = head.has_nms or (head.outputs and not any(found.objectness for found in net.heads))
         if not decodable:
             options.refuse(*DETECTION_OPTIONS, because=f"--head {name} gives no detections here; --head nms does")
-        metadata = replace(metadata, head=name, nms=rule if decodable else None)
+        decoding = tuple(found.decoding for found in net.heads)
+        metadata = replace(metadata, head=name, nms=rule if decodable else None, decoding=decoding)
     else:
         unused = DETECTION_OPTIONS if options.head == "raw" else ("head", *DETECTION_OPTIONS)
         options.refuse(*unused, because="the outputs include no detection head")

@@ -7,6 +7,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from convchain.artifact.metadata import ONNX_KEY, Metadata
+from convchain.artifact.ultralytics import Export
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.imported import Imported, as_outputs
 from convchain.importers.onnx import assumptions, signature
@@ -55,8 +56,14 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     widened = {name: _widened(name, x, repairs) for name, x in inputs.items()}
     opsets = possible_opsets(model, steps, repairs)
     context = Context(opsets, TensorReader(path), repairs, _rebatched(declared, shapes))
-    recorded = _recorded(model)
-    own_sizes = {**(recorded.default_sizes if recorded else {}), **replaced}
+    keys = {text(entry.key): text(entry.value) for entry in model.metadata_props}
+    recorded = Metadata.from_json(keys[ONNX_KEY], "it") if ONNX_KEY in keys else None
+    export = None if recorded else Export.of(keys)
+    own_sizes = {
+        **(recorded.default_sizes if recorded else {}),
+        **(export.default_sizes(list(shapes.values())) if export else {}),
+        **replaced,
+    }
     with assumptions.gathering(own_sizes) as assumed:
         values = Evaluation(path.name, initializers, context, cuts).run(steps, widened, results.values())
         if context.slopes_are_per_channel and context.slopes_were_unclear:
@@ -73,8 +80,12 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     graph = Graph(whole.inputs, as_outputs(whole.outputs, inputs))
     metadata = Metadata("onnx", default_sizes=signature.default_sizes(graph, own_sizes))
     metadata = metadata.with_recorded(recorded, graph.outputs) if recorded else metadata
+    metadata = export.added_to(metadata.describing(graph)) if export else metadata
+    classes = len(metadata.names) if export else None
     well_formed = is_as_declared and not repairs.notes
-    return Imported(graph, metadata, list(context.tensors.files), whole.outputs, repairs.notes, well_formed=well_formed)
+    return Imported(
+        graph, metadata, list(context.tensors.files), whole.outputs, repairs.notes, classes, well_formed=well_formed
+    )
 
 
 def _initializers(model: ModelProto, repairs: Repairs) -> dict[str, TensorProto]:
@@ -131,8 +142,3 @@ def _allows(declared: Shape, chosen: Shape, sizes: Mapping[str, int]) -> bool:
     """Whether the original model takes `chosen`, with `sizes` for the symbols that the options brought in."""
     pairs = zip(declared, chosen, strict=False)
     return len(declared) == len(chosen) and all(a == sizes.get(str(b), b) for a, b in pairs if isinstance(a, int))
-
-
-def _recorded(model: ModelProto) -> Metadata | None:
-    stored = next((text(entry.value) for entry in model.metadata_props if entry.key == ONNX_KEY), None)
-    return None if stored is None else Metadata.from_json(stored, "it")
