@@ -84,8 +84,8 @@ def locate(written: str, folders: Sequence[Path]) -> Path | None:
 
 
 def portable(written: str) -> PurePosixPath:
-    """A path as Windows or Linux wrote it."""
-    return PurePosixPath(written.replace("\\", "/"))
+    """A path as Windows or Linux wrote it. Its bytes name the file, whatever the locale."""
+    return PurePosixPath(os.fsdecode(written.replace("\\", "/").encode(errors="surrogateescape")))
 
 
 def places(path: PurePosixPath, folders: Sequence[Path]) -> Iterator[Path]:

@@ -6,23 +6,11 @@ from convchain import ConvchainError
 from convchain.datasets.photos import photo_paths, read_list
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    (tmp_path / "here").mkdir()
-    monkeypatch.chdir(tmp_path / "here")
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(text.encode())
-
-
 def found(argument, **options):
     return [str(path) for path in photo_paths(Path(argument), **options)]
 
 
-def test_a_folder_gives_its_photos_at_any_depth():
+def test_a_folder_gives_its_photos_at_any_depth(write):
     write(dict.fromkeys(["set/b.JPG", "set/a/c.png", "set/a/c.txt", "set/._b.jpg", "set/.old/d.jpg", "more/e.jpg"], ""))
     Path("set/linked").symlink_to("../more")
     Path("set/a/loop").symlink_to("..")
@@ -32,7 +20,7 @@ def test_a_folder_gives_its_photos_at_any_depth():
 
 @pytest.mark.parametrize("start", ["", "./", "data/", "/content/darknet/data/", "C:\\darknet\\x64\\data\\"])
 @pytest.mark.parametrize("data", ["job/data/obj.data", "job/data/obj.data.txt", "job/cfg/obj.data"])
-def test_a_data_file_leads_to_its_photos_from_any_machine(start, data):
+def test_a_data_file_leads_to_its_photos_from_any_machine(write, start, data):
     start = start if "data" in start or "cfg" not in data else "data/"
     write(
         {
@@ -46,13 +34,13 @@ def test_a_data_file_leads_to_its_photos_from_any_machine(start, data):
     assert found(data, split="train") == ["job/data/obj/c.jpg"]
 
 
-def test_a_list_may_start_in_the_current_folder_and_give_classes():
+def test_a_list_may_start_in_the_current_folder_and_give_classes(write):
     write({"a/b/c/list.txt": "photos/1.jpg 7\nphotos/2.jpg\n", "photos/1.jpg": "", "photos/2.jpg": ""})
     lines = read_list(Path("a/b/c/list.txt"))
     assert [(str(line.photo), line.class_id) for line in lines] == [("photos/1.jpg", 7), ("photos/2.jpg", None)]
 
 
-def test_a_missing_photo_is_not_replaced_by_a_namesake():
+def test_a_missing_photo_is_not_replaced_by_a_namesake(write):
     write({"list.txt": "/gone/val/1.jpg\n/gone/val/2.jpg\n", "1.jpg": "", "val/2.jpg": ""})
     assert found("list.txt") == ["val/1.jpg", "val/2.jpg"]
 
@@ -69,7 +57,7 @@ def test_a_missing_photo_is_not_replaced_by_a_namesake():
         ("set", {"set/a/notes.md": ""}, "holds no photos"),
     ],
 )
-def test_what_cannot_be_found_is_named(argument, files, message):
+def test_what_cannot_be_found_is_named(write, argument, files, message):
     write(files)
     with pytest.raises(ConvchainError, match=message):
         found(argument)
