@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from convchain.model import Model
     from convchain.runtime import Detection, PhotoResult, Prediction, Runner
     from convchain.tools.auditing import audit
+    from convchain.tools.evaluation import evaluate
     from convchain.tools.inspection import inspect
     from convchain.tools.timing import bench
 
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "audit",
     "bench",
+    "evaluate",
     "inspect",
     "load",
     "zoo",
@@ -39,6 +41,7 @@ _MODULES = {
     "Runner": "runtime",
     "audit": "tools.auditing",
     "bench": "tools.timing",
+    "evaluate": "tools.evaluation",
     "inspect": "tools.inspection",
     "load": "loading",
 }

@@ -8,8 +8,8 @@ import typer
 import convchain
 from convchain.artifact.formats import FORMATS, format_options, runnable_suffixes
 from convchain.importers import IMPORTERS
-from convchain.options import NMS_OPTIONS, OPTIONS, PHOTO_OPTIONS, Options
-from convchain.terminal import display, reports
+from convchain.options import EVALUATION_OPTIONS, NMS_OPTIONS, OPTIONS, PHOTO_OPTIONS, Options
+from convchain.terminal import accuracy, display, reports
 from convchain.terminal.parameters import SAVING, AsJson, Quiet, Threads, Weights, argument, option, taking
 from convchain.terminal.parsing import Command, Group
 from convchain.terminal.process import exiting_cleanly
@@ -134,6 +134,28 @@ def verify(
         audit = convchain.audit(model, weights, against=against, inputs=inputs or None, progress=progress, **options)
     reports.show_audit(audit)
     if audit.verification.not_run:
+        raise typer.Exit(1)
+
+
+@app.command("eval", cls=Command)
+@taking(*EVALUATION_OPTIONS, "device")
+def evaluate(
+    models: Annotated[list[Path], argument("Sources and artifacts. Weights follow their .cfg or .prototxt.")],
+    data: Annotated[Path, option("Labelled photos: a .data file, a list, a folder or COCO's .json.")],
+    max_drop: Annotated[float | None, option("Exit 1 if a model is further below the first.", metavar="POINTS")] = None,
+    output: Annotated[Path | None, option("A .png or .svg of precision against recall.", "-o", "--output")] = None,
+    conf: Annotated[float | None, option("Precision and recall count scores above this. By default 0.25.")] = None,
+    size: Annotated[str | None, option("For sources and dynamic artifacts: 608x352.", metavar="WxH")] = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Measure the accuracy of models on labelled photos, side by side."""
+    options |= {"max_drop": max_drop, "output": output, "conf": conf, "size": size, "threads": threads}
+    with display.progress_bar() as progress:
+        evaluation = convchain.evaluate(models, data, progress=progress, **options)
+    accuracy.show_evaluation(evaluation, output, as_json)
+    if evaluation.regressions or evaluation.damaged:
         raise typer.Exit(1)
 
 

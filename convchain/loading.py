@@ -27,7 +27,7 @@ from convchain.model import Model
 from convchain.options import PREPROCESSING_OPTIONS, Options, StrPath, checked_choice, flag
 from convchain.system.progress import Progress, silent
 
-_WEIGHT_SUFFIXES = (".weights", ".caffemodel")
+WEIGHT_SUFFIXES = (".weights", ".caffemodel")
 
 
 def load(
@@ -60,7 +60,7 @@ def load_structure(path: Path, weights: StrPath | None, **options: Any) -> Model
 
 def source_format(path: Path, given: str | None = None) -> str:
     suffix = without_txt(path).suffix.lower()
-    if suffix in _WEIGHT_SUFFIXES:
+    if suffix in WEIGHT_SUFFIXES:
         raise ConvchainError(f"{path} holds weights. Are the arguments swapped? The model's text file goes first.")
     if given is None and suffix not in SOURCE_FORMATS:
         raise ConvchainError(f"Cannot tell the format of {path}: it should end in {' or '.join(SOURCE_FORMATS)}.")

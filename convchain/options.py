@@ -268,6 +268,7 @@ PREPROCESSING_OPTIONS = ("letterbox", "mean", "scale", "channel_order")
 PHOTO_OPTIONS = ("names", "data", *PREPROCESSING_OPTIONS)  # which may override an artifact's own
 NMS_OPTIONS = ("conf", "iou", "max_det")  # which `run` takes too
 DETECTION_OPTIONS = (*NMS_OPTIONS, "nms")  # all that apply only where the outputs give detections
+EVALUATION_OPTIONS = ("size", "dialect", "conf", "iou", "names", *PREPROCESSING_OPTIONS)
 
 
 def flag(name: str) -> str:

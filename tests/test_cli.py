@@ -41,7 +41,7 @@ def test_version(command):
     assert command("--version").out == f"convchain {convchain.__version__}\n"
 
 
-@pytest.mark.parametrize("name", [item.callback.__name__ for item in cli.app.registered_commands])
+@pytest.mark.parametrize("name", [item.name or item.callback.__name__ for item in cli.app.registered_commands])
 def test_every_command_has_help(command, name):
     ending = command(name, "--help")
     assert ending.code == 0

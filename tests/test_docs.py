@@ -29,7 +29,7 @@ from convchain.options import MAX_DETECTIONS
 from tests.doc_tables import TABLES, with_current_tables
 from tests.support import MODELS, ROOT
 
-WITH_EXAMPLES = ["api", "architecture", "commands", "deploying", "verification", "zoo"]
+WITH_EXAMPLES = ["api", "architecture", "commands", "deploying", "evaluation", "verification", "zoo"]
 
 
 def text_of(name):
