@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from convchain.emit.tvm.codegen import tir
-from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Tensor
-from convchain.emit.tvm.cuda import instructions
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
+from convchain.emit.tvm.cuda import instructions, main_loop
 from convchain.emit.tvm.cuda.epilogue import VectorEpilogue
 from convchain.emit.tvm.cuda.fetching import RowFetcher, WeightFetcher
 from convchain.emit.tvm.cuda.kernel import (
@@ -17,20 +17,17 @@ from convchain.emit.tvm.cuda.kernel import (
     CudaKernel,
     Vectors,
     Writer,
-    at_byte,
-    holding,
-    rolled,
     unrolled,
     zeros,
 )
+from convchain.emit.tvm.cuda.main_loop import FLOATS
 from convchain.emit.tvm.cuda.multipliers import Multiplier, ScalarMultiplier
 from convchain.emit.tvm.cuda.tensor_cores import MmaMultiplier, Tf32Multiplier, WgmmaMultiplier, WgmmaTf32Multiplier
-from convchain.emit.tvm.cuda.tiles import Product, Tile, Unit, X
+from convchain.emit.tvm.cuda.tiles import Product, Tile, Unit
 from convchain.emit.tvm.planning.views import View, merged
 from convchain.ir import ops
 from convchain.ir.dims import Shape, ceil_div, static, substitute, volume
 
-_FLOATS = 4  # in a vector
 _LOADS_TOGETHER = 8  # of the epilogue's operands, before any result is stored
 _MULTIPLIERS: dict[Unit, Callable[[Tile, Index, int], Multiplier]] = {
     Unit.FMA: ScalarMultiplier,
@@ -62,7 +59,7 @@ class ConvLayer:
 
     def room_for_sums(self, splits: int) -> View:
         """[splits, rows, groups, columns], with whole vectors of columns."""
-        columns = ceil_div(self.conv.filters // self.conv.groups, _FLOATS) * _FLOATS
+        columns = ceil_div(self.conv.filters // self.conv.groups, FLOATS) * FLOATS
         return View.dense((splits, volume(self.pixels), self.conv.groups, columns), "float32")
 
 
@@ -75,7 +72,7 @@ def kernels(layer: ConvLayer, tile: Tile) -> list[Writer]:
 
 def multiply(kernel: CudaKernel, layer: ConvLayer, tile: Tile, sums: View | None = None) -> None:
     """Finishes the step, or with `sums` leaves them there for another kernel."""
-    block = _Block(kernel, layer, tile, 2 * _FLOATS if (sums or kernel.step.out).dtype == "float16" else _FLOATS)
+    block = _Block(kernel, layer, tile, 2 * FLOATS if (sums or kernel.step.out).dtype == "float16" else FLOATS)
     run = block.multiplier.run
     if sums:
         target = Vectors(kernel, sums, run)
@@ -108,24 +105,16 @@ class _Block:
         self.multiplier = _MULTIPLIERS[tile.unit](tile, kernel.thread, run)
         self._start_from(layer.conv.bias)
 
-        all_iterations = ceil_div(product.depth, tile.depth)
-        self._first = tir.let(self.split * tile.iterations(product))
-        self._iterations = tile.iterations(product)
-        if self._iterations * tile.splits > all_iterations:
-            self._iterations = tir.let(tir.smaller(self._iterations, all_iterations - self._first))
-        panel = (self.group * across + column) * all_iterations + self._first
-        weights = self._constant(self.multiplier.packed(_by_iteration(layer.conv, tile)))
-        self._weights = WeightFetcher(kernel, tile, weights + panel * tile.weight_lines * tile.depth)
+        first = tir.let(self.split * tile.iterations(product))
+        images = self._constant(self.multiplier.packed(_by_iteration(layer.conv, tile)))
+        image = (self.group * across + column) * ceil_div(product.depth, tile.depth) + first
+        weight_fetcher = WeightFetcher(kernel, tile, images + image * tile.weight_lines * tile.depth)
 
         x = kernel.tensor(layer.x)
         x = Tensor(x.pointer + self.group * layer.conv.weight.shape[1] * x.strides[-1], x.shape, x.strides)
-        self._rows = RowFetcher(kernel, tile, product, x, layer.conv.window)
-        self._rows.aim(self.first_row, self.last_row, [kernel.dim(extent) for extent in layer.pixels])
-        self._main_loop()
-        if X["admit"] == 1:
-            instructions.admit_next_kernel()
-        if tile.slices > 1:
-            self._add_slices()
+        row_fetcher = RowFetcher(kernel, tile, product, x, layer.conv.window)
+        row_fetcher.aim(self.first_row, self.last_row, [kernel.dim(extent) for extent in layer.pixels])
+        main_loop.run(kernel, product, self.multiplier, row_fetcher, weight_fetcher, first)
 
     def _start_from(self, bias: np.ndarray) -> None:
         """The accumulators of the first split and slice start at the bias, and the others at a row of zeros."""
@@ -137,88 +126,18 @@ class _Block:
         for run in unrolled(multiplier.runs):
             values = biases.read([line, self.first_column + multiplier.column(run)])
             for row in unrolled(multiplier.rows):
-                for at, accumulator in multiplier.each_of_run(row, run):
-                    accumulator.store((values + at).load())
+                multiplier.set_run(row, run, values)
 
     def _constant(self, weights: np.ndarray) -> Pointer:
         """Blocks that start while the kernel before still runs bring the weights into the cache meanwhile."""
         kernel, first = self.kernel, self.kernel.constant(weights)
-        if kernel.gpu.overlaps_kernels and weights.nbytes < kernel.gpu.cache / 2 and X["prefetch"]:
+        if kernel.gpu.overlaps_kernels and weights.nbytes < kernel.gpu.cache / 2:
             sharers = min(self.tile.blocks(self.product), kernel.gpu.multiprocessors)
             share = ceil_div(weights.size, sharers * self.tile.depth) * self.tile.depth
             for _ in tir.when(tir.both(kernel.thread < 1, kernel.block < ceil_div(weights.size, share))):
                 start = tir.let(kernel.block * share)
                 instructions.prefetch(first + start, tir.smaller(share, weights.size - start) * weights.itemsize)
         return first
-
-    def _main_loop(self) -> None:
-        """The stages of shared memory form a ring. One is multiplied while the others are being filled."""
-        tile, multiplier, is_asynchronous = self.tile, self.multiplier, self.kernel.gpu.copies_asynchronously
-        lag = X["lag"] if tile.unit == Unit.WGMMA and tile.stages > 2 else 0
-        most = tile.iterations(self.product)
-        stages, ahead = min(tile.stages, most), min(tile.stages - 1 - lag, most)
-        stage_size, dtype = tile.stage_bytes, self.product.dtype
-        memory = self.kernel.shared(stages * stage_size, "uint8")
-
-        def stage(offset: Index) -> tuple[Pointer, Pointer]:
-            rows = at_byte(memory, offset, dtype)
-            return rows, rows + tile.rows * tile.depth
-
-        def close_batch() -> None:
-            if is_asynchronous:
-                instructions.close_batch_of_copies()
-
-        def exists(iteration: Index) -> Condition:
-            return isinstance(self._iterations, int) or iteration < self._iterations
-
-        for iteration in rolled(ahead):
-            self._weights.start(iteration, stage(iteration * stage_size)[1], exists(iteration))
-        self.kernel.await_inputs()
-        for iteration in rolled(ahead):
-            self._rows.start(tir.let(self._first + iteration), stage(iteration * stage_size)[0], exists(iteration))
-            close_batch()
-
-        current, free = holding(tir.index(0)), holding(tir.index(ahead * stage_size))
-        for coming in rolled(self._iterations, start=ahead):
-            rows, weights = stage(offset := current.load())
-            self._rows.finish(rows)
-            self._weights.finish(weights)
-            if is_asynchronous:
-                instructions.await_copies(ahead - 1)
-            multiplier.publish()
-            instructions.barrier()  # this stage has arrived, and all are done with the one before
-            multiplier.begin(rows, weights)
-            if ahead < most:  # past the end this fetches zeros, since a branch would keep it from overlapping
-                new_rows, new_weights = stage(free.load())
-                self._rows.start(tir.let(self._first + coming), new_rows, coming < self._iterations)
-                self._weights.start(coming, new_weights, coming < self._iterations)
-            close_batch()
-            multiplier.multiply(rows, weights)
-            free.store(
-                tir.select(free.load() < (stages - 1) * stage_size, free.load() + stage_size, tir.index(0))
-                if lag
-                else offset
-            )
-            current.store(tir.select(offset < (stages - 1) * stage_size, offset + stage_size, tir.index(0)))
-        multiplier.finish()
-        if is_asynchronous:
-            instructions.await_copies(0)
-
-    def _add_slices(self) -> None:
-        """Into the first slice's accumulators, by way of shared memory."""
-        tile, own = self.tile, self.multiplier.accumulators
-        threads, size = tile.threads // tile.slices, tile.rows * tile.columns
-        _, member = tir.unravel(self.kernel.thread, [tile.slices, threads])
-        memory = self.kernel.shared((tile.slices - 1) * size, "float32", reuse=True) + member * _FLOATS
-        instructions.barrier()
-        for _ in tir.when(self.multiplier.slice > 0):
-            for vector in unrolled(tile.accumulators // _FLOATS):
-                place = memory + (self.multiplier.slice - 1) * size + vector * threads * _FLOATS
-                instructions.store(own + vector * _FLOATS, place, _FLOATS)
-        instructions.barrier()
-        for _ in tir.when(self.multiplier.slice < 1):
-            for vector in unrolled(tile.accumulators // _FLOATS):
-                _add_vectors(own + vector * _FLOATS, memory + vector * threads * _FLOATS, tile.slices - 1, size)
 
     def finish(self, begin: _Begin, operands: int) -> None:
         """Hands each run of sums on, straight from its registers. `begin` loads so many operands."""
@@ -229,22 +148,15 @@ class _Block:
 
         def begun(number: Index) -> Callable[[], None]:
             own_row, run = tir.unravel(number, [multiplier.rows, multiplier.runs])
-            row, column = (
-                tir.let(self.first_row + multiplier.row(own_row)),
-                tir.let(self.first_column + multiplier.column(run)),
-            )
-            finish = begin(
-                tir.let(tir.smaller(row, self.last_row)),
-                self.group,
-                column if fills_tiles else tir.let(tir.smaller(column, last_column)),
-            )
+            row = tir.let(self.first_row + multiplier.row(own_row))
+            column = tir.let(self.first_column + multiplier.column(run))
+            # Beyond the edge, operands are loaded from the nearest place inside, and nothing is stored.
+            nearest = column if fills_tiles else tir.let(tir.smaller(column, last_column))
+            finish = begin(tir.let(tir.smaller(row, self.last_row)), self.group, nearest)
 
             def end() -> None:
-                sums = Pointer.local(multiplier.run)
-                for at, accumulator in multiplier.each_of_run(own_row, run):
-                    (sums + at).store(accumulator.load())
                 for _ in tir.when(tir.both(row <= self.last_row, fills_tiles or column <= last_column)):
-                    finish(sums)
+                    finish(multiplier.get_run(own_row, run))
 
             return end
 
@@ -263,21 +175,13 @@ def _results(kernel: CudaKernel, conv: ops.Conv, run: int) -> _Begin:
 
 
 def _add_splits(kernel: CudaKernel, conv: ops.Conv, sums: View) -> None:
-    """In a fixed order, so that results are the same on every run."""
     kernel.method = " sums"
-    source, begin = kernel.tensor(sums), _results(kernel, conv, _FLOATS)
+    source, begin = kernel.tensor(sums), _results(kernel, conv, FLOATS)
     (splits,), (*others, columns) = static(sums.shape[:1]), sums.shape[1:]
-    for row, group, run in kernel.each([*others, columns // _FLOATS]):
-        finish, total = begin(row, group, run * _FLOATS), zeros(_FLOATS)
-        _add_vectors(total, source.at([0, row, group, run * _FLOATS]), splits, source.strides[0])
+    for row, group, run in kernel.each([*others, columns // FLOATS]):
+        finish, total = begin(row, group, run * FLOATS), zeros(FLOATS)
+        main_loop.add_vectors(total, source.at([0, row, group, run * FLOATS]), splits, source.strides[0])
         finish(total)
-
-
-def _add_vectors(total: Pointer, first: Pointer, count: int, spacing: Index) -> None:
-    for number in unrolled(count):
-        instructions.load(term := Pointer.local(_FLOATS), first + number * spacing, _FLOATS)
-        for at in unrolled(_FLOATS):
-            (total + at).store((total + at).load() + (term + at).load())
 
 
 def _by_group(view: View, conv: ops.Conv) -> View:
@@ -290,12 +194,6 @@ def _by_iteration(conv: ops.Conv, tile: Tile) -> np.ndarray:
     """[iterations, columns, depth] for each group and column of tiles in turn, with zeros to fill the last of each."""
     matrices = np.moveaxis(conv.weight, 1, -1).reshape(conv.groups, conv.filters // conv.groups, -1)
     _, columns, depth = matrices.shape
-    if X["inner"] and conv.weight.shape[1] % tile.depth == 0:
-        matrices = (
-            matrices.reshape(conv.groups, columns, conv.window.taps, -1, tile.depth)
-            .swapaxes(2, 3)
-            .reshape(matrices.shape)
-        )
     if columns % tile.columns or depth % tile.depth:
         matrices = np.pad(matrices, [(0, 0), (0, -columns % tile.columns), (0, -depth % tile.depth)])
     panels = matrices.reshape(-1, tile.columns, matrices.shape[2] // tile.depth, tile.depth)

@@ -12,9 +12,9 @@ from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Tensor, Va
 from convchain.emit.tvm.cuda import instructions
 from convchain.emit.tvm.cuda.depthwise import cells_under
 from convchain.emit.tvm.cuda.gpu import WARP
-from convchain.emit.tvm.cuda.kernel import CudaKernel, at_byte, holding, unrolled
+from convchain.emit.tvm.cuda.kernel import CudaKernel, at_byte, clear, holding, unrolled
 from convchain.emit.tvm.cuda.multipliers import chunk_offset
-from convchain.emit.tvm.cuda.tiles import Product, Tile, X
+from convchain.emit.tvm.cuda.tiles import Product, Tile
 from convchain.emit.tvm.planning.prepare import is_depthwise
 from convchain.ir import Node, ops
 from convchain.ir.rewrites.driver import Uses
@@ -45,12 +45,12 @@ class _Fetcher:
         self.tile, self.count, self._distance = tile, count, spacing
         self._first_byte = tir.let(instructions.in_register(first * tile.item_size))
         self._held = None if is_direct else Pointer.local(count * tile.chunk, dtype)
-        self.cached = False
 
     def _place(self, stage: Pointer, number: Index) -> Pointer:
         return at_byte(stage, self._first_byte) + number * self._distance
 
     def finish(self, stage: Pointer) -> None:
+        """Stores what is still in registers."""
         if self._held:
             for number in unrolled(self.count):
                 for _ in tir.when(self._has(number)):
@@ -58,17 +58,17 @@ class _Fetcher:
                     instructions.store(chunk, self._place(stage, number), self.tile.chunk)
 
     def _has(self, number: Index) -> Condition:
+        """Whether this thread has such a chunk, where they cannot be shared out evenly."""
         return True
 
     def _fetch(self, stage: Pointer, number: Index, at: Index, run: int, source: Pointer, real: Condition) -> None:
         """`run` elements, from `at` on in chunk `number`. Unless `real` they are zeros, and `source` is not read."""
         if not self._held:
-            instructions.start_copy(self._place(stage, number), source, real, self.cached)
+            instructions.start_copy(self._place(stage, number), source, real)
             return
         registers = self._held + number * self.tile.chunk + at
         if real is not True:
-            for lane in unrolled(run):
-                (registers + lane).store(0)
+            clear(registers, run)
         for _ in tir.when(real):
             instructions.load(registers, source, run)
 
@@ -95,11 +95,9 @@ class WeightFetcher(_Fetcher):
                 self._fetch(stage, number, 0, tile.chunk, source + number * WARP * tile.chunk, exists)
 
     def _has(self, number: Index) -> Condition:
-        tile = self.tile
-        return (
-            tile.weight_lines * tile.chunks % tile.threads == 0
-            or self._first + number * self._distance < tile.weight_lines * tile.depth
-        )
+        size = self.tile.weight_lines * self.tile.depth
+        is_even = self.count * self.tile.threads * self.tile.chunk == size
+        return is_even or self._first + number * self._distance < size
 
 
 class RowFetcher(_Fetcher):
@@ -118,7 +116,6 @@ class RowFetcher(_Fetcher):
         self._product, self._x, self._window = product, x, window
         self._channels = product.depth // window.taps
         self._rows: list[tuple[Pointer, Value]] = []
-        self.cached = bool(X["ca"]) and window.taps > 1
 
     def aim(self, first_row: Index, last_row: Index, pixels: Sequence[Index]) -> None:
         """`pixels` is the batch and the size of the output. Rows past the last repeat it."""
@@ -127,9 +124,8 @@ class RowFetcher(_Fetcher):
             batch, *place = tir.unravel(row, pixels)
             cells = cells_under(self._window, place, [0] * len(place))
             channel = self._chunk * self.tile.chunk if self._is_within_one_tap else 0
-            self._rows.append(
-                (instructions.held_pointer(self._x.at([batch, *cells, channel])), self._padding_mask(cells))
-            )
+            first_tap = instructions.held_pointer(self._x.at([batch, *cells, channel]))
+            self._rows.append((first_tap, self._padding_mask(cells)))
 
     def start(self, iteration: Index, stage: Pointer, exists: Condition) -> None:
         """`iteration` counts from the start of the whole depth."""
@@ -144,9 +140,6 @@ class RowFetcher(_Fetcher):
             steps = [*window.dilations, unit]
             extents, strides = [*window.kernel, self._channels // unit], list(map(mul, steps, self._x.strides[1:]))
             *tap, _ = tir.unravel(position, extents)
-            if X["inner"] and self._is_within_one_tap:
-                extents, strides = [extents[-1], *extents[:-1]], [strides[-1], *strides[:-1]]
-                _, *tap = tir.unravel(position, extents)
             offset = tir.let(_offset(position, extents, strides) + at * self._x.strides[-1])
             if window.is_padded:
                 bits = sum(_bit(self._first_bit(axis)) << tap[axis] for axis in self._padded_axes)

@@ -58,9 +58,9 @@ def _one_by_one(target: Pointer, source: Pointer, count: int) -> None:
         (target + at).store((source + at).live)
 
 
-def start_copy(shared: Pointer, memory: Pointer, is_real: Condition, cached: bool) -> None:
+def start_copy(shared: Pointer, memory: Pointer, is_real: Condition) -> None:
     """From sm_80 on: 16 bytes, or zeros in their place. They arrive by the `await_copies` that covers them."""
-    _start_copy[cached](shared, memory, tir.select(is_real, tir.index(16), tir.index(0)))
+    _start_copy(shared, memory, tir.select(is_real, tir.index(16), tir.index(0)))
 
 
 def await_copies(batches_left: int) -> None:
@@ -69,17 +69,13 @@ def await_copies(batches_left: int) -> None:
     device_function(f"await_copies_{batches_left}", "", body)()
 
 
-_start_copy = [
-    device_function(
-        f"start_copy_{level}",
-        "void* shared, const void* memory, int size",
-        f"""
+_start_copy = device_function(
+    "start_copy",
+    "void* shared, const void* memory, int size",
+    """
   unsigned address = (unsigned)__cvta_generic_to_shared(shared);
-  asm volatile("cp.async.{level}.shared.global [%0], [%1], 16, %2;"
-               :: "r"(address), "l"(memory), "r"(size) : "memory");""",
-    )
-    for level in ("cg", "ca")
-]
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(address), "l"(memory), "r"(size) : "memory");""",
+)
 
 close_batch_of_copies = device_function("close_batch", "", '\n  asm volatile("cp.async.commit_group;" ::: "memory");')
 

@@ -12,7 +12,6 @@ from convchain.emit.tvm.codegen.kernel import Kernel
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
 from convchain.emit.tvm.cuda import arithmetic, instructions
 from convchain.emit.tvm.cuda.gpu import VECTOR_BYTES, Gpu
-from convchain.emit.tvm.cuda.tiles import X
 from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.views import Buffer, View
 from convchain.ir import Dim
@@ -83,8 +82,7 @@ class CudaKernel(Kernel):
         self._has_awaited = True
         if self.gpu.overlaps_kernels:
             instructions.await_previous_kernel()
-            if X["admit"] == 0 or (X["admit"] == 1 and not self.method.startswith((" mma", " wg", " tf", " fma"))):
-                instructions.admit_next_kernel()
+            instructions.admit_next_kernel()
 
     def shared(self, count: int, dtype: str, reuse: bool = False) -> Pointer:
         """Shared memory, after all that was asked for before, or with `reuse` in its place."""
@@ -181,7 +179,15 @@ def holding(value: Value) -> Pointer:
 
 
 def zeros(count: int, dtype: str = "float32") -> Pointer:
-    registers = Pointer.local(count, dtype)
+    clear(registers := Pointer.local(count, dtype), count)
+    return registers
+
+
+def clear(registers: Pointer, count: int) -> None:
     for at in unrolled(count):
         (registers + at).store(0)
-    return registers
+
+
+def accumulate(totals: Pointer, terms: Pointer, count: int) -> None:
+    for at in unrolled(count):
+        (totals + at).store((totals + at).load() + (terms + at).load())

@@ -49,19 +49,19 @@ multiply_bfloat16 = device_function("multiply_bfloat16", _MMA_PARAMETERS, _mma("
 multiply_tf32 = device_function("multiply_tf32", _MMA_PARAMETERS, _mma("m16n8k8", "tf32"))
 
 
-def _split(name: str, upper: str, lower: str, rounds: int) -> Callable[..., Any]:
+def _split(name: str, upper: str, lower: str) -> Callable[..., Any]:
     body = f"""
   float whole = __int_as_float(*bits);
-  *tf32 = (*bits + {"0x1000u" if rounds else 0}) & 0xffffe000u;
+  *tf32 = (*bits + 0x1000u) & 0xffffe000u;
   float leading = __int_as_float(*tf32), rest = whole - leading;
   asm volatile("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*pair) : "f"({upper}), "f"({lower}));"""
-    return device_function(f"{name}_{rounds}", "unsigned* tf32, unsigned* pair, const unsigned* bits", body)
+    return device_function(name, "unsigned* tf32, unsigned* pair, const unsigned* bits", body)
 
 
 # These round a float to TF32, and make a pair of bfloat16. The dot product of a left and a right pair is what the
 # product of the TF32 parts leaves out: a b - a' b' = (a - a') b + a' (b - b').
-split_left = [_split("split_left", "rest", "leading", r) for r in (0, 1)]
-split_right = [_split("split_right", "whole", "rest", r) for r in (0, 1)]
+split_left = _split("split_left", "rest", "leading")
+split_right = _split("split_right", "whole", "rest")
 
 
 def split_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,10 +117,10 @@ def start_warpgroup_product(
     _with_wgmma(name, f"float* c, {parameter}, unsigned b", body)(sums, rows, weights)
 
 
-def await_warpgroup(sums: Pointer, count: int, left: int) -> None:
+def await_warpgroup(sums: Pointer, count: int) -> None:
     """The sums are named so that the compiler reads none of them earlier."""
-    body = f'\n  asm volatile("wgmma.wait_group.sync.aligned {left};" : {_listed("+f", "c", count)} :: "memory");'
-    _with_wgmma(f"await_products_{count}_{left}", "float* c", body)(sums)
+    body = f'\n  asm volatile("wgmma.wait_group.sync.aligned 0;" : {_listed("+f", "c", count)} :: "memory");'
+    _with_wgmma(f"await_products_{count}", "float* c", body)(sums)
 
 
 def _placeholders(first: int, count: int) -> str:

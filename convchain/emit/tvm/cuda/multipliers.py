@@ -1,7 +1,6 @@
 """How a warp multiplies its part of a tile, and the way to do so with scalar instructions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -73,8 +72,15 @@ class Multiplier(ABC):
     def finish(self) -> None:  # noqa: B027
         """After this, the accumulators are whole."""
 
-    def each_of_run(self, row: Index, run: Index) -> Iterator[tuple[Index, Pointer]]:
-        return ((at, self.accumulator(row, run, at)) for at in unrolled(self.run))
+    def set_run(self, row: Index, run: Index, values: Pointer) -> None:
+        for at in unrolled(self.run):
+            self.accumulator(row, run, at).store((values + at).load())
+
+    def get_run(self, row: Index, run: Index) -> Pointer:
+        values = Pointer.local(self.run)
+        for at in unrolled(self.run):
+            (values + at).store(self.accumulator(row, run, at).load())
+        return values
 
 
 class ScalarMultiplier(Multiplier):

@@ -1,4 +1,4 @@
-"""The three ways in which tensor cores multiply a tile.
+"""The ways in which tensor cores multiply a tile.
 
 Rows and weights both lie in shared memory depth last, and swizzled. A k-step takes two chunks of depth. In each
 16 by 8 block of results, lane 4g + t holds rows g and g + 8, in columns 2t and 2t + 1.
@@ -14,9 +14,9 @@ from convchain.emit.tvm.codegen.tir import Index, Pointer
 from convchain.emit.tvm.cuda import matrix_instructions as matrix
 from convchain.emit.tvm.cuda.gpu import VECTOR_BYTES
 from convchain.emit.tvm.cuda.instructions import in_register, uniform
-from convchain.emit.tvm.cuda.kernel import at_byte, unrolled, zeros
+from convchain.emit.tvm.cuda.kernel import accumulate, at_byte, clear, unrolled, zeros
 from convchain.emit.tvm.cuda.multipliers import Multiplier, swizzle
-from convchain.emit.tvm.cuda.tiles import Tile, X
+from convchain.emit.tvm.cuda.tiles import Tile
 
 _WARPGROUP = 4  # warps
 
@@ -142,9 +142,9 @@ class Tf32Multiplier(MmaMultiplier):
     def _accumulate(self, fragments: _Fragments) -> None:
         leading, corrections = self._fragments(), self._fragments()
         for at in unrolled(4 * self.down):
-            matrix.split_left[X["round"]](leading.rows + at, corrections.rows + at, fragments.rows + at)
+            matrix.split_left(leading.rows + at, corrections.rows + at, fragments.rows + at)
         for at in unrolled(2 * self.across):
-            matrix.split_right[X["round"]](leading.weights + at, corrections.weights + at, fragments.weights + at)
+            matrix.split_right(leading.weights + at, corrections.weights + at, fragments.weights + at)
         for operands in self._blocks(self._partial, corrections):
             matrix.multiply_bfloat16(*operands)
         for operands in self._blocks(self._partial, leading):
@@ -152,10 +152,8 @@ class Tf32Multiplier(MmaMultiplier):
 
     def _end_iteration(self) -> None:
         super()._end_iteration()
-        for at in unrolled(self.tile.accumulators):
-            total, partial = self.accumulators + at, self._partial + at
-            total.store(total.load() + partial.load())
-            partial.store(0)
+        accumulate(self.accumulators, self._partial, self.tile.accumulators)
+        clear(self._partial, self.tile.accumulators)
 
 
 class WgmmaMultiplier(_TensorCores):
@@ -167,8 +165,7 @@ class WgmmaMultiplier(_TensorCores):
         self._first_chunks = [tir.let(uniform(line * tile.chunks)) for line in (first_row, self.first_column)]
 
     def publish(self) -> None:
-        if X["fence"]:
-            matrix.publish_to_warpgroups()
+        matrix.publish_to_warpgroups()
 
     def begin(self, rows: Pointer, weights: Pointer) -> None:
         chunks, (own_rows, own_weights) = self.tile.chunks, self._first_chunks
@@ -181,15 +178,11 @@ class WgmmaMultiplier(_TensorCores):
         matrix.close_warpgroup_batch()
 
     def multiply(self, rows: Pointer, weights: Pointer) -> None:
-        matrix.await_warpgroup(self.accumulators, self.tile.accumulators, X["lag"] if self.tile.stages > 2 else 0)
+        matrix.await_warpgroup(self.accumulators, self.tile.accumulators)
         for _ in tir.when(matrix.lacks_wgmma() > 0):
             for step in unrolled(self.steps):
                 self._load(fragments := self._fragments(), rows, weights, step)
                 self._accumulate(fragments)
-
-    def finish(self) -> None:
-        if X["lag"]:
-            matrix.await_warpgroup(self.accumulators, self.tile.accumulators, 0)
 
 
 class WgmmaTf32Multiplier(WgmmaMultiplier):
@@ -207,7 +200,7 @@ class WgmmaTf32Multiplier(WgmmaMultiplier):
         for step in unrolled(self.steps):
             self._load_rows(self._leading + 4 * self.down * step, rows, step)
         for at in unrolled(4 * self.down * self.steps):
-            matrix.split_left[X["round"]](self._leading + at, self._corrections + at, self._leading + at)
+            matrix.split_left(self._leading + at, self._corrections + at, self._leading + at)
         for dtype, a, b in self._products(weights):
             first = tir.let(matrix.descriptor(b) + self._first_chunks[1])
             matrix.open_warpgroup_batch()
@@ -220,21 +213,16 @@ class WgmmaTf32Multiplier(WgmmaMultiplier):
         matrix.close_warpgroup_batch()
 
     def multiply(self, rows: Pointer, weights: Pointer) -> None:
-        matrix.await_warpgroup(self._partial, self.tile.accumulators, 0)
+        matrix.await_warpgroup(self._partial, self.tile.accumulators)
         for _ in tir.when(matrix.lacks_wgmma() > 0):
-            for at in unrolled(self.tile.accumulators):
-                (self._partial + at).store(0)
+            clear(self._partial, self.tile.accumulators)
             for dtype, a, b in self._products(weights):
                 for step in unrolled(self.steps):
                     fragments = _Fragments(a + 4 * self.down * step, Pointer.local(2 * self.across, "uint32"))
                     self._load_weights(fragments.weights, b, step)
                     for operands in self._blocks(self._partial, fragments):
                         (matrix.multiply_tf32 if dtype == "tf32" else matrix.multiply_bfloat16)(*operands)
-        for at in unrolled(self.tile.accumulators):
-            (self.accumulators + at).store((self.accumulators + at).load() + (self._partial + at).load())
-
-    def finish(self) -> None:
-        pass
+        accumulate(self.accumulators, self._partial, self.tile.accumulators)
 
     def _products(self, weights: Pointer) -> list[tuple[str, Pointer, Pointer]]:
         """The corrections come first, while the sums are still small and lose nothing by rounding."""

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import convchain
+from convchain.ir import Window, ops
 from tests.emit.tvm.cuda import variants
 from tests.emit.tvm.cuda.harness import Built
-from tests.support import SHAPES
+from tests.support import SHAPES, normal, placeholder
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,28 @@ def test_every_tile(emulator, tmp_path, arch, unit, channels):
     built = variants.every_tile(arch, unit, channels)
     assert any(label.endswith("sums") for label in built.labels)
     built.check(emulator, tmp_path)
+
+
+@pytest.mark.parametrize("unit", ["tf32", "wgmma tf32"])
+def test_tensor_cores_keep_the_accuracy_and_range_of_float32(emulator, tmp_path, unit):
+    """Terms of one sign would show sums that are rounded toward zero. Plain TF32 would be off by 5e-6 or more."""
+    x, weight = placeholder(1, 4608, 1, 4), np.abs(normal(8, 4608, 1, 1))
+    built = variants.on_one_tile(x, ops.Conv(weight, np.zeros(8, "f4"), Window.square(1))(x), unit)
+    sample = np.abs(built.sample(0)["x"]) * np.float32([1, 1e30, 1e-30, np.nan])
+    ((got,),) = built.run(emulator, tmp_path, [{"x": sample}])
+    want = weight[:, :, 0, 0].astype("f8") @ sample[0, :, 0]
+    np.testing.assert_allclose(got[0, :, 0], want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", ["wgmma", "wgmma tf32"])
+def test_a_kernel_for_wgmma_also_runs_on_gpus_without_it(emulator, tmp_path, unit):
+    def as_compiled_for_later_gpus(source):
+        assert "defined(__CUDA_ARCH_FEAT_SM90_ALL)" in source
+        return source.replace("defined(__CUDA_ARCH_FEAT_SM90_ALL)", "0")
+
+    x = placeholder(1, 24, 7, 10)
+    built = variants.on_one_tile(x, variants.convolution(x, 35, Window.square(3, pad=1)), unit)
+    built.check(emulator, tmp_path, edit=as_compiled_for_later_gpus)
 
 
 @pytest.mark.parametrize(("arch", "precision"), [(75, "fp32"), (90, "fp16"), (72, "fp16")])

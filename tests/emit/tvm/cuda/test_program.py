@@ -11,7 +11,7 @@ from convchain import cuda_toolkit
 from convchain.emit.tvm.cuda import costs, tiles
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.ir import ops
-from convchain.ir.dims import symbol
+from convchain.ir.dims import ceil_div, symbol
 from convchain.ir.window import Window
 from tests.emit.tvm.cuda.harness import Built, DeviceFault
 from tests.emit.tvm.cuda.variants import convolution
@@ -40,6 +40,28 @@ def test_depth_is_split_only_where_multiprocessors_would_idle(dtype, run):
 
     assert splits(1)[1].splits > 1
     assert splits(256)[1].splits == 1
+
+
+@pytest.mark.parametrize(("dtype", "run"), [("float32", 4), ("float16", 8)])
+@pytest.mark.parametrize(("side", "channels"), [(13, 512), (26, 256)])
+def test_yolov3s_deep_layers_keep_the_multiprocessors_busy(dtype, run, side, channels):
+    gpu, product = Gpu.typical(86), tiles.Product(1, side**2, 2 * channels, 9 * channels, dtype, run, taps=9)
+    blocks = costs.choose(product, gpu, tiles.units(dtype, gpu))[1].blocks(product)
+    assert blocks / (ceil_div(blocks, gpu.multiprocessors) * gpu.multiprocessors) > 0.8
+
+
+def test_geforce_cards_multiply_float32_without_tensor_cores():
+    """With float32 sums their tensor cores run at half rate, and a corrected TF32 product would be slower."""
+    assert [Gpu.typical(arch).tensor_multiply_adds for arch in (75, 86, 89, 120)] == [256] * 4
+    assert tiles.units("float32", Gpu.typical(89)) == (tiles.Unit.FMA,)
+    assert tiles.Unit.TF32 in tiles.units("float32", Gpu.typical(80))
+
+
+def test_a_layer_ahead_of_a_threshold_keeps_to_scalar_float32():
+    x = placeholder(8, 256, 26, 26)
+    y = convolution(ops.Floor()(convolution(x, 256, Window.square(1))), 256, Window.square(1))
+    before, after = (label for label in Built(graph_of([x], [y]), 90).labels if "Conv" in label)
+    assert " fma " in before and " tf32 " in after
 
 
 def test_a_layer_ahead_of_a_threshold_keeps_the_direct_form():

@@ -49,6 +49,13 @@ def every_tile(arch, unit, channels):
     return built_with(choices, graph_of([x], outputs), arch, precision)
 
 
+def on_one_tile(x, y, unit):
+    """`y` is a convolution of `x`, for an H100."""
+    precision, dtype = ("fp16", "float16") if unit in ("mma", "wgmma") else ("fp32", "float32")
+    *_, shape = tiles.shapes(tiles.Unit(unit), dtype)
+    return built_with([lambda layer, context: conv.kernels(layer, shape)], graph_of([x], [y]), 90, precision)
+
+
 @cache
 def windows(arch, precision):
     """Strides, dilations, groups, ranks and alignments, on whatever kernels are chosen for them."""

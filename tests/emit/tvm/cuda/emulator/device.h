@@ -97,7 +97,9 @@ inline void mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(float& d0, float& d
 }
 
 inline void cvt_rn_bf16x2_f32(unsigned& pair, float upper, float lower) {
-  auto rounded = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+  auto rounded = [](unsigned bits) {
+    return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
   pair = rounded(__float_as_int(upper)) << 16 | rounded(__float_as_int(lower));
 }
 
