@@ -57,9 +57,10 @@ def seconds_for_each(steps):
 
 
 def time_photos(folder):
+    import numpy as np
     from PIL import Image
 
-    return seconds_for_each(Image.open(file).load() for file in sorted(folder.iterdir()) if file.suffix != ".txt")
+    return seconds_for_each(np.asarray(Image.open(file)) for file in sorted(folder.iterdir()) if file.suffix != ".txt")
 
 
 def time_frames(path):

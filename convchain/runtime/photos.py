@@ -170,6 +170,7 @@ def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], fit: str) -> t
     return max(1, photo_width * height // photo_height), height
 
 
+@lru_cache(maxsize=256)  # the photos of a data set have many sizes, but share their widths and heights
 def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
     """For `old` cells resized to `new`, and centred in `room`."""
     cells, start = np.arange(min(new, room)) + max(0, (new - room) // 2), max(0, (room - new) // 2)

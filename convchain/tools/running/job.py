@@ -13,7 +13,6 @@ from typing import Any, TextIO
 from convchain.errors import ConvchainError, file_errors
 from convchain.importers.imported import Note
 from convchain.ir.signature import Arrays
-from convchain.loading import with_photo_options
 from convchain.options import NMS_OPTIONS, PHOTO_OPTIONS, Options
 from convchain.runtime import Runner
 from convchain.runtime.drawing import Annotator
@@ -54,8 +53,7 @@ class Job:
         summary = Summary()
         sources = sources_of(self.inputs, self._paths(PICTURES), summary.notes)
         makes_findings = self._check(runner, sources)
-        metadata, read = with_photo_options(runner.metadata, self.options, summary.notes)
-        runner = runner.with_metadata(metadata)
+        runner, read = self._overridden(runner, summary.notes)
         inputs = [runner.path, *read, *self.inputs, *(source.path for source in sources)]
         with ExitStack() as stack:
             in_order = sorted(
@@ -69,6 +67,15 @@ class Job:
             if makes_findings:
                 self._write_findings(runner, sources, places, summary, progress)
         return summary
+
+    def _overridden(self, runner: Runner, notes: list[Note]) -> tuple[Runner, list[Path]]:
+        """With the photo options, and the files that those name."""
+        if self.options.given().keys().isdisjoint(PHOTO_OPTIONS):
+            return runner, []
+        from convchain.loading import with_photo_options  # which brings in all that conversions need
+
+        metadata, read = with_photo_options(runner.metadata, self.options, notes)
+        return runner.with_metadata(metadata), read
 
     def _paths(self, kind: Kind) -> list[Path]:
         return [path for path in self.outputs if self.outputs[path] is kind]
