@@ -95,7 +95,7 @@ class VideoReader:
             raise ConvchainError(f"{path} holds no video that FFmpeg can decode.")
         stream.cctx.thread_type = "AUTO"
         self.frame_count: int = stream.frames  # 0 if the file does not say
-        self.rate = _fraction(stream.average_rate or stream.guessed_rate or _DEFAULT_RATE)
+        self.rate = _fraction(stream.guessed_rate or stream.average_rate or _DEFAULT_RATE)
         self.pixel_aspect = _fraction(stream.sample_aspect_ratio or 1)
 
     def __enter__(self) -> Self:
