@@ -1,6 +1,8 @@
 """COCO's annotations: one JSON file for all photos."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,19 @@ from convchain.importers.files import checked_size, portable
 MAX_COCO_BYTES = 2 << 30
 
 
-def read_coco(path: Path) -> BoxLabels:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CocoLabels(BoxLabels):
+    """With the ids that a list of results must use."""
+
+    image_ids: Sequence[int | str]  # each photo's
+    category_ids: Sequence[int | str]  # each class's
+
+
+def is_coco(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and not path.is_dir()
+
+
+def read_coco(path: Path) -> CocoLabels:
     """Classes are numbered in the order of the categories' ids."""
     record = _load(path)
     try:
@@ -44,7 +58,7 @@ def _without_masks(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _labels(record: dict[str, Any], path: Path) -> BoxLabels:
+def _labels(record: dict[str, Any], path: Path) -> CocoLabels:
     images, categories = (sorted(record[key], key=lambda entry: entry["id"]) for key in ("images", "categories"))
     numbers = {"image_id": _numbered(images, "images", path), "category_id": _numbered(categories, "categories", path)}
     objects, first_uses = np.empty(len(record["annotations"]), OBJECT), dict[int, str]()
@@ -59,7 +73,9 @@ def _labels(record: dict[str, Any], path: Path) -> BoxLabels:
             raise ConvchainError(f"{place}: its bbox {annotation['bbox']} is no left, top, width and height.")
         objects[index] = photo, class_id, box, int(annotation.get("iscrowd") or 0)
         first_uses.setdefault(class_id, place)
-    return BoxLabels(
+    return CocoLabels(
+        image_ids=list(numbers["image_id"]),
+        category_ids=list(numbers["category_id"]),
         source=path,
         photos=resolve_photos([portable(image["file_name"]) for image in images], _photo_folders(path), path),
         first_uses=first_uses,

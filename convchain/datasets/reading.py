@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from convchain.datasets.classes import read_classes
-from convchain.datasets.coco import read_coco
+from convchain.datasets.coco import is_coco, read_coco
 from convchain.datasets.labels import BoxLabels, ClassLabels
 from convchain.datasets.photos import LIST_SUFFIXES
 from convchain.datasets.yolo import read_yolo
@@ -24,16 +24,12 @@ def check_is_a_set(path: Path) -> None:
 def read_box_labels(path: Path, progress: Progress = silent) -> BoxLabels:
     """From a `.data` file, a list file, a folder with YOLO labels, or COCO JSON."""
     check_is_a_set(path)
-    return read_coco(path) if _is_json(path) else read_yolo(path, progress)
+    return read_coco(path) if is_coco(path) else read_yolo(path, progress)
 
 
 def read_class_labels(path: Path) -> ClassLabels:
     """From a `.data` file, a list file, or a folder with a folder for each class."""
     check_is_a_set(path)
-    if _is_json(path):
+    if is_coco(path):
         raise ConvchainError(f"A classifier cannot be judged by the boxes in {path}. Give a folder for each class.")
     return read_classes(path)
-
-
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and not path.is_dir()

@@ -24,7 +24,7 @@ _OVERSHOOT = 0.5  # boxes may reach past the photo's edge, but values further ou
 def read_yolo(path: Path, progress: Progress) -> BoxLabels:
     """From a folder, a list file or a `.data` file."""
     photos, data = photo_paths(path), None if path.is_dir() else data_file_at(path)
-    files = _label_files(photos)
+    files = label_files_of(photos)
     if not (first := next(filter(None, files), None)):
         raise ConvchainError(
             f"None of the {len(photos):,} photos of {path} has a label file, such as {photos[0].stem}.txt beside "
@@ -58,7 +58,7 @@ def _names(data: DataFile | None, label_folder: Path) -> tuple[str, ...]:
     return read_names(file)[0] if (file := label_folder / "classes.txt").is_file() else ()
 
 
-def _label_files(photos: Sequence[Path]) -> list[Path | None]:
+def label_files_of(photos: Sequence[Path]) -> list[Path | None]:
     """The photos of one folder take their labels from one folder: the first that has any for them."""
     stems: dict[Path, list[str]] = defaultdict(list)
     for photo in photos:

@@ -22,6 +22,9 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 PHOTO_SUFFIXES = (*_JPEG_SUFFIXES, ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pnm", ".tif", ".tiff", ".webp")
 
+# What Pillow's parsers raise on a damaged file, besides OSError.
+_DAMAGE = (Image.DecompressionBombError, EOFError, LookupError, SyntaxError, TypeError, ValueError, struct.error)
+
 LETTERBOX_GREY = 127.5
 # Rows are resized in bands of about this many values. Temporaries then stay in the cache, which is 5 times faster.
 _BAND_VALUES = 60_000
@@ -100,7 +103,7 @@ def opened_photo(path: StrPath) -> Iterator[Image.Image]:
                 yield image
         except UnidentifiedImageError as error:
             raise ConvchainError(f"{path} is not a photo in any of these formats: {', '.join(_FORMATS)}.") from error
-        except (Image.DecompressionBombError, SyntaxError, ValueError, struct.error) as error:
+        except _DAMAGE as error:
             raise ConvchainError(f"Cannot read the photo {path}: {error}") from error
 
 

@@ -43,4 +43,4 @@ def test_the_command_says_so_once(no_fonts, command, workspace, shapes_onnx):
     Path("other.png").symlink_to("sample.png")
     Path("zh.names").write_text("圆\nsquare\n三角形\n", encoding="utf-8")
     ending = command("run", shapes_onnx, ".", "--names", "zh.names", "-o", "drawn")
-    assert (ending.code, ending.err.count("--font"), "三角形 and 1 more" in ending.err) == (0, 1, True)
+    assert (ending.code, ending.err.count("--font"), "三角形, 圆" in ending.err) == (0, 1, True)

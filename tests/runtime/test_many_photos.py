@@ -71,6 +71,17 @@ def test_a_damaged_photo_is_reported_and_the_others_are_run(shapes_onnx, tmp_pat
         len(cut.found)
 
 
+@pytest.mark.filterwarnings("ignore:.*EXIF", "ignore:.*Truncated")
+def test_a_damaged_exif_record_stops_no_other_photo(shapes_onnx, tmp_path):
+    """Its orientation claims billions of values, on which Pillow raises IndexError."""
+    exif = Image.Exif()
+    exif.update({271: "make", 274: 6})
+    spoilt = exif.tobytes().replace(b"\1\x12\0\3\0", b"\1\x12\0\3\xc8")
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg", exif=spoilt)
+    damaged, sound = Runner(shapes_onnx).detect_many([tmp_path / "a.jpg", SAMPLE])
+    assert ("a.jpg" in str(damaged.error), len(sound.found)) == (True, 3)
+
+
 def test_an_endless_stream_is_read_only_a_little_ahead_and_leaves_no_thread(shapes_artifact, photos):
     runner, counter, threads = Runner(shapes_artifact, threads=2), itertools.count(), set(threading.enumerate())
     results = runner.detect_many((photos[0] for _ in counter), keep_pixels=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convchain.artifact.metadata import Metadata
+from convchain.datasets.coco import CocoLabels
 from convchain.importers.imported import Note
 from convchain.tools.running.sources import Source
 
@@ -23,6 +24,15 @@ class CocoIds:
 
     def category(self, class_id: int) -> int | str | None:
         return class_id if self.categories is None else self.categories.get(class_id)
+
+
+def ids_of_annotations(labels: CocoLabels, metadata: Metadata, model: Path) -> CocoIds:
+    """Classes are paired as `eval` pairs them. Those that the annotations lack are left out."""
+    from convchain.tools.evaluation.pairing import pair_classes  # its package brings in all that conversions need
+
+    pairs = pair_classes(labels, metadata, str(model))
+    categories = {pair.in_model: labels.category_ids[pair.in_labels] for pair in pairs}
+    return CocoIds(dict(zip(labels.photos, labels.image_ids, strict=True)), categories)
 
 
 def ids_by_convention(sources: Sequence[Source], metadata: Metadata, notes: list[Note]) -> CocoIds:

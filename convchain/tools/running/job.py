@@ -4,13 +4,13 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from operator import methodcaller
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from convchain.errors import ConvchainError, file_errors
+from convchain.datasets.labels import some_of
+from convchain.errors import ConvchainError
 from convchain.importers.imported import Note
 from convchain.ir.signature import Arrays
 from convchain.options import NMS_OPTIONS, PHOTO_OPTIONS, Options
@@ -19,13 +19,11 @@ from convchain.runtime.drawing import Annotator
 from convchain.runtime.results import is_classifier
 from convchain.system import processor
 from convchain.system.arrays import ARRAY_SUFFIXES, read_inputs, write_arrays
-from convchain.system.parallel import parallel_map
 from convchain.system.progress import Progress, silent
-from convchain.tools.running.coco_ids import ids_by_convention
+from convchain.tools.running import pipeline
 from convchain.tools.running.findings import Findings, FindMany, findings_of
 from convchain.tools.running.outputs import ARRAYS, PICTURES, Context, Kind, check_room, staged_output
-from convchain.tools.running.sources import Source, sources_of
-from convchain.tools.running.writers import Writer
+from convchain.tools.running.sources import Source, annotations_among, sources_of
 
 
 @dataclass
@@ -35,6 +33,10 @@ class Summary:
     counts: Counter[str] = field(default_factory=Counter)  # of each "result", "photo" and "frame"
     last: Findings | None = None
     arrays: Arrays | None = None  # the network's own outputs, if those were wanted
+
+    def add(self, findings: Findings) -> None:
+        self.counts.update({"result": len(findings.found), "frame" if findings.frame else "photo": 1})
+        self.last = findings
 
 
 @dataclass(frozen=True)
@@ -51,21 +53,22 @@ class Job:
 
     def run(self, runner: Runner, progress: Progress = silent) -> Summary:
         summary = Summary()
-        sources = sources_of(self.inputs, self._paths(PICTURES), summary.notes)
+        annotations = annotations_among(self.inputs)
+        sources = sources_of(annotations.photos if annotations else self.inputs, self._paths(PICTURES), summary.notes)
         makes_findings = self._check(runner, sources)
         runner, read = self._overridden(runner, summary.notes)
         inputs = [runner.path, *read, *self.inputs, *(source.path for source in sources)]
         with ExitStack() as stack:
-            in_order = sorted(
-                self.outputs.items(), key=lambda item: not item[1].name_of
-            )  # a file may be in a new folder
+            # Folders come first, since another output may lie in a new one.
+            in_order = sorted(self.outputs.items(), key=lambda item: not item[1].name_of)
             places = {path: stack.enter_context(staged_output(path, kind, sources, inputs)) for path, kind in in_order}
             if self._paths(ARRAYS) or not makes_findings:
                 summary.arrays = self._arrays(runner, sources[0].path)
                 for path in self._paths(ARRAYS):
                     write_arrays(places[path], summary.arrays)
             if makes_findings:
-                self._write_findings(runner, sources, places, summary, progress)
+                context = Context(runner, sources, annotations, self.stdout, summary.errors, summary.notes)
+                self._find(context, places, summary, progress)
         return summary
 
     def _overridden(self, runner: Runner, notes: list[Note]) -> tuple[Runner, list[Path]]:
@@ -117,55 +120,31 @@ class Job:
             return runner.run(read_inputs(list(runner.inputs), self.inputs))
         return runner.run_photo(photo, size=self.options.size)
 
-    def _write_findings(
-        self, runner: Runner, sources: list[Source], places: Mapping[Path, Path], summary: Summary, progress: Progress
-    ) -> None:
-        ids = partial(ids_by_convention, sources, runner.metadata, summary.notes)
-        context, annotator = Context(runner.metadata, self.stdout, summary.errors, ids), Annotator(self.font)
-        with ExitStack() as stack:
+    def _find(self, context: Context, places: Mapping[Path, Path], summary: Summary, progress: Progress) -> None:
+        annotator = Annotator(self.font) if self._draws else None
+        stream = findings_of(context.sources, self._finder(context.runner), summary.errors, progress)
+        with closing(stream), ExitStack() as stack:
             writers = {
                 path: stack.enter_context(closing(kind.open(places[path], context)))
                 for path, kind in self.outputs.items()
                 if kind.open
             }
-            stream = stack.enter_context(closing(findings_of(sources, self._finder(runner), summary.errors, progress)))
-            if self._draws:
-                threads = self.threads or processor.usable_cores()
-                stream = stack.enter_context(
-                    closing(parallel_map(partial(_drawn, annotator, writers), stream, threads))
-                )
-            for findings in stream:
-                _tell_each(writers, methodcaller("add", findings))
+            threads = self.threads or processor.usable_cores()
+            for findings in stack.enter_context(closing(pipeline.written(stream, writers, annotator, threads))):
+                summary.add(findings)
                 if self.show:
                     self.show(findings)
-                summary.last = findings
-                summary.counts.update({"result": len(findings.found), "frame" if findings.frame else "photo": 1})
             if not summary.last:  # so that an earlier output stays
                 first, *others = summary.errors.values()
-                raise ConvchainError(first + f" None of the {len(sources):,} files could be read." * bool(others))
-            _tell_each(writers, methodcaller("finish"))
-        if labels := annotator.labels_without_font:
-            finding = f"no font here has the letters of {labels[0]}" + f" and {len(labels) - 1} more" * (
-                len(labels) > 1
-            )
+                raise ConvchainError(
+                    first + f" None of the {len(summary.errors):,} files could be read." * bool(others)
+                )
+            pipeline.finish(writers)
+        if annotator and (labels := annotator.labels_without_font):
+            finding = f"no font here has the letters of {some_of(labels)}"
             summary.notes.append(Note("Labels", finding, "their class numbers are drawn. Give a font with --font"))
 
     def _finder(self, runner: Runner) -> FindMany:
-        options: dict[str, Any] = {
-            name: x for name, x in self.options.given().items() if name in (*NMS_OPTIONS, "size")
-        }
         find_many = runner.classify_many if is_classifier(runner.metadata) else runner.detect_many
+        options = {name: value for name, value in self.options.given().items() if name not in PHOTO_OPTIONS}
         return partial(find_many, keep_pixels=self._draws, **options)
-
-
-def _drawn(annotator: Annotator, writers: Mapping[Path, Writer], findings: Findings) -> Findings:
-    picture = None if findings.pixels is None else annotator.annotated(findings.pixels[..., :3], findings.found)
-    findings = replace(findings, pixels=None, picture=picture)
-    _tell_each(writers, methodcaller("add_in_any_order", findings))
-    return findings
-
-
-def _tell_each(writers: Mapping[Path, Writer], step: Callable[[Writer], None]) -> None:
-    for path, writer in writers.items():
-        with file_errors("write", path):
-            step(writer)

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TextIO
 
-from convchain.artifact.metadata import Metadata
+from convchain.datasets.coco import CocoLabels
+from convchain.datasets.yolo import label_files_of
 from convchain.errors import ConvchainError
+from convchain.importers.imported import Note
 from convchain.options import checked_choice
+from convchain.runtime import Runner
 from convchain.runtime.video import ENCODINGS
-from convchain.system.staging import staged, staged_folder
-from convchain.tools.running.coco_ids import CocoIds
+from convchain.system.staging import is_among, staged, staged_folder
+from convchain.tools.running.coco_ids import CocoIds, ids_by_convention, ids_of_annotations
 from convchain.tools.running.json_writers import CocoWriter, ResultsWriter
 from convchain.tools.running.sources import Source
 from convchain.tools.running.writers import (
@@ -32,10 +35,17 @@ _FOLDER = ""  # in place of a suffix
 class Context:
     """What writers need to know of the run."""
 
-    metadata: Metadata
+    runner: Runner
+    sources: Sequence[Source]
+    annotations: CocoLabels | None  # if the sources came from such a file
     stdout: TextIO
     errors: dict[Path, str]
-    coco_ids: Callable[[], CocoIds]
+    notes: list[Note]
+
+    def coco_ids(self) -> CocoIds:
+        if self.annotations:
+            return ids_of_annotations(self.annotations, self.runner.metadata, self.runner.path)
+        return ids_by_convention(self.sources, self.runner.metadata, self.notes)
 
     def target(self, path: Path) -> Path | TextIO:
         return self.stdout if path == STANDARD_OUTPUT else path
@@ -66,7 +76,7 @@ PICTURES = Kind(
 )
 YOLO = Kind(
     (_FOLDER,),
-    lambda path, run: LabelWriter(path, first_class=int(run.metadata.layout.has_background)),
+    lambda path, run: LabelWriter(path, first_class=int(run.runner.metadata.layout.has_background)),
     "yolo",
     needs_boxes=True,
     name_of=label_name,
@@ -107,19 +117,32 @@ def _default_kind(path: Path) -> Kind:
 
 
 def check_room(outputs: Mapping[Path, Kind], sources: Sequence[Source]) -> None:
-    """Refuses an output that cannot hold what the sources give."""
+    """Refuses an output that cannot hold what the sources give, or only at a loss."""
     for path, kind in outputs.items():
         if kind.holds_one and len(sources) > 1:
             raise ConvchainError(f"{path} is for one {kind.holds_one}. For several, give -o a .json or a folder.")
         if kind.holds_one and (is_video := sources[0].is_video) != (kind.holds_one == "video"):
             what, suffix = ("video", ".mp4") if is_video else ("photo", ".png")
             raise ConvchainError(f"{sources[0].path} is a {what}, which {path} cannot hold. Give -o a {suffix} file.")
+        if kind is YOLO:
+            _spare_labels(path, sources)
         owners: dict[str, Source] = {}
         for source in sources:
             if kind.name_of and (owner := owners.setdefault(name := kind.name_of(source), source)) is not source:
                 raise ConvchainError(
                     f"{owner.path} and {source.path} would both be written as {path / name}. Rename one."
                 )
+
+
+def _spare_labels(folder: Path, sources: Sequence[Source]) -> None:
+    """Those that training and `eval` would read may have taken days to draw."""
+    photos = [source for source in sources if not source.is_video and (folder / label_name(source)).is_file()]
+    for photo, labels in zip(photos, label_files_of([photo.path for photo in photos]), strict=True):
+        if labels and is_among(folder / label_name(photo), [labels]):
+            raise ConvchainError(
+                f"{folder / label_name(photo)} holds the labels of {photo.path}, and they would be lost. "
+                "Choose another folder with -o, or remove the labels first."
+            )
 
 
 def staged_output(

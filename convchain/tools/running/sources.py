@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from convchain.datasets.coco import CocoLabels, is_coco, read_coco
 from convchain.datasets.photos import photo_paths
 from convchain.errors import ConvchainError
 from convchain.importers.imported import Note
@@ -18,6 +19,14 @@ class Source:
     path: Path
     name: str  # its path under an output folder
     is_video: bool
+
+
+def annotations_among(arguments: Sequence[Path]) -> CocoLabels | None:
+    if not any(map(is_coco, arguments)):
+        return None
+    if len(arguments) > 1:
+        raise ConvchainError("A COCO .json file stands for the photos that it lists. Give it as the only input.")
+    return read_coco(arguments[0])
 
 
 def sources_of(arguments: Sequence[Path], picture_folders: Sequence[Path], notes: list[Note]) -> list[Source]:

@@ -42,6 +42,30 @@ def test_coco_results_hold_clipped_boxes_by_corner_and_size(command, shapes_onnx
     assert json.loads(command("run", shapes_onnx, "images/012.png", "--format", "coco").out) == []
 
 
+def test_an_annotation_file_gives_the_photos_and_their_ids(command, shapes_onnx, clipped):
+    """It numbers and orders the classes its own way, and lacks one."""
+    ids = {"triangle": 3, "circle": 40}
+    annotations = {
+        "images": [{"id": 55, "file_name": "7.png"}, {"id": 7, "file_name": "012.png"}],
+        "categories": [{"id": number, "name": name} for name, number in ids.items()],
+        "annotations": [{"id": 1, "image_id": 55, "category_id": 3, "bbox": [0, 0, 5, 5]}],
+    }
+    Path("truth.json").write_text(json.dumps(annotations))
+    results = json.loads(command("run", shapes_onnx, "truth.json", "--format", "coco").out)
+    wanted = [(55, ids[item.label]) for item in clipped[0] if item.label in ids]
+    assert ([(x["image_id"], x["category_id"]) for x in results], len(wanted)) == (wanted, 2)
+    assert "is one of the inputs" in command("run", shapes_onnx, "truth.json", "-o", "truth.json").err
+
+
+def test_the_photos_own_labels_are_never_replaced(command, shapes_onnx, clipped):
+    Path("labels").mkdir()
+    Path("labels/7.txt").write_text("by hand")
+    codes = [
+        command("run", shapes_onnx, "images", "--format", "yolo", "-o", to).code for to in ("new", "new", "labels")
+    ]
+    assert (codes, contents(Path("labels"))) == ([0, 0, 1], {"7.txt": b"by hand"})
+
+
 def test_yolo_labels_hold_clipped_boxes_in_fractions(command, shapes_onnx, clipped):
     assert command("run", shapes_onnx, "images", "--format", "yolo", "-o", "found").code == 0
     rows, (found, boxes) = np.loadtxt("found/7.txt"), clipped

@@ -144,6 +144,8 @@ def test_arrays_in_and_out(command, workspace, shapes, shapes_onnx, file):
         ("sample.png -o out.mp4", "is a photo"),
         ("photos -o a.json -o ./a.json", "given twice"),
         ("photos -o drawn -o missing/a.json", "there is no folder"),
+        ("photos --format yolo -o photos", "they would be lost"),
+        ("photos a.json", "as the only input"),
         ("photos --format voc", "must be one of"),
         ("photos --format yolo", "is written to a folder"),
         ("photos --format yolo -o a -o b", "Give -o one"),
