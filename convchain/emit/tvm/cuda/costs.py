@@ -21,7 +21,7 @@ _LAUNCH_GAP = 2500  # cycles between kernels that cannot overlap. It is an estim
 
 @dataclass(frozen=True)
 class Prices:
-    """In cycles. `benchmarks/cuda_tiles.py` fits them, and these are for an H100."""
+    """In cycles. These are estimates for an H100. `benchmarks/cuda_tiles.py` fits them to a GPU's times."""
 
     # For each cycle that the resource would need at its peak rate.
     fma: float = 1.1

@@ -102,7 +102,7 @@ def clip(call: Call) -> Value:
         return x
     (low,), (high,) = call.vector(1, "min") or [None], call.vector(2, "max") or [None]
     if is_plain(x):
-        return np.clip(x, low, high)  # type: ignore[arg-type]
+        return np.clip(np.asarray(x), low, high)
     y = as_node(x)
     if low is not None and high is not None:
         return ops.Clip(float(min(low, high)), float(high))(y)
