@@ -3,7 +3,8 @@
     python -m benchmarks.throughput yolo-fastest-1.1.so coco128/obj
 
 The folder holds photos with YOLO label files beside them. They are repeated to make a folder of 2,000, and the camera
-of a 720p video pans over them. Each job also runs at a quarter of its size, to show whether memory grows.
+of a 720p video pans over them. Each job also runs at a quarter of its size, to show whether memory grows, and
+the rate without starting up.
 
 The limit is cores / (decoding + network), each timed alone on one core. It allows nothing for starting up, resizing,
 NMS or writing, which the jobs' times include. On a busy machine, read the column that counts processor time.
@@ -105,8 +106,8 @@ def main():
 
     print(f"{args.artifact.name} takes {1e3 * network:.2f} ms on one of the {cores} cores.\n")
     print(
-        "| Job | Decoding, ms | Limit, a second | Reached | Of the limit | By processor time "
-        f"| Peak MB at {counts[0]:,} | at {counts[1]:,} |\n" + "|---" * 8 + "|"
+        "| Job | Decoding, ms | Limit, a second | Reached | Of the limit | Without starting up | By processor time "
+        f"| Peak MB at {counts[0]:,} | at {counts[1]:,} |\n" + "|---" * 9 + "|"
     )
     for job in args.jobs:
         suffix, write, time_decoding = (
@@ -121,8 +122,9 @@ def main():
             decoding = min(apart(time_decoding, data) for _ in range(args.rounds))
         small, large = costs
         limit, reached = cores / (decoding + network), args.count / large.seconds
+        steady = (counts[1] - counts[0]) / (large.seconds - small.seconds)
         print(
-            f"| {job} | {1e3 * decoding:.2f} | {limit:.0f} | {reached:.0f} | {reached / limit:.0%} "
+            f"| {job} | {1e3 * decoding:.2f} | {limit:.0f} | {reached:.0f} | {reached / limit:.0%} | {steady / limit:.0%} "
             f"| {args.count * (decoding + network) / large.cpu_seconds:.0%} "
             f"| {small.peak_bytes / 1e6:.0f} | {large.peak_bytes / 1e6:.0f} |",
             flush=True,
