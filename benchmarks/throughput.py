@@ -124,8 +124,8 @@ def main():
         limit, reached = cores / (decoding + network), args.count / large.seconds
         steady = (counts[1] - counts[0]) / (large.seconds - small.seconds)
         print(
-            f"| {job} | {1e3 * decoding:.2f} | {limit:.0f} | {reached:.0f} | {reached / limit:.0%} | {steady / limit:.0%} "
-            f"| {args.count * (decoding + network) / large.cpu_seconds:.0%} "
+            f"| {job} | {1e3 * decoding:.2f} | {limit:.0f} | {reached:.0f} | {reached / limit:.0%} "
+            f"| {steady / limit:.0%} | {args.count * (decoding + network) / large.cpu_seconds:.0%} "
             f"| {small.peak_bytes / 1e6:.0f} | {large.peak_bytes / 1e6:.0f} |",
             flush=True,
         )

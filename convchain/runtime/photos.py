@@ -1,6 +1,7 @@
 """From a photo to a network's input, and from the network's coordinates back to the photo's."""
 
 import struct
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ PHOTO_SUFFIXES = (*_JPEG_SUFFIXES, ".png", ".bmp", ".gif", ".ppm", ".pgm", ".pnm
 
 # What Pillow's parsers raise on a damaged file, besides OSError.
 _DAMAGE = (Image.DecompressionBombError, EOFError, LookupError, SyntaxError, TypeError, ValueError, struct.error)
+
+# Pillow decodes an image when it is first used, which two threads must not do to one image at once.
+_IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
 
 LETTERBOX_GREY = 127.5
 # Rows are resized in bands of about this many values. Temporaries then stay in the cache, which is 5 times faster.
@@ -77,7 +81,8 @@ def read_photo(photo: Photo, alpha: bool = False) -> np.ndarray:
     """
     name = photo if isinstance(photo, StrPath) else "this photo"
     if isinstance(photo, Image.Image):
-        photo = _upright(photo, name)
+        with _IMAGE_LOCKS[id(photo) % len(_IMAGE_LOCKS)], _refusing_damage("that was given"):
+            photo = _upright(photo, name)
     elif not isinstance(photo, np.ndarray):
         with opened_photo(photo) as image:
             photo = _upright(image, name)
@@ -97,14 +102,19 @@ def opened_photo(path: StrPath) -> Iterator[Image.Image]:
     """The file with only its header read. A fault in it, now or in the block, becomes a refusal."""
     if not isinstance(path, StrPath):
         raise ConvchainError(f"A photo is a path, a Pillow image or an array, not {type(path).__name__}.")
-    with file_errors("read the photo", Path(path)):
+    with _refusing_damage(path), Image.open(Path(path), formats=_FORMATS) as image:
+        yield image
+
+
+@contextmanager
+def _refusing_damage(name: StrPath) -> Iterator[None]:
+    with file_errors("read the photo", Path(name)):
         try:
-            with Image.open(Path(path), formats=_FORMATS) as image:
-                yield image
+            yield
         except UnidentifiedImageError as error:
-            raise ConvchainError(f"{path} is not a photo in any of these formats: {', '.join(_FORMATS)}.") from error
+            raise ConvchainError(f"{name} is not a photo in any of these formats: {', '.join(_FORMATS)}.") from error
         except _DAMAGE as error:
-            raise ConvchainError(f"Cannot read the photo {path}: {error}") from error
+            raise ConvchainError(f"Cannot read the photo {name}: {error}") from error
 
 
 @lru_cache(maxsize=16)

@@ -59,6 +59,15 @@ class _Task(Generic[Found]):
     conf: float | None = None  # lower scores are of no use
 
 
+@dataclass(frozen=True)
+class _Waiting(Generic[Found]):
+    """A photo whose batch is not yet full."""
+
+    result: PhotoResult[Found]  # with nothing found so far
+    fitting: Fitting
+    sample: np.ndarray
+
+
 class Runner(Described):
     """An `.onnx` file in onnxruntime, or a `.so` in TVM. One Runner may be called from several threads.
 
@@ -200,33 +209,31 @@ class Runner(Described):
     def _find_in_group(
         self, task: _Task[Found], photos: Sequence[Photo], keep_pixels: bool
     ) -> list[PhotoResult[Found]]:
-        """For as many photos as a batch holds, or fewer."""
-        done: dict[int, PhotoResult[Found]] = {}
-        by_shape: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)  # an open size may follow the photo
-        for index, photo in enumerate(photos):
+        """For as many photos as a batch holds, or fewer. Only their inputs wait for the others, not their pixels."""
+        done: list[PhotoResult[Found]] = []
+        batches: dict[tuple[int, ...], list[_Waiting[Found]]] = defaultdict(list)  # an open size may follow the photo
+        for photo in photos:
             try:
                 pixels = photo_pixels(self.metadata, photo)
             except ConvchainError as error:
-                done[index] = PhotoResult(photo, error=ConvchainError(str(error)))  # a traceback would hold pixels
+                done.append(PhotoResult(photo, error=ConvchainError(str(error))))  # a traceback would hold pixels
+                continue
+            size = pixels.shape[1], pixels.shape[0]
+            result: PhotoResult[Found] = PhotoResult(photo, size, pixels=pixels if keep_pixels else None)
+            done.append(result)
+            if len(photos) == 1:
+                result.found.extend(self._find(task, pixels))
             else:
-                by_shape[self._fitting_for(pixels, task.options).shape][index] = pixels
-        for batch in by_shape.values():
-            for (index, pixels), found in zip(batch.items(), self._find_in_batch(task, [*batch.values()]), strict=True):
-                size = pixels.shape[1], pixels.shape[0]
-                done[index] = PhotoResult(photos[index], size, found, pixels if keep_pixels else None)
-        return [done[index] for index in range(len(photos))]
-
-    def _find_in_batch(self, task: _Task[Found], batch: list[np.ndarray]) -> list[list[Found]]:
-        if len(batch) == 1:
-            return [self._find(task, batch[0])]
-        (name,) = self.inputs
-        fittings = [self._fitting_for(pixels, task.options) for pixels in batch]
-        samples = [_sample(self.metadata, *pair, self._engine.resize) for pair in zip(batch, fittings, strict=True)]
-        outputs = self.run({name: np.concatenate(samples + samples[-1:] * (fittings[0].shape[0] - len(samples)))})
-        return [
-            task.read(sample_of(outputs, self.metadata, index), fittings[index], pixels.shape[1::-1])
-            for index, pixels in enumerate(batch)
-        ]
+                fitting = self._fitting_for(pixels, task.options)
+                sample = _sample(self.metadata, pixels, fitting, self._engine.resize)
+                batches[fitting.shape].append(_Waiting(result, fitting, sample))
+        for shape, batch in batches.items():
+            (name,), samples = self.inputs, [waiting.sample for waiting in batch]
+            outputs = self.run({name: np.concatenate(samples + samples[-1:] * (shape[0] - len(samples)))})
+            for index, waiting in enumerate(batch):
+                own = sample_of(outputs, self.metadata, index)
+                waiting.result.found.extend(task.read(own, waiting.fitting, waiting.result.size))
+        return done
 
     def _fitting_for(self, pixels: np.ndarray, options: Options) -> Fitting:
         return self._fitting(pixels.shape[1::-1], options.size, options.letterbox)

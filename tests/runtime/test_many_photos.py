@@ -1,5 +1,6 @@
 """`Runner.detect_many` and `classify_many`."""
 
+import io
 import itertools
 import os
 import threading
@@ -71,7 +72,7 @@ def test_a_damaged_photo_is_reported_and_the_others_are_run(shapes_onnx, tmp_pat
         len(cut.found)
 
 
-@pytest.mark.filterwarnings("ignore:.*EXIF", "ignore:.*Truncated")
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_damaged_exif_record_stops_no_other_photo(shapes_onnx, tmp_path):
     """Its orientation claims billions of values, on which Pillow raises IndexError."""
     exif = Image.Exif()
@@ -80,6 +81,12 @@ def test_a_damaged_exif_record_stops_no_other_photo(shapes_onnx, tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg", exif=spoilt)
     damaged, sound = Runner(shapes_onnx).detect_many([tmp_path / "a.jpg", SAMPLE])
     assert ("a.jpg" in str(damaged.error), len(sound.found)) == (True, 3)
+
+
+def test_pillow_images_may_be_undecoded_repeated_or_damaged(shapes_onnx):
+    runner, data = Runner(shapes_onnx, threads=4), SAMPLE.read_bytes()
+    damaged, *others = runner.detect_many([Image.open(io.BytesIO(data[:900])), *[Image.open(io.BytesIO(data))] * 6])
+    assert ("truncated" in str(damaged.error), [len(result.found) for result in others]) == (True, [3] * 6)
 
 
 def test_an_endless_stream_is_read_only_a_little_ahead_and_leaves_no_thread(shapes_artifact, photos):
