@@ -1,7 +1,7 @@
 """The exceptions that users are meant to see."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,6 +26,12 @@ class CannotRunHere(ConvchainError):
 
     def __str__(self) -> str:
         return f"Cannot run {self.path}: {self.reason}."
+
+
+def some_of(items: Sequence[object], most: int = 3) -> str:
+    """A list for a message: `a, b, c and 4 more`."""
+    rest = len(items) - most
+    return ", ".join(map(str, items[:most])) + f" and {rest:,} more" * (rest > 0)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 from rich.text import Text
 
+from convchain.errors import some_of
 from convchain.terminal.display import is_quiet, plain, show, show_error, show_fact, show_note, show_table, tell
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
     for label, text in _signature(metadata) + _description(metadata) + _target(metadata):
         tell(f"  {label:7} {text}")
     if layers := conversion.kept_in_fp32:
-        show_note(f"{metadata.precision} cannot hold the values of {', '.join(layers)}; kept in fp32.")
+        show_note(f"{metadata.precision} cannot hold the values of {some_of(layers, _MOST_NAMES_SHOWN)}; kept in fp32.")
     _show_verification(conversion.verification)
     if remedy := conversion.verification.remedy:
         words = ["convchain", "verify", *source, "--against", conversion.path]

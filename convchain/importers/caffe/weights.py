@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from convchain.artifact.caffe_schema import MAX_CAFFEMODEL_BYTES
+from convchain.errors import some_of
 from convchain.importers.caffe.caffemodel import Stored, written_blobs
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
@@ -109,7 +110,7 @@ class Weights:
         elif self._stored is None:
             raise missing_weights(self._model, SUFFIX)
         else:
-            spare = ", ".join(self._unclaimed[:_NAMES_SHOWN]) + ", ..." * (len(self._unclaimed) > _NAMES_SHOWN)
+            spare = some_of(self._unclaimed, _NAMES_SHOWN)
             raise ShapeError(
                 "the caffemodel has no weights under this name, and Caffe would silently run the layer with "
                 f"{'zeros' if kind == 'constant' else 'random values'}. Was it renamed, or is the file for another net?"

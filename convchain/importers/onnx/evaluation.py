@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from convchain.errors import ConvchainError
+from convchain.errors import ConvchainError, some_of
 from convchain.importers.onnx import operators  # noqa: F401  (they register themselves)
 from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import OPERATORS, Call, Context, Unsupported
@@ -21,7 +21,7 @@ from convchain.ir.dims import is_static
 MAX_COMPUTED_BYTES = 2 << 30
 _MAX_RANK = 16
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
-_STEPS_NAMED, _CAUSES_NAMED = 3, 50
+_CAUSES_NAMED = 50
 
 
 class Evaluation:
@@ -106,10 +106,7 @@ class Evaluation:
 
 
 def _listed(refusals: Mapping[str, Sequence[Step]]) -> str:
-    lines = []
-    for cause, steps in list(refusals.items())[:_CAUSES_NAMED]:
-        others = f" and {len(steps) - _STEPS_NAMED:,} more" if len(steps) > _STEPS_NAMED else ""
-        lines.append(f"{', '.join(map(str, steps[:_STEPS_NAMED]))}{others}: {cause}")
+    lines = [f"{some_of(steps)}: {cause}" for cause, steps in list(refusals.items())[:_CAUSES_NAMED]]
     if len(refusals) > _CAUSES_NAMED:
         lines.append(f"and {len(refusals) - _CAUSES_NAMED:,} more")
     return lines[0] if len(lines) == 1 else "\n  ".join(["these nodes cannot be converted:", *lines])
