@@ -18,6 +18,7 @@ class Precision:
     formats: tuple[str, ...] | None = None  # those that can hold it; None: all
     # "module:function", from (graph, metadata, progress) to a `verification.Rewritten`. None: as imported.
     rewrite: str | None = None
+    roundoff: float = 0  # the largest relative error of a weight or result that the rewrite has rounded
 
     @property
     def is_reduced(self) -> bool:
@@ -32,5 +33,6 @@ PRECISIONS = {
         layer_tolerance=3e-2,
         formats=("onnx", "tvm"),
         rewrite="convchain.verification.half:in_half_precision",
+        roundoff=2**-11,
     ),
 }

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.precisions import PRECISIONS
+from convchain.errors import some_of
 from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import shape_text
 from convchain.verification.heads import Tracer, check_head
 from convchain.verification.outputs import Run, judge
 from convchain.verification.results import Coverage, Verification
 from convchain.verification.samples import Sample, is_informative, seeded_samples
-
-_MOST_NAMES = 3
 
 
 def verify(
@@ -30,9 +29,12 @@ def verify(
     samples, tolerance = samples or seeded_samples(graph, metadata), PRECISIONS[metadata.precision].tolerance
     coverage, results = Coverage(), []
     for sample in samples:
+        moved: tuple[str, ...] = ()  # by rounding, in either run
         for each in filter(None, (run, rounded)):
             outputs = each(sample.inputs)
             result = judge(graph, metadata, outputs, sample, tolerance)
+            moved = result.unchecked or moved
+        coverage.unchecked += moved
         check_head(graph, metadata, sample, outputs, trace, coverage)
         results.append((sample, result))
     done = [(sample, result) for sample, result in results if not result.not_run]
@@ -74,8 +76,7 @@ def _blind_spots(graph: Graph, metadata: Metadata, samples: Sequence[Sample]) ->
     weighted = [node for node in graph.nodes if isinstance(node.op, ops.Linear)]
     fed = {node.origin.layer for node in weighted if not is_zero(node.inputs[0])}
     if idle := list(dict.fromkeys(node.origin.layer for node in weighted if node.origin.layer not in fed)):
-        more = f" and {len(idle) - _MOST_NAMES} more" * (len(idle) > _MOST_NAMES)
-        yield f"the weights of {', '.join(idle[:_MOST_NAMES])}{more}, which only zeros reached"
+        yield f"the weights of {some_of(idle)}, which only zeros reached"
     for name in graph.outputs:
         if not any(is_informative({name: sample.expected[name]}, metadata) for sample in samples):
             yield f"output {name!r}, which held nothing to compare"

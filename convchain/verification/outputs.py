@@ -1,15 +1,18 @@
 """Judges an artifact's outputs on one sample, and allows for what rounding alone can change."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.signature import Arrays
 from convchain.verification.classes import SIGMOID_ERROR, class_choices, with_ties_settled
 from convchain.verification.comparison import output_errors
 from convchain.verification.results import Mismatch, Verification, off_by
+from convchain.verification.rounding import explained_by_rounding
 from convchain.verification.samples import Sample, is_informative
 
 # What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
@@ -24,8 +27,10 @@ def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tol
     Rounding can flip an argmax, an NMS or a step. So an output may have as many wrong values as move when the reference
     itself is perturbed like rounding. If most of an output's values move, it is ill-conditioned on this sample: that
     count then bounds nothing, and more wrong values, or a majority, mean "not verified" instead of a mismatch.
+    Values that only the rounding of a reduced precision explains are named as not checked.
     """
-    errors = _errors(graph, outputs, sample, metadata, tolerance)
+    measure = partial(_errors, graph, sample=sample, metadata=metadata, tolerance=tolerance)
+    errors, precision = measure(outputs), PRECISIONS[metadata.precision]
     wrong = {name: int(np.count_nonzero(error > tolerance)) for name, error in errors.items()}
     unstable = dict.fromkeys(wrong, 0)
     choices = class_choices(graph, metadata.layout)
@@ -34,13 +39,23 @@ def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tol
         strength = tolerance / 10 if has_steps else _ROUNDING
         for sign in (1, -1):
             perturbed = reference.run(graph, sample.inputs, _perturb(graph, sign * strength))
-            for name, error in _errors(graph, perturbed, sample, metadata, tolerance).items():
+            for name, error in measure(perturbed).items():
                 unstable[name] = max(unstable[name], int(np.count_nonzero(error > tolerance)))
 
     # A step's zeros are results like any other. Those of a saturated softmax say nothing, so they are not counted.
     half = {name: (errors[name].size if has_steps else np.count_nonzero(y)) / 2 for name, y in sample.expected.items()}
     ill_conditioned = {name for name in errors if wrong[name] and unstable[name] > half[name]}
     unexplained = {name for name in errors if wrong[name] > unstable[name]}
+    unchecked = []
+    if precision.roundoff and tolerance == precision.tolerance:  # a head is held to a limit of its own
+        suspects = {name: errors[name] for name in unexplained - ill_conditioned}
+        for name in sorted(explained_by_rounding(graph, sample.inputs, precision, suspects, measure)):
+            unexplained.remove(name)
+            unchecked.append(
+                f"{wrong[name]:,} of the {errors[name].size:,} values of {name!r}, which {metadata.precision} rounding "
+                f"alone moves by up to {errors[name].max():.1e} of its scale"
+            )
+            wrong[name] = 0
     if failed := [name for name in errors if name in unexplained - ill_conditioned or np.isinf(errors[name]).any()]:
         fault = off_by(errors[failed[0]].max(), tolerance)
         raise Mismatch(f"output {failed[0]!r} {fault}", [graph.outputs[name] for name in failed], sample.inputs)
@@ -53,7 +68,7 @@ def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tol
     if sample.inputs and not any(x.any() for x in sample.inputs.values()):
         return Verification(not_run="inputs of only zeros can show no fault in the weights", remedy="input")
     largest = {name: float(error.max(where=error <= tolerance, initial=0)) for name, error in errors.items()}
-    return Verification(largest, tolerance, ties=sum(wrong.values()))
+    return Verification(largest, tolerance, ties=sum(wrong.values()), unchecked=tuple(unchecked))
 
 
 def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata, tolerance: float) -> Arrays:

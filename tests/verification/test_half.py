@@ -9,7 +9,7 @@ import convchain
 from convchain import ConvchainError, audit
 from convchain.ir import Window, ops
 from tests.importers.onnx.files import built, loaded
-from tests.support import MODELS, SHAPES, TWO_HEADS, model_of, placeholder
+from tests.support import MODELS, SHAPES, TWO_HEADS, model_of, normal, placeholder
 
 CFG = SHAPES / "shapes.cfg"
 WHITE = {"x": np.full((1, 3, 4, 4), 255, "f4")}
@@ -136,3 +136,32 @@ def test_a_dynamic_detector_raises_no_alarm(tmp_path):
     model = convchain.load(TWO_HEADS, head="nms", size="dynamic", batch="dynamic")
     verification = model.save(tmp_path / "m.onnx", precision="fp16").verification
     assert ("box decoding to 1e-04" in verification.checked, verification.unchecked) == (True, ())
+
+
+def magnifier(folder, shift=0.0):
+    """Like a detector on noise: every score is tiny, so an error in a logit is the same share of its score."""
+    first, last = normal(8, 3, 3, 3) / 4, np.float32([1, -1] * 4).reshape(1, 8, 1, 1)
+    offsets = {"up": np.full(8, 70, "f4"), "down": np.float32([shift - 5])}
+    body = "h = Conv(x, first, up) logits = Conv(h, last, down) y = Sigmoid(logits)"
+    folder.mkdir(exist_ok=True)
+    return loaded(built(body, [1, 3, 34, 34], first=first, last=last, **offsets), folder, scale=1 / 255)
+
+
+def test_rounding_that_a_sigmoid_magnifies_is_no_fault(tmp_path):
+    conversion = magnifier(tmp_path).save(tmp_path / "m.onnx", precision="fp16")
+    (moved,) = conversion.verification.unchecked
+    assert "of the 1,024 values of 'y', which fp16 rounding alone moves by up to" in moved
+    assert audit(tmp_path / "source.onnx", against=conversion.path).verification.unchecked == (moved,)
+
+
+@pytest.mark.parametrize("shift", [-0.125, 0.125])
+def test_a_fault_of_about_the_size_of_that_rounding_is_one(tmp_path, shift):
+    path = magnifier(tmp_path / "wrong", shift=shift).to_onnx(tmp_path / "m.onnx", precision="fp16", verify=False)
+    with pytest.raises(ConvchainError, match="limit 3e-02"):
+        audit(magnifier(tmp_path).files[0], against=path)
+
+
+def test_a_fault_in_the_rewrite_does_not_excuse_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr("convchain.ir.rewrites.precision._halved", lambda x, _: (x + 0.125 * (x == -5)).astype("f2"))
+    with pytest.raises(ConvchainError, match="limit 3e-02"):
+        magnifier(tmp_path).to_onnx(tmp_path / "m.onnx", precision="fp16")

@@ -51,7 +51,7 @@ def out_of_range(graph: Graph, peaks: Sequence[Mapping[Node, float]]) -> list[No
             tensors.append(peak(node.op.weight))
         return all(value == 0 or _SMALLEST_NORMAL_HALF <= value <= SAFE_HALF for value in tensors)
 
-    halved = _half_candidates(graph)
+    halved = half_candidates(graph)
     return [node for node in graph.nodes if node in halved and not fits(node)]
 
 
@@ -60,7 +60,7 @@ def half_precision(graph: Graph, single: Collection[Node] = ()) -> Graph:
 
     Whatever follows that layer, such as box decoding, stays in float32. Inputs and outputs keep their types.
     """
-    halved = _half_candidates(graph).difference(single)
+    halved = half_candidates(graph).difference(single)
     casts: dict[tuple[Node, str], Node] = {}
 
     def cast(x: Node, dtype: str) -> Node:
@@ -81,7 +81,7 @@ def half_precision(graph: Graph, single: Collection[Node] = ()) -> Graph:
     return simplify(Graph(mixed.inputs, outputs))
 
 
-def _half_candidates(graph: Graph) -> set[Node]:
+def half_candidates(graph: Graph) -> set[Node]:
     """The backbone's nodes that depend on an input. A cast is taken to give indices, unless it widens an image."""
     from_input = set(graph.inputs.values())
     for node in graph.nodes:
