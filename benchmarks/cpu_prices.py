@@ -84,8 +84,8 @@ def contenders(problem, machine):
     counts = event_counts(problem, methods, machine)
     prices, winners = np.array([*costs.PRICES.values()]), {}
     for spread in np.linspace(0, 2, 100):
-        shaken = (prices + 0.01) * np.exp(np.random.normal(0, spread, len(prices)))
-        winners[methods[np.argmin(counts @ shaken * np.random.uniform(1, 1 + spread / 4, len(methods)))]] = None
+        perturbed = (prices + 0.01) * np.exp(np.random.normal(0, spread, len(prices)))
+        winners[methods[np.argmin(counts @ perturbed * np.random.uniform(1, 1 + spread / 4, len(methods)))]] = None
     return random.sample([*itertools.islice(itertools.cycle(winners), VARIANTS)], VARIANTS)
 
 

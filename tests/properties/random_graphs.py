@@ -15,7 +15,7 @@ from tests.support import model_of, placeholder
 
 MAX_ELEMENTS, MAX_RANK = 200_000, 5
 _TINY = (1, 2, 3, 5, 7, 9)  # the largest extent of each further size for a dynamic graph
-# Each inexact op is shaken by NOISE. A node is kept only if it then moves by at most DRIFT, as a share of its scale.
+# Each inexact op is perturbed by NOISE. A node is kept only if it then moves by at most DRIFT, as a share of its scale.
 NOISE, DRIFT = 1e-5, 2e-4
 _EXACT = (
     *(ops.Constant, ops.Range, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Pad, ops.Expand, ops.Upsample),
@@ -67,7 +67,7 @@ def example(seed):
 
 
 class _Trial:
-    """The values at one size: exact, and shaken in two opposite ways."""
+    """The values at one size: exact, and perturbed in two opposite ways."""
 
     def __init__(self, x, sizes, rng):
         self._sizes, self._rng = sizes, rng
@@ -79,9 +79,9 @@ class _Trial:
         for new in ancestors([node]):
             if new not in self.values and (volume(self._shape(new)) > MAX_ELEMENTS or not self._evaluate(new)):
                 return False
-        exact, *shaken = self.values[node]
+        exact, *perturbed = self.values[node]
         scale = np.abs(exact).max()
-        return 1e-2 < scale < 1e3 and all(np.abs(other - exact).max() <= DRIFT * scale for other in shaken)
+        return 1e-2 < scale < 1e3 and all(np.abs(other - exact).max() <= DRIFT * scale for other in perturbed)
 
     def _shape(self, node):
         return [substitute(dim, self._sizes) for dim in node.shape]
