@@ -11,7 +11,7 @@ import numpy as np
 
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.preprocessing import MeanImage, Preprocessing
-from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors
+from convchain.errors import ConvchainError, MissingWeights, did_you_mean, file_errors, some_of
 from convchain.importers import IMPORTERS, SOURCE_FORMATS, check_options
 from convchain.importers.files import beside, without_txt
 from convchain.importers.imported import Imported, Note, as_outputs
@@ -25,6 +25,7 @@ from convchain.ir.rewrites import simplify
 from convchain.ir.signature import check_sizes
 from convchain.model import Model
 from convchain.options import PREPROCESSING_OPTIONS, Options, StrPath, checked_choice, flag
+from convchain.system.paths import is_present
 from convchain.system.progress import Progress, silent
 
 WEIGHT_SUFFIXES = (".weights", ".caffemodel")
@@ -107,7 +108,7 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
     )
     if isinstance(chosen.mean, Path):
         files.append(chosen.mean)
-    if source := names_source(chosen) or next(filter(Path.exists, [beside(path, ".names")]), None):
+    if source := names_source(chosen) or next(filter(is_present, [beside(path, ".names")]), None):
         classes = None if chosen.outputs else imported.classes or metadata.class_count
         metadata, read = _with_names(metadata, source, classes, notes)
         files += read
@@ -141,7 +142,7 @@ def _cut(imported: Imported, names: Sequence[str]) -> dict[str, Node]:
         if name not in imported.tensors:
             raise ConvchainError(
                 f"--outputs names {name!r}, but the model has no such layer or tensor."
-                + (did_you_mean(name, imported.tensors) or f" It has {', '.join(list(imported.tensors)[:6])}, ...")
+                + (did_you_mean(name, imported.tensors) or f" It has {some_of(list(imported.tensors), 6)}.")
             )
     return as_outputs({name: imported.tensors[name] for name in names}, imported.graph.inputs)
 

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from convchain.errors import ConvchainError, MissingWeights, file_errors
 from convchain.options import Options
+from convchain.system.paths import is_present
 
 MAX_TEXT_BYTES = 64 << 20
 MAX_WEIGHT_BYTES = 16 << 30
@@ -24,6 +25,7 @@ _IMPOSTORS = {
 
 def checked_size(path: Path, limit: int) -> int:
     """The file's size. Refuses a file that is missing, too large, or evidently something else."""
+    _check_link(path, ConvchainError)
     with file_errors("read", path):
         if path.exists() and not path.is_file():
             raise ConvchainError(f"{path} is not a file.")
@@ -56,8 +58,15 @@ def find_weights(model: Path, suffix: str, options: Options) -> Path | None:
     if options.random_weights:
         options.refuse("weights", "allow_extra_weights", because="--random-weights reads no weights file")
         return None
-    default = beside(model, suffix)
-    return options.weights or (default if default.exists() else None)
+    if options.weights:
+        return options.weights
+    _check_link(default := beside(model, suffix), MissingWeights)
+    return default if is_present(default) else None
+
+
+def _check_link(path: Path, refusal: type[ConvchainError]) -> None:
+    if path.is_symlink() and not is_present(path, follow_links=True):
+        raise refusal(f"{path} is a link to {path.readlink()}, which is missing. Restore that, or remove the link.")
 
 
 def missing_weights(model: Path, suffix: str) -> MissingWeights:
@@ -79,8 +88,16 @@ def without_txt(model: Path) -> Path:
 
 def locate(written: str, folders: Sequence[Path]) -> Path | None:
     """Resolves a path from another machine, by its longest suffix that exists under one of the folders."""
-    found = filter(os.path.isfile, places(portable(written), folders))  # Path.is_file raises on too long a name
-    return next(found, None)
+    return first_file(places(portable(written), folders), written)
+
+
+def first_file(candidates: Iterable[Path], written: str) -> Path | None:
+    """The first that is there, readable or not. An absolute path as `written` may be another user's, and closed."""
+    for path in candidates:
+        is_foreign = path.is_absolute() and path == Path(portable(written))
+        if path.is_file() if is_foreign else is_present(path) and not path.is_dir():
+            return path
+    return None
 
 
 def portable(written: str) -> PurePosixPath:

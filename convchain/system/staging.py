@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from convchain.errors import ConvchainError, file_errors
+from convchain.system.paths import is_present
 
 
 def is_among(path: Path, files: Iterable[Path]) -> bool:
@@ -106,7 +107,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    return set(map(_identity, filter(os.path.exists, paths)))  # Path.exists raises on too long a name
+    return set(map(_identity, filter(os.path.exists, paths)))
 
 
 def _check_replaceable(path: Path, protected: set[tuple[int, int]]) -> None:
@@ -118,5 +119,5 @@ def _check_replaceable(path: Path, protected: set[tuple[int, int]]) -> None:
 
 def _check_destination(path: Path, protected: set[tuple[int, int]]) -> None:
     _check_replaceable(path, protected)
-    if not path.parent.is_dir():
+    if not (is_present(path.parent) and path.parent.is_dir()):
         raise ConvchainError(f"Cannot write {path}: there is no folder {path.parent}.")

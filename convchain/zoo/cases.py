@@ -15,6 +15,7 @@ from convchain.loading import load
 from convchain.model import Model
 from convchain.options import DETECTION_OPTIONS, Options
 from convchain.system.arrays import read_arrays
+from convchain.system.paths import is_present
 
 CASE_VERSION = 2
 SETTINGS = "recorded_settings"  # since version 2
@@ -43,7 +44,7 @@ class Case:
     def info(self) -> dict[str, Any]:
         path = self.folder / INFO
         try:
-            info = json.loads(read_text(path, "JSON file")) if path.exists() else {}
+            info = json.loads(read_text(path, "JSON file")) if is_present(path) else {}
         except ValueError as error:
             raise ConvchainError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(info, dict):
@@ -108,7 +109,7 @@ class Case:
         return route in allowed if isinstance(allowed, list) else allowed
 
     def _baseline(self, name: str) -> Arrays:
-        if not (self.folder / name).exists():
+        if not is_present(self.folder / name):
             remedy = "Write a baseline with --record"
             if "oracle" in self.info:
                 remedy = f'Restore it. For a baseline from convchain, remove "oracle" from {INFO} and use --record'
@@ -118,7 +119,7 @@ class Case:
 
 def find_cases(root: Path) -> list[Case]:
     """Each folder from `root` down with a model or a baseline in it, so that neither goes missing unseen."""
-    if not root.is_dir():
+    if not (is_present(root) and root.is_dir()):
         raise ConvchainError(f"{root} is not a folder.")
     folders, seen = [], set()
     for folder, children, files in os.walk(root, onerror=_unreadable, followlinks=True):

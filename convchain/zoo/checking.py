@@ -18,6 +18,7 @@ from convchain.model import Model
 from convchain.options import DETECTION_OPTIONS, Options
 from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
 from convchain.system.arrays import write_arrays
+from convchain.system.paths import is_present
 from convchain.system.staging import staged
 from convchain.verification import Mismatch, seeded_samples
 from convchain.verification.classes import with_ties_settled
@@ -70,9 +71,9 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
 
 def record(case: Case, scratch: Path) -> Verdict:
     """Write the reference's outputs, for the case's own input if it has one, and the model's settings."""
-    if "refuse" in case.info or ("oracle" in case.info and (case.folder / EXPECTED).exists()):
+    if "refuse" in case.info or ("oracle" in case.info and is_present(case.folder / EXPECTED)):
         return Verdict("kept", "its baseline does not come from convchain")
-    model, has_inputs = case.load(), (case.folder / INPUTS).exists()
+    model, has_inputs = case.load(), is_present(case.folder / INPUTS)
     of_photo = _photo_inputs(model.metadata, case.photo) if case.photo else None
     inputs = case.inputs if has_inputs else of_photo or seeded_samples(model.graph, model.metadata)[0].inputs
     if of_photo and _compared(inputs, of_photo, Metadata(""), inputs, BASELINE_TOLERANCE).error is None:

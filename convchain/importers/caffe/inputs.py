@@ -1,6 +1,5 @@
 """Every way in which a net gets its data, and how it wants a photo prepared."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from convchain.artifact.preprocessing import Preprocessing
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared, Net
 from convchain.importers.caffe.unsupported import unsupported
-from convchain.importers.files import locate
+from convchain.importers.files import first_file, locate
 from convchain.importers.imported import Note
 from convchain.importers.mean import read_mean
 from convchain.importers.shapes import chosen_shapes
@@ -85,7 +84,7 @@ def preprocessing(
         return how, []
 
     written = transform.string("mean_file")
-    if not (file := locate(written, [folder]) or (os.path.isfile(written) and Path(written))):  # noqa: PTH113
+    if not (file := locate(written, [folder]) or first_file([Path(written)], written)):
         options.refuse(
             "scale", "channel_order", because=f"the mean_file {written} is missing, so give it with --mean too"
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.section import Section
-from convchain.importers.files import read_text
+from convchain.importers.files import first_file, read_text
 from convchain.ir import Dim, Node, ops
 from convchain.ir.build import concat, narrow, pad_axis, reshape, take
 
@@ -55,7 +55,7 @@ def read_tree(cfg: Section, net: Network, classes: Dim) -> Tree:
     """Darknet looks in its working folder, which is usually the cfg's or the one above `cfg/`."""
     name = cfg.path("tree").replace("\\", "/")
     places = [net.folder / name, net.folder.resolve().parent / name, net.folder / name.rpartition("/")[2]]
-    path = next((place for place in places if place.is_file()), None)
+    path = first_file(places, name)
     if path is None:
         raise cfg.error("tree", f"there is no tree file {places[0]}. Put it there, or beside the cfg.")
     net.files.append(path)

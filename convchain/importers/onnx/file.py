@@ -10,6 +10,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from convchain.errors import ConvchainError, file_errors
 from convchain.importers.files import MAX_LAYERS, MAX_WEIGHT_BYTES, checked_size
 from convchain.ir.dims import shape_text
+from convchain.system.paths import is_present
 
 MAX_MODEL_BYTES = 2 << 30  # protobuf's own limit
 _DTYPES = "float16 float32 float64 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()  # noqa: SIM905
@@ -82,7 +83,7 @@ class TensorReader:
                 f"its weights are said to be in {location}, which is outside the model's folder. That is not allowed: "
                 "save the model again with its external data beside it, as a file rather than a link."
             )
-        if not path.is_file():
+        if not is_present(path):
             raise ConvchainError(f"its weights are in {location}, which is missing. Copy that file to {path}.")
         if (size := checked_size(path, MAX_WEIGHT_BYTES)) < offset + length:
             raise ConvchainError(f"{location} is truncated: it ends after {size:,} bytes. Copy it again.")
