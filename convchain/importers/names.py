@@ -1,5 +1,6 @@
 """Class names, from each kind of file that people keep them in."""
 
+import ast
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ MAX_LABEL = 1 << 20
 
 _LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 _SYNSET = re.compile(r"n\d{8}[\s:,]+(\S.*)")
+_LITERAL = re.compile(r"""\s*(\[\s*u?["']|\{\s*["']?\d+["']?\s*:)""")
 _BACKGROUND = re.compile(r"[\W_]*(background|none.of.the.above|dummy)[\W_]*", re.IGNORECASE)
 # Refused by suffix, since every line of such a file would parse as a class name.
 _OTHER_SUFFIXES = (".cfg", ".json", ".prototxt", ".py", ".xml", ".yaml", ".yml")
@@ -62,6 +64,8 @@ def _parsed(text: str, path: Path) -> tuple[str, ...]:
         return _label_map(text, path)
     if path.suffix.lower() in _OTHER_SUFFIXES or has_data_entries(text):
         raise ConvchainError(f"{path} is no list of names. Give --names a text file with one class name on each line.")
+    if _LITERAL.match(text):
+        return _literal(text, path)
     lines = [line.strip() for line in text.rstrip().split("\n")]
     for number, line in enumerate(lines, start=1):
         _check_name(line, f"{path}, line {number}")
@@ -70,6 +74,25 @@ def _parsed(text: str, path: Path) -> tuple[str, ...]:
                 f"{path}, line {number}: a blank line would shift the classes after it. Remove it, or name the class."
             )
     return tuple(synset[1] if (synset := _SYNSET.fullmatch(line)) else line for line in lines)
+
+
+def _literal(text: str, path: Path) -> tuple[str, ...]:
+    """`["a", "b"]` or `{0: "a", 1: "b"}`, as ImageNet's names are often passed around in a `.txt`."""
+    try:
+        names = ast.literal_eval(text.strip())
+        if isinstance(names, dict):
+            by_number = {int(number): name for number, name in names.items()}
+            names = [by_number[number] for number in range(len(names))]
+    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError):
+        names = None
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise ConvchainError(
+            f"{path} begins like a Python list or dict, but gives no name for each class from 0. "
+            "Put one class name on each line."
+        )
+    for name in names:
+        _check_name(name, str(path))
+    return tuple(names)
 
 
 def _label_map(text: str, path: Path) -> tuple[str, ...]:

@@ -29,6 +29,9 @@ def names_from(file, text):
             "n01440764 tench, Tinca\nn01443537\tgoldfish\nn01484850",
             ("tench, Tinca", "goldfish", "n01484850"),
         ),
+        ("imagenet.txt", "{0: 'tench, Tinca',\n 2: 'shark',\n 1: \"cock's\"}", ("tench, Tinca", "cock's", "shark")),
+        ("labels.txt", '[\r\n "a",\r\n "b",\r\n "c"\r\n]', ("a", "b", "c")),
+        ("labels.txt", "[blank]\n{\n]\n", ("[blank]", "{", "]")),
         ("labels.txt", "__background__\na\nb\nc\n", ("a", "b", "c")),
         ("labels.txt", "background\na\nb\n", ("background", "a", "b")),
         ("labels.txt", "x=1\nitem\n10 euro\n", ("x=1", "item", "10 euro")),
@@ -58,6 +61,8 @@ def test_a_data_file_leads_to_its_names(workspace, data, written, actual):
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [
+        ("labels.txt", "{1: 'a',\n2: 'b',\n3: 'c'}", "no name for each class from 0"),
+        ("labels.txt", '["a",\n"b",\n"c",', "no name for each class from 0"),
         ("obj.data", "classes=3\ntrain=a\nvalid=b\n", "without names="),
         ("obj.data", "names=data/gone.names\n", "data/gone.names, which is neither"),
         ("obj.data", "names=obj.data\n", "no list of names"),
