@@ -1,10 +1,14 @@
-"""Times CPU modules beside ONNX Runtime and OpenVINO, in fp32, with equal threads and NumPy arrays in and out.
+"""Times CPU modules beside ONNX Runtime and OpenVINO, with equal threads and NumPy arrays in and out.
 
     python benchmarks/cpu.py yolov3.cfg,size=416 yolov3-tiny.cfg,size=608x352,batch=4 deploy.prototxt
 
 Needs the `peers` extra. A model without a weights file gets seeded weights. The peers run convchain's ONNX of the
 same graph, head included. Each engine runs in a process of its own, and the engines take turns, so that a slow
 spell of the machine hits them alike. A time is the median of the rounds' medians.
+
+With `--precision fp32` the peers compute in fp32 too. With `int16`, OpenVINO computes as it does by default, which is
+in bf16 where the processor has that. Each engine's error is then shown too: the outputs' variance over their squared
+difference from ONNX Runtime's, in dB, for the worst output.
 
 `family=NAME` among a model's options groups it in the summary. cpu_results.csv is in the form that `--csv` writes.
 """
@@ -32,12 +36,12 @@ from convchain.verification.comparison import output_errors
 FEWEST_RUNS = 5
 
 
-def open_convchain(stem, threads):
+def open_convchain(stem, threads, precision):
     runner = convchain.Runner(f"{stem}.so", threads)
     return lambda inputs: list(runner.run(inputs).values())
 
 
-def open_onnxruntime(stem, threads):
+def open_onnxruntime(stem, threads, precision):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -46,10 +50,11 @@ def open_onnxruntime(stem, threads):
     return lambda inputs: session.run(None, inputs)
 
 
-def open_openvino(stem, threads):
+def open_openvino(stem, threads, precision):
     import openvino
 
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if precision == "fp32" else {}
     request = openvino.Core().compile_model(f"{stem}.onnx", "CPU", settings).create_infer_request()
     return lambda inputs: request.infer(list(inputs.values()), share_inputs=True, share_outputs=True).to_tuple()
 
@@ -64,17 +69,17 @@ def parsed(spec):
     return path, options, options.pop("family", "")
 
 
-def convert(path, options, stem, target):
+def convert(path, options, stem, arguments):
     try:
         model = convchain.load(path, **options)
     except MissingWeights:
         model = convchain.load(path, random_weights=True, **options)
     model.to_onnx(f"{stem}.onnx", verify=False)
-    model.to_tvm(f"{stem}.so", target=target, verify=False)
+    model.to_tvm(f"{stem}.so", target=arguments.target, precision=arguments.precision, verify=False)
 
 
-def median_ms(engine, stem, inputs, threads, seconds):
-    run = ENGINES[engine](stem, threads)
+def median_ms(engine, stem, inputs, arguments):
+    run, seconds = ENGINES[engine](stem, arguments.threads, arguments.precision), arguments.seconds
 
     def durations(fewest, budget):
         taken, end = [], time.perf_counter() + budget
@@ -93,16 +98,22 @@ def apart(function, *arguments):
 
 
 def measure(stem, arguments):
-    """Each engine's milliseconds, and the largest difference between our outputs and ONNX Runtime's."""
+    """Each engine's milliseconds and dB, and the largest difference between our outputs and ONNX Runtime's."""
     metadata = read_metadata(Path(f"{stem}.so"))
     inputs, times, outputs = sample_arrays(metadata.inputs, {}), {engine: [] for engine in ENGINES}, {}
     for _ in range(arguments.rounds):
         for engine in ENGINES:
-            ms, outputs[engine] = apart(median_ms, engine, stem, inputs, arguments.threads, arguments.seconds)
+            ms, outputs[engine] = apart(median_ms, engine, stem, inputs, arguments)
             times[engine].append(ms)
     pairs = zip(metadata.outputs, outputs["convchain"], outputs["ONNX Runtime"], strict=True)
     error = max(output_errors(*pair, metadata.head, inputs).max() for pair in pairs)
-    return {engine: statistics.median(taken) for engine, taken in times.items()}, error
+    accuracy = {engine: min(map(decibels, got, outputs["ONNX Runtime"])) for engine, got in outputs.items()}
+    return {engine: statistics.median(taken) for engine, taken in times.items()}, accuracy, error
+
+
+def decibels(got, want):
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(want.var(dtype="f8") / np.mean(np.square(got - want), dtype="f8"))
 
 
 def speedup(times):
@@ -165,6 +176,7 @@ def main():
     parser.add_argument("models", nargs="+", metavar="MODEL[,OPTION=VALUE...]")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--target", default="llvm")
+    parser.add_argument("--precision", choices=["fp32", "int16"], default="fp32")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="for each engine in each round")
     parser.add_argument("--keep", type=Path, help="a folder in which artifacts are kept, and reused")
@@ -172,18 +184,24 @@ def main():
     parser.add_argument("--csv", type=Path, help="a file to write, with a row for each model")
     arguments = parser.parse_args()
 
-    print(f"| Model | {' | '.join(f'{engine}, ms' for engine in ENGINES)} | Speed-up |\n|---|---:|---:|---:|---:|")
     results, rows, disagreements = {}, [], []
     for path, options, family in map(parsed, arguments.models):
         with tempfile.TemporaryDirectory() as folder:
             name = name_of(path, options)
-            stem = (arguments.keep or Path(folder)) / name.replace(", ", "_").replace(" ", "")
+            stem = (arguments.keep or Path(folder)) / f"{name}, {arguments.precision}".replace(", ", "_").replace(
+                " ", ""
+            )
             if not Path(f"{stem}.so").exists():
-                apart(convert, path, options, stem, arguments.target)
-            results[name], error = measure(stem, arguments)
+                apart(convert, path, options, stem, arguments)
+            results[name], accuracy, error = measure(stem, arguments)
         rows.append(row_of(name, family, results[name]))
-        print(f"| {' | '.join(cell for key, cell in rows[-1].items() if key != 'Family')} |", flush=True)
-        if not error <= PRECISIONS["fp32"].tolerance:
+        if arguments.precision != "fp32":
+            rows[-1] |= {f"{engine}, dB": f"{accuracy[engine]:.0f}" for engine in ("convchain", "OpenVINO")}
+        cells = {key: cell for key, cell in rows[-1].items() if key != "Family"}
+        if len(rows) == 1:
+            print(f"| {' | '.join(cells)} |\n|---|{'---:|' * (len(cells) - 1)}")
+        print(f"| {' | '.join(cells.values())} |", flush=True)
+        if not error <= PRECISIONS[arguments.precision].tolerance:
             disagreements.append(f"{name}: the outputs differ from ONNX Runtime's by {error:.0e}.")
 
     print(f"\n{summary(rows)}")

@@ -19,11 +19,13 @@ class Precision:
     # "module:function", from (graph, metadata, progress) to a `verification.Rewritten`. None: as imported.
     rewrite: str | None = None
     roundoff: float = 0  # the largest relative error of a weight or result that the rewrite has rounded
+    # Whether CPU kernels multiply in integers, with scales that they find at run time. The graph stays in fp32.
+    integer_products: bool = False
 
     @property
     def is_reduced(self) -> bool:
         """Whether the layers with weights round more than in fp32. A head that follows them never does."""
-        return self.rewrite is not None
+        return self.rewrite is not None or self.integer_products
 
 
 PRECISIONS = {
@@ -35,4 +37,5 @@ PRECISIONS = {
         rewrite="convchain.verification.half:in_half_precision",
         roundoff=2**-11,
     ),
+    "int16": Precision(tolerance=3e-2, layer_tolerance=5e-3, formats=("tvm",), integer_products=True),
 }

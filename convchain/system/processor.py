@@ -17,6 +17,7 @@ _LINUX_NAMES = {name: name for name in f"{_SAME} {_AVX512}".split()} | {
     "lzcnt": "abm",
     "avx512vbmi2": "avx512_vbmi2",
     "avx512vnni": "avx512_vnni",
+    "avxvnni": "avx_vnni",
     "fullfp16": "asimdhp",
 }
 EXTENSIONS = frozenset(_LINUX_NAMES)

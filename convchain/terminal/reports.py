@@ -35,6 +35,10 @@ def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
         tell(f"  {label:7} {text}")
     if layers := conversion.kept_in_fp32:
         show_note(f"{metadata.precision} cannot hold the values of {some_of(layers, _MOST_NAMES_SHOWN)}; kept in fp32.")
+    if share := metadata.target.get("integer_share"):
+        tell(f"{share:.0%} of the multiply-adds are in {metadata.precision}. The rest gain nothing, and stay in fp32.")
+    elif share is not None:
+        show_note(f"no layer gains from {metadata.precision} on this processor, so all stay in fp32.")
     _show_verification(conversion.verification)
     if remedy := conversion.verification.remedy:
         words = ["convchain", "verify", *source, "--against", conversion.path]

@@ -8,6 +8,7 @@ from convchain.errors import some_of
 from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import shape_text
 from convchain.verification.heads import Tracer, check_head
+from convchain.verification.layers import check_layers
 from convchain.verification.outputs import Run, judge
 from convchain.verification.results import Coverage, Verification
 from convchain.verification.samples import Sample, is_informative, seeded_samples
@@ -26,7 +27,8 @@ def verify(
     `trace` is for an artifact that convchain wrote, whose layers must then match too where its head hides them.
     `rounded` runs an fp16 artifact with true rounding, if `run` does not. `trace` then shows that run.
     """
-    samples, tolerance = samples or seeded_samples(graph, metadata), PRECISIONS[metadata.precision].tolerance
+    precision = PRECISIONS[metadata.precision]
+    samples, tolerance = samples or seeded_samples(graph, metadata), precision.tolerance
     coverage, results = Coverage(), []
     for sample in samples:
         moved: tuple[str, ...] = ()  # by rounding, in either run
@@ -37,6 +39,10 @@ def verify(
         coverage.unchecked += moved
         check_head(graph, metadata, sample, outputs, trace, coverage)
         results.append((sample, result))
+    if precision.integer_products:
+        inputs = samples[0].mild_inputs or samples[0].inputs
+        layers = check_layers(graph, inputs, trace and trace(inputs, ()), precision.layer_tolerance)
+        coverage = Coverage(coverage.checked + layers.checked, coverage.unchecked + layers.unchecked)
     done = [(sample, result) for sample, result in results if not result.not_run]
     if not done:
         return coverage.added_to(results[0][1])

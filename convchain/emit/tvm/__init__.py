@@ -7,6 +7,7 @@ from pathlib import Path
 import tvm
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.emit.tvm import cpu, cuda, library, relax, stock, targets
 from convchain.emit.tvm.library import Compiled
 from convchain.errors import ConvchainError
@@ -15,18 +16,27 @@ from convchain.system.progress import Progress
 
 
 def write(graph: Graph, metadata: Metadata, path: Path, target_option: targets.Option, progress: Progress) -> None:
-    target = targets.parse(target_option)
-    if metadata.precision == "fp16" and target.kind.name == "llvm":
-        raise ConvchainError("CPU modules compute in fp32. --precision fp16 is for GPU targets and for ONNX.")
+    in_integers = PRECISIONS[metadata.precision].integer_products
+    target = targets.parse(target_option, in_integers)
+    is_cpu = target.kind.name == "llvm"
+    if metadata.precision == "fp16" and is_cpu:
+        raise ConvchainError("--precision fp16 is for GPU targets and for ONNX. On a CPU, use fp32 or int16.")
+    if in_integers and not is_cpu:
+        raise ConvchainError(f"--precision {metadata.precision} is for CPU targets. On a GPU, use fp32 or fp16.")
     linker = library.find_linker(target.host.attrs["mtriple"])
-    compiled = _build(graph, {name: metadata.default_sizes[name] for name in graph.symbols}, target, progress)
+    sizes = {name: metadata.default_sizes[name] for name in graph.symbols}
+    compiled = _build(graph, sizes, target, progress, in_integers)
     progress("Linking", 0, 0)
-    library.export(compiled, replace(metadata, target=targets.describe(target)), path, linker)
+    described = targets.describe(target) | ({"integer_share": compiled.integer_share} if in_integers else {})
+    library.export(compiled, replace(metadata, target=described), path, linker)
 
 
-def _build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:
+def _build(
+    graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress, in_integers: bool
+) -> Compiled:
     if not targets.has_own_kernels(target):
         progress("Compiling with TVM's stock pipeline", 0, 0)
         return Compiled(stock.build(relax.lower(graph), target))
-    backend = cpu if target.kind.name == "llvm" else cuda
-    return backend.build(graph, typical_sizes, target, progress)
+    if target.kind.name == "cuda":
+        return cuda.build(graph, typical_sizes, target, progress)
+    return cpu.build(graph, typical_sizes, target, progress, in_integers)

@@ -51,6 +51,7 @@ class Compiled:
     executable: tvm.runtime.Executable
     # For kernels that read them in the mapped file. TVM's own constants are copied three times on loading.
     weights: Constants | None = None
+    integer_share: float = 0.0  # of the convolutions' multiply-adds, how many are in integers
 
 
 def weights_address() -> tir.Value:

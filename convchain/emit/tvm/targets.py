@@ -22,13 +22,14 @@ _BEFORE_JETPACK_7 = re.compile(r"nvidia/(tegra-|jetson-(?!agx-thor))")
 Option: TypeAlias = str | Mapping[str, Any] | Target
 
 
-def parse(option: Option) -> Target:
-    """The result has a host: the processor that will load the module."""
+def parse(option: Option, in_integers: bool = False) -> Target:
+    """The result has a host: the processor that will load the module. `in_integers` lets `llvm` use VNNI."""
     try:
         config = _config(option)
         host = _config(config.pop("host", None) or "llvm")
         if config.get("kind") == "llvm":
-            return Target(_completed(config), host=_completed(config))
+            cpu = _with_vnni(_completed(config)) if in_integers else _completed(config)
+            return Target(cpu, host=cpu)
         if config.get("kind") == "cuda":
             _check_board(str(config.get("tag") or option))
             # TVM's own default is one that CUDA has dropped.
@@ -121,6 +122,16 @@ def _completed(cpu: Mapping[str, Any]) -> dict[str, Any]:
     if config.get("model") == THIS_MACHINE and processor.architecture() == "x86_64":
         config["mcpu"] = next(level for level in _X86_LEVELS if _runs_here(Target(config | {"mcpu": level})))
     return config
+
+
+def _with_vnni(cpu: dict[str, Any]) -> dict[str, Any]:
+    """No x86-64 level includes it. Only modules that use it ask for it, so that others run on more processors."""
+    extension = "avx512vnni" if cpu.get("mcpu") == _X86_LEVELS[0] else "avxvnni"
+    is_here = cpu.get("model") == THIS_MACHINE and extension in processor.extensions()
+    if not (is_here or features(Target(cpu)) & {"avx512vnni", "avxvnni"}):
+        return cpu
+    # Without the second, LLVM splits half of the dot products in two, to shorten a latency that our tiles hide.
+    return cpu | {"mattr": [*cpu.get("mattr", ()), *[f"+{extension}"] * is_here, "+fast-dpwssd"]}
 
 
 def _runs_here(cpu: Target) -> bool:

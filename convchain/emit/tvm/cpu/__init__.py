@@ -6,7 +6,7 @@ from dataclasses import replace
 import tvm
 
 from convchain.emit.tvm import targets
-from convchain.emit.tvm.cpu import module
+from convchain.emit.tvm.cpu import dot_products, module
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.program import CpuProgram
 from convchain.emit.tvm.library import Compiled
@@ -14,8 +14,13 @@ from convchain.ir import Graph
 from convchain.system.progress import Progress
 
 
-def build(graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress) -> Compiled:
-    program = CpuProgram(graph, typical_sizes, machine_of(target), progress)
+def build(
+    graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress, in_integers: bool
+) -> Compiled:
+    machine = machine_of(target)
+    if in_integers:
+        machine = replace(machine, dot=dot_products.fastest(targets.features(target), machine.lanes))
+    program = CpuProgram(graph, typical_sizes, machine, progress)
     progress("Compiling", 0, 0)
     return module.build(program, target)
 

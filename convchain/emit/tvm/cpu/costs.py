@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain, combinations_with_replacement, islice, product
 
 from convchain.emit.tvm.codegen.winograd_transforms import MAX_POINTS, Algorithm, algorithm
-from convchain.emit.tvm.cpu import work
+from convchain.emit.tvm.cpu import quantising, work
 from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.gemm import Tile, tiles
 from convchain.emit.tvm.cpu.machine import Machine
@@ -15,6 +15,7 @@ from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem, Work
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS
 from convchain.ir.dims import ceil_div
+from convchain.ir.window import Window
 
 Method = Blocking | Winograd
 
@@ -54,6 +55,9 @@ PRICES = {
     "weight transform": 0.42,
     "weight transform from L2": 1.2,
     "slab from L2": 0.43,
+    "quantised vector": 2.0,
+    "quantised line": 40.0,
+    "scaled product": 1.0,
 }
 
 
@@ -63,11 +67,16 @@ class Choice:
     cycles: float  # of the busiest thread
     extra_weights: int  # how many more floats it stores than the layer has
 
+    @property
+    def is_in_integers(self) -> bool:
+        return isinstance(self.method, Winograd) and self.method.blocking.tile.dot is not None
+
 
 def choose(problems: Sequence[Problem], machine: Machine, budget: int) -> list[Choice]:
     """A greedy knapsack: `budget` floats of extra weights go to the layers where each saves the most time."""
     fronts = [best_choices(problem, machine) for problem in problems]
     chosen = [front[0] for front in fronts]
+    budget -= sum(choice.extra_weights for choice in chosen)  # narrow weights leave more
 
     def gain(upgrade: tuple[int, Choice]) -> float:
         old, new = fronts[upgrade[0]][0], upgrade[1]
@@ -127,19 +136,27 @@ def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterato
     useful = [tile for tile in tiles(machine) if tile.panel - machine.lanes < filters]
     for tile in (tile for tile in useful if tile.rows % math.prod(problem.pool) == 0):
         yield 0, _blockings(tile, problem.tiles(tile))
-    for down, across in _algorithm_pairs(problem):
-        extra = (
-            max(down.weights * across.weights - problem.window.taps, 0) * problem.groups * problem.channels * filters
-        )
-        patches = problem.patches(down, across)
-        for tile in useful:
-            is_even = tile.rows == ceil_div(
-                patches, ceil_div(patches, tile.rows)
-            )  # else a shorter tile needs no more tiles
-            is_large = 2 * tile.rows * tile.vectors >= machine.registers or tile.rows == patches
-            if is_even and (is_large or (tile.vectors == 1 and tile.rows >= 8)):
+    weights, pairs = problem.groups * problem.channels * filters, _algorithm_pairs(problem)
+    for down, across in pairs:
+        extra = max(down.weights * across.weights - problem.window.taps, 0) * weights
+        for tile in _for_patches(useful, problem.patches(down, across), machine):
+            yield extra, _winograds(problem, machine, down, across, tile, [None])
+            yield 0, _winograds(problem, machine, down, across, tile, _chunks(problem.channels, machine))
+    if machine.dot:
+        useful = [tile for tile in tiles(machine, machine.dot) if tile.panel - machine.lanes < filters]
+        share = (quantising.words(problem.channels, machine.lanes) + 1) / problem.channels  # of a float, for a weight
+        for down, across in pairs + _pointwise_pairs(problem):
+            extra = int((down.weights * across.weights * share - problem.window.taps) * weights)
+            for tile in _for_patches(useful, problem.patches(down, across), machine):
                 yield extra, _winograds(problem, machine, down, across, tile, [None])
-                yield 0, _winograds(problem, machine, down, across, tile, _chunks(problem.channels, machine))
+
+
+def _for_patches(candidates: Sequence[Tile], patches: int, machine: Machine) -> Iterator[Tile]:
+    for tile in candidates:
+        is_even = tile.rows == ceil_div(patches, ceil_div(patches, tile.rows))  # else a shorter one needs no more tiles
+        is_large = 2 * tile.rows * tile.vectors >= machine.registers or tile.rows == patches
+        if is_even and (is_large or (tile.vectors == 1 and tile.rows >= 8)):
+            yield tile
 
 
 def _blockings(tile: Tile, count: int) -> Iterator[Blocking]:
@@ -172,6 +189,14 @@ def _algorithm_pairs(problem: Problem) -> list[tuple[Algorithm, Algorithm]]:
         if downs == acrosses and len(set(problem.size)) == 1
         else product(downs, acrosses)
     )
+
+
+def _pointwise_pairs(problem: Problem) -> list[tuple[Algorithm, Algorithm]]:
+    """For a 1x1 layer, whose patches are runs of pixels that are quantised together."""
+    if problem.exact or problem.window != Window.square(1) or problem.channels <= FEW_CHANNELS:
+        return []
+    down, across = problem.pool
+    return [(algorithm(down, 1), algorithm(run, 1)) for run in range(across, min(problem.size[1], 8) + 1, across)]
 
 
 def _algorithms(problem: Problem, axis: int) -> list[Algorithm]:

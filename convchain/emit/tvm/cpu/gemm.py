@@ -9,6 +9,7 @@ import numpy as np
 
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
+from convchain.emit.tvm.cpu.dot_products import DotProduct
 from convchain.emit.tvm.cpu.kernel import prefetch
 from convchain.emit.tvm.cpu.machine import LINE, Machine
 from convchain.ir.dims import ceil_div
@@ -25,6 +26,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    dot: DotProduct | None = None  # None: it multiplies in float32
 
     @property
     def panel(self) -> int:
@@ -33,15 +35,16 @@ class Tile:
     @property
     def registers(self) -> int:
         """For the accumulators, all vectors of the smaller operand, and one of the other."""
-        return self.rows * self.vectors + min(self.rows, self.vectors) + 1
+        for_product = self.dot is not None and not self.dot.accumulates
+        return self.rows * self.vectors + min(self.rows, self.vectors) + 1 + for_product
 
     def panels(self, filters: int) -> int:
         return ceil_div(filters, self.panel)
 
 
-def tiles(machine: Machine) -> Iterator[Tile]:
+def tiles(machine: Machine, dot: DotProduct | None = None) -> Iterator[Tile]:
     """Those that fit in the registers."""
-    every = (Tile(rows, vectors, machine.lanes) for vectors in range(1, 9) for rows in range(1, _MAX_ROWS + 1))
+    every = (Tile(rows, vectors, machine.lanes, dot) for vectors in range(1, 9) for rows in range(1, _MAX_ROWS + 1))
     return (tile for tile in every if tile.registers <= machine.registers)
 
 
@@ -91,7 +94,7 @@ class Accumulators:
     def __init__(self, tile: Tile, filters: int) -> None:
         self.tile, self.columns = tile, range(0, filters, tile.lanes)
         places = itertools.product(range(tile.rows), self.columns)
-        self._vectors = {place: Pointer.filled(0.0, tile.lanes) for place in places}
+        self._vectors = {place: Pointer.filled(0, tile.lanes, "int32" if tile.dot else "float32") for place in places}
 
     def load(self, source: Pointer, row_stride: int) -> None:
         for (row, column), total in self._vectors.items():
@@ -100,6 +103,13 @@ class Accumulators:
     def store(self, destination: Pointer, row_stride: int) -> None:
         for row, column in self._vectors:
             (destination + row * row_stride + column).store(self[row, column])
+
+    def store_scaled(self, destination: Pointer, row_stride: int, row_scales: Pointer, column_scales: Pointer) -> None:
+        """Integer sums, as the floats that they stand for."""
+        lanes = self.tile.lanes
+        for row, column in self._vectors:
+            scale = (row_scales + row).load(lanes, stride=0) * (column_scales + column).load(lanes)
+            (destination + row * row_stride + column).store(tir.cast(self[row, column], "float32") * scale)
 
     def __getitem__(self, place: tuple[int, int]) -> Value:
         return self._vectors[place].load(self.tile.lanes)
@@ -122,4 +132,6 @@ class Accumulators:
         by_row = len(self.columns) <= len(rows)
         for row, column in sorted(self._vectors, key=lambda place: place if by_row else place[::-1]):
             for step in range(len(shifts)):
-                self._vectors[row, column].store(weight_at(column, step) * input_at(row, step) + self[row, column])
+                weight, value, total = weight_at(column, step), input_at(row, step), self[row, column]
+                dot = self.tile.dot
+                self._vectors[row, column].store(dot.add(total, value, weight) if dot else weight * value + total)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from convchain.emit.tvm.cpu.dot_products import DotProduct
 from convchain.ir.dims import ceil_div
 from convchain.system import processor
 
@@ -20,6 +21,7 @@ class Machine:
     l2: int = 512 * KIB
     is_x86: bool = False
     cores: int = 4  # to tune for; a module runs on any number
+    dot: DotProduct | None = None  # if the precision allows integer products, and they are faster
 
     @classmethod
     def with_features(cls, features: Collection[str]) -> "Machine":

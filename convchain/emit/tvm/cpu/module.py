@@ -24,4 +24,4 @@ def build(program: CpuProgram, target: tvm.target.Target) -> Compiled:
             writer.finish([clock, writer.labels] if name == PROFILE else outputs)
     module = program.module()
     module[ENTRY] = entry_function(program)
-    return Compiled(writer.compiled(module, target), program.storage.constants)
+    return Compiled(writer.compiled(module, target), program.storage.constants, program.integer_share)

@@ -1,5 +1,6 @@
 """Writes a graph's CPU kernels, and lists the calls that run them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from convchain.emit.tvm import internals
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
+from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import planned, prepared
@@ -17,6 +19,7 @@ from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import Functions, Storage, in_kernel_ops
 from convchain.ir import Graph, Node, ops
+from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import before_thresholds
 from convchain.system.progress import Progress
 
@@ -55,6 +58,7 @@ class CpuProgram:
 
         steps = self.storage.plan.steps
         choices = self._choose_methods(steps, before_thresholds(lowered), _weight_budget(graph))
+        self.integer_share = _integer_share(steps, choices, typical_sizes)
         for number, step in enumerate(steps):
             progress("Writing kernels", number, len(steps))
             self.calls.append(self._write_kernel(step, choices.get(number)))
@@ -94,6 +98,17 @@ class CpuProgram:
         function = self._kernels.define(tirx.PrimFunc(parameters, body), step)
         flushes = self._machine.is_x86 and isinstance(step.op, ops.Conv)
         return Call(function, views, cycles, kernel.phases or 1, flushes)
+
+
+def _integer_share(steps: Sequence[Step], choices: Mapping[int, costs.Choice], sizes: Mapping[str, int]) -> float:
+    """Of the convolutions' multiply-adds, how many are in integers."""
+    counts = {
+        number: substitute(volume(step.out.shape), sizes) * math.prod(pool_size(step.group)) * step.op.weight[0].size
+        for number, step in enumerate(steps)
+        if isinstance(step.op, ops.Conv)
+    }
+    in_integers = sum(counts[number] for number, choice in choices.items() if choice.is_in_integers)
+    return in_integers / max(sum(counts.values()), 1)
 
 
 def _weight_budget(graph: Graph) -> int:

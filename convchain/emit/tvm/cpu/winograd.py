@@ -2,17 +2,20 @@
 
 The output is cut into patches. For a block of patches a thread transforms the input, then for each panel of
 filters it runs one matrix product for each point of a patch, and transforms the results back.
+Only the products may be in int16. A 1x1 layer takes this way too for those, with transforms that change nothing.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import batched
 
 import numpy as np
 
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.codegen.winograd_transforms import Algorithm, transformed
+from convchain.emit.tvm.cpu import quantising
 from convchain.emit.tvm.cpu.blocks import Block, Blocking, Blocks
 from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.gemm import Accumulators, Prefetcher, in_panels
@@ -36,7 +39,8 @@ class Winograd:
     def __str__(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
         phases = ", in two phases" if self.shares_inputs else ""
-        return f"Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}{phases}"
+        integers = "int16 " * bool(self.blocking.tile.dot)
+        return f"{integers}Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}{phases}"
 
 
 def write(kernel: CpuKernel, conv: ops.Conv, method: Winograd) -> None:
@@ -63,6 +67,7 @@ class _WinogradWriter:
         self.filters, self.channels = conv.filters // conv.groups, conv.weight.shape[1]
         self.depth = method.chunk or self.channels
         self.chunks = self.channels // self.depth
+        self.steps = quantising.words(self.depth, self.lanes) if self.tile.dot else self.depth  # of one product
 
         self.x = kernel.tensor(kernel.step.main_inputs[0].channels_last())
         self.epilogue = kernel.epilogue([view.channels_last() for view in kernel.step.results])
@@ -80,7 +85,9 @@ class _WinogradWriter:
 
         rows, panel = method.blocking.block * self.tile.rows, self.tile.panel
         points = self.down.products, self.across.products
-        shape, strides = _staggered([1, self.chunks, *points], [rows, self.depth])
+        self.scale_row = rows  # integer rows are followed by their scales
+        scale_rows = ceil_div(rows, self.steps) if self.tile.dot else 0
+        shape, strides = _staggered([1, self.chunks, *points], [rows + scale_rows, self.steps])
         if not method.shares_inputs:
             self.inputs = Tensor(kernel.scratch(strides[0]), shape, [0, *strides[1:]])
         else:
@@ -89,6 +96,10 @@ class _WinogradWriter:
         self.products = _scratch(kernel, points, [rows, panel])
         widest = max(self.across.inputs, self.across.products)
         self.half_transformed = _scratch(kernel, [self.down.products, widest], [max(self.depth, panel)])
+        if self.tile.dot:
+            self.unquantised = _scratch(kernel, [self.across.products], [2 * self.steps])
+            for j, c in tir.grid([self.across.products, 2 * self.steps - self.depth]):
+                self.unquantised.store([j, self.depth + c], 0.0)
         if method.chunk:
             self.line_weights = _scratch(kernel, [self.across.weights], [self.depth, panel])
 
@@ -98,7 +109,11 @@ class _WinogradWriter:
         if self.method.chunk:
             return weights
         both_axes = np.kron(self.down.g, self.across.g).astype(np.float32)
-        return both_axes @ np.moveaxis(weights, 2, 4).reshape(*weights.shape[:2], both_axes.shape[1], -1)
+        at_points = both_axes @ np.moveaxis(weights, 2, 4).reshape(*weights.shape[:2], both_axes.shape[1], -1)
+        if not self.tile.dot:
+            return at_points
+        groups_and_panels = at_points.reshape(-1, len(both_axes), self.channels, self.tile.panel)
+        return np.stack([quantising.quantise_columns(panel, self.lanes) for panel in groups_and_panels])
 
     def _patch(self, block: Block, row: Index) -> list[Index]:
         """Rows past the last patch repeat it, so that the products never read uninitialised memory."""
@@ -129,7 +144,20 @@ class _WinogradWriter:
             for c, count in tir.spans(self.depth, self.lanes):
                 values = [self.half_transformed.load([i, j, c], count) for j in range(self.across.inputs)]
                 for j, value in enumerate(transformed(self.across.b, values)):
-                    self.inputs.store([block.number, chunk, i, j, row, c], value)
+                    if self.tile.dot:
+                        self.unquantised.store([j, c], value)
+                    else:
+                        self.inputs.store([block.number, chunk, i, j, row, c], value)
+            if self.tile.dot:
+                self._quantise_line(block, i, row)
+
+    def _quantise_line(self, block: Block, i: Index, row: Index) -> None:
+        for points in batched(range(self.across.products), self.lanes):
+            sources = [self.unquantised.at([j, 0]) for j in points]
+            targets = [self.inputs.at([block.number, 0, i, j, row, 0]) for j in points]
+            scales = quantising.quantise_rows(sources, targets, self.steps, self.lanes)
+            for j, scale in zip(points, scales, strict=True):
+                self.inputs.store([block.number, 0, i, j, self.scale_row, row], scale)
 
     def compute_panel(self, block: Block, panel: Index, count: int) -> None:
         tile = self.tile
@@ -140,7 +168,8 @@ class _WinogradWriter:
             self._transform_output(block, row, block.group * self.filters + panel * tile.panel, count)
 
     def _multiply(self, block: Block, panel: Index, count: int, chunk: Index) -> None:
-        tile, slab, points = self.tile, self.depth * self.tile.panel, self.down.products * self.across.products
+        tile, points = self.tile, self.down.products * self.across.products
+        slab = (self.steps + bool(tile.dot)) * tile.panel  # integer weights are followed by their scales
         size = slab * (self.conv.window.taps if self.method.chunk else self.down.weights * self.across.weights)
         stored = self.weights + tir.let((panel * self.chunks + chunk) * size)
         # Plain weights are prefetched a chunk ahead, and transformed ones a point ahead.
@@ -158,15 +187,19 @@ class _WinogradWriter:
                 current, done = (
                     (stored, (i * self.across.products + j) * block.count) if self.method.chunk else (weights, 0)
                 )
-                prefetcher = Prefetcher.over(current + distance, distance, self.depth, tiles, typical_tiles)
+                prefetcher = Prefetcher.over(current + distance, distance, self.steps, tiles, typical_tiles)
                 for number in tir.loop(block.count):
                     first = number * tile.rows
                     products, acc = self.products.at([i, j, first, 0]), Accumulators(tile, count)
                     for _ in tir.when(chunk > 0):
                         acc.load(products, tile.panel)
                     rows = [self.inputs.at([block.number, chunk, i, j, first + row, 0]) for row in range(tile.rows)]
-                    acc.add_products(rows, 1, weights, self.depth, prefetcher.after((done + number) * self.depth))
-                    acc.store(products, tile.panel)
+                    acc.add_products(rows, 1, weights, self.steps, prefetcher.after((done + number) * self.steps))
+                    if tile.dot:
+                        row_scales = self.inputs.at([block.number, 0, i, j, self.scale_row, first])
+                        acc.store_scaled(products, tile.panel, row_scales, weights + self.steps * tile.panel)
+                    else:
+                        acc.store(products, tile.panel)
 
     def _transform_weights(self, stored: Pointer, wanted: Index, count: int) -> None:
         """Transforms one line of points, which is small enough to stay in the first-level cache."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from convchain.emit.tvm.codegen.winograd_transforms import Algorithm
+from convchain.emit.tvm.cpu import quantising
 from convchain.emit.tvm.cpu.blocks import Blocking
 from convchain.emit.tvm.cpu.direct import follows_lines
 from convchain.emit.tvm.cpu.gemm import Tile
@@ -93,7 +94,7 @@ def _products(share: _Share, tile: Tile, steps: int, loops: int) -> Work:
     """For each tile and panel, `steps` steps that are split among `loops` runs of the innermost loop."""
     issued = sum(max(tile.rows * vectors, _FMAS_IN_FLIGHT + 1) * count for vectors, count in share.runs.items())
     return {
-        "multiply-add": steps * issued,
+        "multiply-add": steps * issued * (tile.dot.cycles if tile.dot else 1),
         "broadcast": steps * share.panels * tile.rows,
         "weight load": steps * share.vectors,
         "lone broadcast": steps * share.runs.get(1, 0) * tile.rows,  # one for each multiply-add leaves no load to spare
@@ -152,21 +153,22 @@ def winograd(problem: Problem, method: Winograd, machine: Machine) -> Work:
     tiles = ceil_div(problem.patches(down, across), tile.rows)
     share = _busiest(method.blocking, tiles, problem.groups, problem.filters, machine.cores)
     points, transformed = down.products * across.products, down.weights * across.weights
-    depth = method.chunk or channels
-    chunks, slab = channels // depth, depth * tile.panel
+    steps = quantising.words(channels, lanes) if tile.dot else channels  # and so the floats in a row of inputs
+    depth = method.chunk or steps
+    chunks, slab = steps // depth, depth * tile.panel
 
-    input_vectors = share.tiles * tile.rows * points * ceil_div(channels, lanes)
+    input_vectors = share.tiles * tile.rows * points * ceil_div(steps, lanes)
     patches_in = (tiles * problem.groups / machine.cores if method.shares_inputs else share.tiles) * tile.rows
     product_vectors = share.vectors * tile.rows * points
     products = share.block * tile.rows * points * tile.panel
-    held = share.block * tile.rows * points * channels + products
-    stored = channels * (problem.window.taps if method.chunk else transformed)
+    held = share.block * tile.rows * points * steps + products
+    stored = steps * (problem.window.taps if method.chunk else transformed)
     reused_weights = share.own_weights * stored * lanes if share.weights > share.own_weights else 0
     # Streaming the weights evicts other data, whether or not they will be read again.
     footprint = held + min(max(reused_weights, stored * tile.panel), machine.l2 / 2)
     line = (problem.window.taps + across.weights) * slab if method.chunk else slab
 
-    work = _products(share, tile, points * channels, points * chunks)
+    work = _products(share, tile, points * steps, points * chunks)
     work |= _weight_traffic(share, stored, held, machine, work)
     work |= {
         "input transform": patches_in
@@ -183,17 +185,21 @@ def winograd(problem: Problem, method: Winograd, machine: Machine) -> Work:
         "product from L3": product_vectors * _miss_rate(footprint, machine.l2),
         "partial product from L3": product_vectors * (chunks - 1) * _miss_rate(products + held / chunks, machine.l2),
         "input to L3": input_vectors * _miss_rate(footprint, machine.l2),
-        "input from L2": share.panels * tile.rows * points * channels / lanes,
-        "input from L3": share.panels * tile.rows * points * channels / lanes * _miss_rate(footprint, machine.l2),
+        "input from L2": share.panels * tile.rows * points * steps / lanes,
+        "input from L3": share.panels * tile.rows * points * steps / lanes * _miss_rate(footprint, machine.l2),
         "input from another core": input_vectors * method.shares_inputs,
-        "weight from L2": points * channels * share.vectors * _miss_rate(line + tile.rows * depth, machine.l1),
+        "weight from L2": points * steps * share.vectors * _miss_rate(line + tile.rows * depth, machine.l1),
     }
     if method.chunk:
         lines = share.weights * channels * down.weights
         work["weight transform"] = lines * (problem.window.taps + across.weights)
         work["weight transform from L2"] = work["weight transform"] * _miss_rate(line, machine.l1)
     else:
-        work["slab from L2"] = share.weights * channels * points
+        work["slab from L2"] = share.weights * steps * points
+    if tile.dot:
+        work["quantised vector"] = patches_in * points * 2 * steps / lanes
+        work["quantised line"] = patches_in * down.products
+        work["scaled product"] = product_vectors
     return work
 
 
