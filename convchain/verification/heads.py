@@ -75,7 +75,9 @@ def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arra
     try:
         judge(head, metadata, outputs, Sample.of(head, inputs | fed), DECODING_TOLERANCE)
         for node, value in _values(head, inputs | fed, before_nms(head)).items():
-            if not (match := closest(value, tensors, _strict_errors)):
+            # If the artifact has fused this tensor away, one of another layer may still have its size.
+            own = [(name, x) for name, x in tensors if node.origin.layer in (name, name.rpartition("/")[0])]
+            if not (match := closest(value, own or tensors, _strict_errors)):
                 return "the artifact does not keep them"
             if match.error > DECODING_TOLERANCE:
                 raise Mismatch(f"a tensor before the NMS {off_by(match.error, DECODING_TOLERANCE)}", [node], inputs)
