@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from convchain.datasets.labels import ClassLabels, some_of
+from convchain.datasets.labels import ClassLabels
 from convchain.datasets.photos import Listed, data_file_at, photos_under, read_list
-from convchain.errors import ConvchainError
+from convchain.errors import ConvchainError, some_of
 from convchain.importers.files import read_text
 
 

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from convchain.errors import ConvchainError
+from convchain.errors import ConvchainError, some_of
 
 # A true object. `box` is left, top, width and height. One that is `ignored`, such as a crowd, need not be found.
 OBJECT = np.dtype([("photo", "i4"), ("class_id", "i4"), ("box", "f8", 4), ("ignored", "?")])
-
-_MOST_SHOWN = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,8 +45,3 @@ class ClassLabels(Labels):
     """For a classifier."""
 
     classes: Sequence[int]  # each photo's
-
-
-def some_of(items: Sequence[object]) -> str:
-    rest = len(items) - _MOST_SHOWN
-    return ", ".join(map(str, items[:_MOST_SHOWN])) + f" and {rest:,} more" * (rest > 0)

@@ -13,6 +13,7 @@ from convchain.errors import ConvchainError, file_errors
 from convchain.importers.data_file import DataFile
 from convchain.importers.files import portable, read_text
 from convchain.importers.names import MAX_LABEL, read_names
+from convchain.system.paths import is_present
 from convchain.system.progress import Progress
 
 Box = tuple[float, float, float, float]
@@ -55,7 +56,7 @@ def _names(data: DataFile | None, label_folder: Path) -> tuple[str, ...]:
     """LabelImg keeps them in a classes.txt among the label files."""
     if data and data.entries.get("names"):
         return read_names(data.path)[0]
-    return read_names(file)[0] if (file := label_folder / "classes.txt").is_file() else ()
+    return read_names(file)[0] if is_present(file := label_folder / "classes.txt") else ()
 
 
 def label_files_of(photos: Sequence[Path]) -> list[Path | None]:
@@ -96,7 +97,7 @@ def _difficult_files(data: DataFile, label_files: Sequence[Path | None]) -> list
     if len(lines) != len(label_files):
         raise ConvchainError(f"{listed} has {len(lines)} lines for {len(label_files)} photos. It needs one for each.")
     files = [file and file.with_stem(portable(line).stem) for line, file in zip(lines, label_files, strict=True)]
-    return [file if file and file.exists() else None for file in files]
+    return [file if file and is_present(file) else None for file in files]
 
 
 def _read_label_file(path: Path) -> Iterator[tuple[str, int, Box]]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from convchain.artifact.metadata import Metadata
-from convchain.datasets.labels import ClassLabels, Labels, some_of
+from convchain.datasets.labels import ClassLabels, Labels
 from convchain.datasets.photos import data_file_at
-from convchain.errors import ConvchainError
+from convchain.errors import ConvchainError, some_of
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from convchain.artifact.metadata import Metadata
-from convchain.datasets.labels import BoxLabels, ClassLabels, some_of
-from convchain.errors import ConvchainError
+from convchain.datasets.labels import BoxLabels, ClassLabels
+from convchain.errors import ConvchainError, some_of
 from convchain.importers.imported import Note
 from convchain.ir.detection import NmsRule
 from convchain.options import MAX_DETECTIONS, Options
