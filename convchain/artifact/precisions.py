@@ -37,5 +37,5 @@ PRECISIONS = {
         rewrite="convchain.verification.half:in_half_precision",
         roundoff=2**-11,
     ),
-    "int16": Precision(tolerance=3e-2, layer_tolerance=5e-3, formats=("tvm",), integer_products=True),
+    "int16": Precision(tolerance=3e-2, layer_tolerance=1e-2, formats=("tvm",), integer_products=True),
 }

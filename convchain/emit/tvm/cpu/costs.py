@@ -145,10 +145,16 @@ def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterato
     if machine.dot:
         useful = [tile for tile in tiles(machine, machine.dot) if tile.panel - machine.lanes < filters]
         share = (quantising.words(problem.channels, machine.lanes) + 1) / problem.channels  # of a float, for a weight
-        for down, across in pairs + _pointwise_pairs(problem):
+        small = [pair for pair in pairs if all(map(_suits_integers, pair, problem.window.strides))]
+        for down, across in small + _pointwise_pairs(problem):
             extra = int((down.weights * across.weights * share - problem.window.taps) * weights)
             for tile in _for_patches(useful, problem.patches(down, across), machine):
                 yield extra, _winograds(problem, machine, down, across, tile, [None])
+
+
+def _suits_integers(axis: Algorithm, stride: int) -> bool:
+    """The largest patches would double the rounding error, and measure no faster."""
+    return axis.weights < MAX_POINTS * stride
 
 
 def _for_patches(candidates: Sequence[Tile], patches: int, machine: Machine) -> Iterator[Tile]:
