@@ -1,6 +1,6 @@
 """Judges each layer on the artifact's own inputs to it, so that rounding does not add up and a small fault shows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -16,7 +16,9 @@ def check_layers(graph: Graph, inputs: Arrays, trace: Trace | None, tolerance: f
     by_layer: dict[str, Trace] = defaultdict(list)
     for layer, tensor in trace or ():
         by_layer[layer].append((layer, tensor))
-    results, early = set(layer_results(graph)), backbone(graph)
+    # Where one of a layer's results is fused away, another could be mistaken for it.
+    counts, early = Counter(node.origin.layer for node in layer_results(graph)), backbone(graph)
+    results = {node for node in layer_results(graph) if len(by_layer[node.origin.layer]) == counts[node.origin.layer]}
     judged: set[Node] = set()
     sensitive: set[Node] = set()  # those after a step, which rounding may flip, and before the next traced result
 

@@ -55,7 +55,8 @@ PRICES = {
     "weight transform": 0.42,
     "weight transform from L2": 1.2,
     "slab from L2": 0.43,
-    "quantised vector": 2.0,
+    "quantised vector": 2.5,
+    "wait for input": 5.0,
     "quantised line": 40.0,
     "scaled product": 1.0,
 }

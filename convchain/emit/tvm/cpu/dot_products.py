@@ -14,7 +14,7 @@ class DotProduct:
     feature: str  # LLVM's name for the extension that has it
     lanes: int
     intrinsic: str
-    accumulates: bool  # otherwise an addition follows, which needs a register
+    accumulates: bool  # otherwise an addition follows, which needs registers
     cycles: float  # as a multiple of a float32 multiply-add's, with that addition
 
     def add(self, total: Value, a: Value, b: Value) -> Value:
@@ -30,7 +30,7 @@ class DotProduct:
 _DOT_PRODUCTS = (
     DotProduct("avx512vnni", 16, "llvm.x86.avx512.vpdpwssd.512", accumulates=True, cycles=1),
     DotProduct("avxvnni", 8, "llvm.x86.avx512.vpdpwssd.256", accumulates=True, cycles=1),
-    DotProduct("avx2", 8, "llvm.x86.avx2.pmadd.wd", accumulates=False, cycles=1.2),
+    DotProduct("avx2", 8, "llvm.x86.avx2.pmadd.wd", accumulates=False, cycles=1.4),
 )
 
 

@@ -35,8 +35,8 @@ class Tile:
     @property
     def registers(self) -> int:
         """For the accumulators, all vectors of the smaller operand, and one of the other."""
-        for_product = self.dot is not None and not self.dot.accumulates
-        return self.rows * self.vectors + min(self.rows, self.vectors) + 1 + for_product
+        for_products = 2 if self.dot and not self.dot.accumulates else 0  # with only one, LLVM spills
+        return self.rows * self.vectors + min(self.rows, self.vectors) + 1 + for_products
 
     def panels(self, filters: int) -> int:
         return ceil_div(filters, self.panel)

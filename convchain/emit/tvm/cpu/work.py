@@ -198,6 +198,9 @@ def winograd(problem: Problem, method: Winograd, machine: Machine) -> Work:
         work["slab from L2"] = share.weights * steps * points
     if tile.dot:
         work["quantised vector"] = patches_in * points * 2 * steps / lanes
+        # A direct 1x1 layer prefetches its input while it multiplies. This way has no arithmetic to hide it behind.
+        cold = _miss_rate(problem.batch * math.prod(problem.size) * channels, machine.l2) * (problem.window.taps == 1)
+        work["wait for input"] = work["input"] * cold
         work["quantised line"] = patches_in * down.products
         work["scaled product"] = product_vectors
     return work

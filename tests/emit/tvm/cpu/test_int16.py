@@ -138,6 +138,15 @@ def test_a_small_fault_in_a_kernel_stops_the_conversion(tmp_path, monkeypatch, f
     assert not list(tmp_path.iterdir())
 
 
+def test_a_layer_with_a_fused_result_and_a_kept_one_is_not_refused(tmp_path):
+    x = placeholder(1, 8, 6, 6)
+    with at(Origin("both")):
+        kept, fused = (ops.Conv(normal(8, 8, 1, 1, seed=seed), normal(8), Window.square(1))(x) for seed in (1, 2))
+    with at(Origin("after")):
+        model = model_of([x], [kept, ops.Sigmoid()(fused)])
+    assert not model.save(tmp_path / "m.so", precision="int16").verification.not_run
+
+
 @pytest.mark.skipif(processor.architecture() != "x86_64" or not shutil.which("objdump"), reason="it reads x86 code")
 @pytest.mark.parametrize(
     ("target", "extension"), [("cascadelake", "avx512vnni"), ("alderlake", "avxvnni"), ("llvm", "avx512vnni")]
