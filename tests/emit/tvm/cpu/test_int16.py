@@ -105,10 +105,12 @@ def test_no_input_overflows_a_sum_or_breaks_a_scale(lanes):
 
 
 @needs_avx2
-def test_a_detector_finds_the_same_objects(tmp_path):
+def test_a_detector_finds_the_same_objects(tmp_path, monkeypatch):
+    free = replace(dot_products.fastest({"avx2"}, 8), cycles=0)  # or so narrow a network would stay in fp32
+    monkeypatch.setattr(dot_products, "fastest", lambda *_: free)
     model = convchain.load(SHAPES / "shapes.cfg")
-    conversion = model.save(tmp_path / "m.so", precision="int16")
-    assert conversion.metadata.target["integer_share"] > 0
+    conversion = model.save(tmp_path / "m.so", target="x86-64-v3", precision="int16")
+    assert conversion.metadata.target["integer_share"] > 0.5
     assert any("each layer" in line for line in conversion.verification.checked)
     runner = convchain.Runner(conversion.path)
     assert sorted(found.label for found in runner.detect(SAMPLE)) == ["circle", "square", "triangle"]
