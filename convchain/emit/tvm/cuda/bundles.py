@@ -52,7 +52,9 @@ def _write_chain(kernel: CudaKernel, chain: Chain) -> None:
 
     rows, shared_bytes = _rows_per_block(kernel, chain), 0
     kernel.blocks = ceil_div(volume(chain.rows), rows)
-    has_thread_per_row = all(volume(step.out.shape[chain.axes :]) == 1 for step in chain.steps)
+    # A thread with several rows loads ahead, and past the end it reads the last row, which another thread writes.
+    is_scalar = all(volume(step.out.shape[chain.axes :]) == 1 for step in chain.steps)
+    has_thread_per_row = is_scalar and rows <= kernel.threads
     for number, step in enumerate(chain.steps):
         if number and not has_thread_per_row:
             barrier()  # which also lets the block see what it wrote to global memory

@@ -54,6 +54,15 @@ def test_chains_and_lone_steps_in_one_launch(emulator, tmp_path):
     built.check(emulator, tmp_path, [built.sample(0), built.sample(1, {"n": 70})])
 
 
+def test_a_gather_never_follows_an_index_that_another_thread_has_yet_to_write(emulator, tmp_path):
+    """Tuned for many rows, a thread takes several. Past the last row it loads that one again."""
+    x, table = placeholder(symbol("n"), 1), placeholder(5, 1, name="table")
+    picked = ops.GatherElements(0)(table, ops.Cast("int64")(ops.Clip(0, 4)(x * 3)))
+    built = Built(graph_of([x, table], [picked]), 90, sizes={"n": 1_000_000})
+    assert built.labels[-1].endswith("and 1 more")
+    built.check(emulator, tmp_path, [built.sample(0, {"n": 100})])
+
+
 def test_steps_wait_until_a_convolution_needs_them():
     x = placeholder(1, 8, 5, 5)
     first = convolution(x, 8, Window.square(1))
