@@ -3,8 +3,8 @@
     python -m benchmarks.cuda_compile yolov3.cfg yolov4.cfg yolov4-tiny.cfg
 
 It needs nvcc and nvdisasm. For each convolution's main loop it prints the SASS instructions that multiply, and the
-others. Weights are seeded. The exit status is 1 if a kernel takes too many threads or too much shared memory, or uses
-local memory, as it does to spill registers.
+others. Weights are seeded. The exit status is 1 if a kernel takes too many threads or too much shared memory, uses
+local memory (as it does to spill registers), has loads that may move above its wait, or has `wgmma` that ptxas mends.
 """
 
 import argparse

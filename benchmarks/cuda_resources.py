@@ -15,11 +15,13 @@ from convchain.ir.rewrites import half_precision
 from convchain.system.progress import silent
 
 # As TVM compiles them.
-_FLAGS = ["-w", "-cubin", "--keep", "-O3", "--use_fast_math", "--ptxas-options=-v,--register-usage-level=10"]
+_FLAGS = ["-cubin", "--keep", "-O3", "--use_fast_math", "--ptxas-options=-v,--register-usage-level=10"]
 _REPORT = re.compile(
     r"Function properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
+# ptxas only remarks on it when it has to add a fence, or to run each `wgmma` to its end before the next.
+_WGMMA_REMARK = re.compile(r"\(C75\d\d\) .* function '(\w+)'")
 _LOOP = re.compile(r"^(\.L_x_\d+):$(?=(.*BRA[^;]*\(\1\)))", re.DOTALL | re.MULTILINE)  # to the last jump back
 _OPCODE = re.compile(r"/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z0-9]+)")
 _MULTIPLIERS = ("HGMMA", "HMMA", "FFMA")
@@ -33,6 +35,9 @@ _MAX_THREADS, _REGISTERS = 1024, 65536
 class Usage:
     registers: int
     local_bytes: int  # spilt registers, and arrays that could not be held in registers
+    mends_wgmma: bool
+    # The compiler takes such a load's memory for constant, and may move it above the wait for the kernel before.
+    has_invariant_loads: bool
 
 
 @dataclass(frozen=True)
@@ -61,16 +66,21 @@ def compile_with_nvcc(source: str, arch: int, folder: Path) -> dict[str, Usage]:
     process = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if process.returncode:
         raise RuntimeError(process.stderr)
-    rows = _REPORT.findall(process.stderr)
-    return {name: Usage(int(registers), max(int(stack), int(spilt))) for name, stack, spilt, registers in rows}
+    mended, ptx = (
+        _WGMMA_REMARK.findall(process.stderr),
+        _by_kernel(r"\.entry (\w+)", (folder / "kernels.ptx").read_text()),
+    )
+    return {
+        name: Usage(int(registers), max(int(stack), int(spilt)), name in mended, "ld.global.nc" in ptx[name])
+        for name, stack, spilt, registers in _REPORT.findall(process.stderr)
+    }
 
 
 def main_loops(folder: Path) -> dict[str, MainLoop]:
     """From the SASS that `compile_with_nvcc` left: each kernel's loop with the most multiplying instructions."""
     listing = subprocess.check_output(["nvdisasm", "--print-code", "kernels.cubin"], cwd=folder, text=True)
-    _, *parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
     found = {}
-    for name, code in zip(parts[::2], parts[1::2], strict=True):
+    for name, code in _by_kernel(r"^\.text\.(\w+):$", listing).items():
         loops = [Counter(_OPCODE.findall(body)) for _, body in _LOOP.findall(code)]
         for multiplier in _MULTIPLIERS:
             if loop := max((x for x in loops if x[multiplier]), key=lambda x: x[multiplier], default=None):
@@ -79,11 +89,17 @@ def main_loops(folder: Path) -> dict[str, MainLoop]:
 
 
 def faults(program, usages: dict[str, Usage], arch: int) -> list[str]:
-    """The launches that exceed a limit of the GPU, or use local memory."""
+    """The launches that exceed a limit of the GPU, use local memory, or that the compiler may reorder or has slowed."""
     found = []
     for label, launch in zip(program.storage.labels, program.launches, strict=True):
         usage = usages[launch.name]
         fits = launch.threads <= min(_MAX_THREADS, _REGISTERS // usage.registers)
-        if not fits or launch.shared_bytes > _SHARED_KIB[arch] << 10 or usage.local_bytes:
+        is_sound = not (usage.local_bytes or usage.mends_wgmma or usage.has_invariant_loads)
+        if not (fits and launch.shared_bytes <= _SHARED_KIB[arch] << 10 and is_sound):
             found.append(f"{label}: {launch.threads} threads, {launch.shared_bytes} bytes shared, {usage}")
     return found
+
+
+def _by_kernel(heading: str, listing: str) -> dict[str, str]:
+    _, *parts = re.split(heading, listing, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))

@@ -43,6 +43,21 @@ def test_kernels_fit_the_gpu_and_spill_nothing(tmp_path, program):
     )
 
 
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("text", "replacement", "fault"),
+    [
+        ("float* tensor_", "float* __restrict__ tensor_", "has_invariant_loads"),
+        ("wgmma.fence.sync.aligned;", "", "mends_wgmma"),
+    ],
+)
+def test_a_planted_fault_shows_in_what_nvcc_makes(tmp_path, text, replacement, fault):
+    x = placeholder(1, 64, 7, 10)
+    built = variants.on_one_tile(x, variants.convolution(x, 32, Window.square(1)), "wgmma tf32")
+    usages = cuda_resources.compile_with_nvcc(built.source.replace(text, replacement), 90, tmp_path)
+    assert any(f"{fault}=True" in line for line in cuda_resources.faults(built.program, usages, 90))
+
+
 @pytest.mark.skipif(not EVERYTHING and not shutil.which("nvdisasm"), reason="nvdisasm is not installed")
 def test_the_main_loop_has_at_most_three_other_instructions_for_each_product(tmp_path):
     tile = tiles.Tile(tiles.Unit.MMA, 64, 64, 32, 32, slices=2, chunks=8, item_size=2, stages=3, resident=2)

@@ -253,7 +253,8 @@ int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** argu
   LOCKED;
   Launch launch = {std::shared_ptr<BoundKernel>(function->bind(arguments)), *config, current()};
   bool is_flat = config->grid[1] * config->grid[2] * config->block[1] * config->block[2] == 1;
-  bool fits = config->grid[0] < 1u << 31 && config->block[0] <= std::min(launch.kernel->max_threads, 1024u);
+  bool fits = config->grid[0] > 0 && config->grid[0] < 1u << 31 &&
+              config->block[0] <= std::min(launch.kernel->max_threads, 1024u);
   if (!is_flat || !fits || config->shared_bytes > function->max_shared_bytes) return kInvalidValue;
   Stream* stream = config->stream;
   if (stream && stream->device != current()) return kInvalidHandle;
