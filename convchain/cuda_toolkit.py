@@ -52,16 +52,6 @@ def why_no_gpu() -> str | None:
     return None if tvm.cuda().exist else "the NVIDIA driver shows no GPU, or is older than 580, which CUDA 13 needs"
 
 
-def use_only(device: int) -> None:
-    """Hides all other GPUs from this process and those that it starts. CUDA must not have been used yet."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if device < 0 or (listed is not None and device >= len(listed.split(","))):
-        raise ConvchainError(f"There is no GPU {device}" + f" in CUDA_VISIBLE_DEVICES={listed}" * (device > 0) + ".")
-    os.environ["CUDA_VISIBLE_DEVICES"] = str(device) if listed is None else listed.split(",")[device]
-    if reason := why_no_gpu():
-        raise ConvchainError(f"Cannot use GPU {device}: {reason}. GPUs are counted from 0.")
-
-
 def present_archs() -> list[int]:
     """Such as 87, for each GPU."""
     count = 0 if why_no_gpu() else tvm.get_global_func("runtime.GetCudaDeviceCount")()

@@ -12,6 +12,7 @@ from convchain.artifact.formats import FORMATS, format_options
 from convchain.artifact.precisions import PRECISIONS
 from convchain.options import OPTIONS, Option, Values, flag
 from convchain.terminal import display
+from convchain.terminal.device import use_only
 
 
 def argument(description: str) -> Any:
@@ -48,9 +49,7 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
         def wrapper(**values: Any) -> None:
             del values["quiet"]  # its callback has acted on it
             if (device := values.pop("device", None)) is not None:
-                from convchain import cuda_toolkit
-
-                cuda_toolkit.use_only(device)  # so that converting, verifying and worker processes all agree
+                use_only(device, values)
             for name, described in shared.items():
                 if described.values.merge and values[name]:
                     values[name] = described.values.merge(values[name])
