@@ -22,8 +22,8 @@ from tests.support import SHAPES, normal, placeholder
         (90, "wgmma tf32", 40),
     ],
 )
-def test_every_tile(emulator, tmp_path, arch, unit, channels):
-    built = variants.every_tile(arch, unit, channels)
+def test_tiles(emulator, tmp_path, arch, unit, channels):
+    built = variants.tiles_of(arch, unit, channels, variants.TILE_STEP)
     assert any(label.endswith("sums") for label in built.labels)
     built.check(emulator, tmp_path)
 

@@ -24,10 +24,10 @@ needs_nvcc = pytest.mark.skipif(not EVERYTHING and not shutil.which("nvcc"), rea
 
 def programs():
     if not EVERYTHING:
-        return [("every_tile", 90, "wgmma", 40), ("windows", 75, "fp32"), ("selections", 86)]
+        return [("tiles_of", 90, "wgmma", 64, variants.TILE_STEP), ("windows", 75, "fp32"), ("selections", 86)]
     units = {75: ["fma", "mma"], 86: ["fma", "mma"], 90: list(tiles.Unit)}
     return [
-        *(("every_tile", arch, unit, channels) for arch in units for unit in units[arch] for channels in (40, 5)),
+        *(("tiles_of", arch, unit, channels) for arch in units for unit in units[arch] for channels in (40, 5)),
         *itertools.product(["windows"], cuda_resources.ARCHS, PRECISIONS),
         *itertools.product(["winograd", "maps", "selections"], cuda_resources.ARCHS),
     ]

@@ -20,7 +20,7 @@ from tests.support import SAMPLE, SHAPES, graph_of, placeholder
 ON_THE_GPU = """
 import json, sys, convchain
 cfg, photo, portable, own = sys.argv[1:]
-model = convchain.load(cfg)
+model = convchain.load(cfg, size=(64, 32))
 verification = model.save(own, target="cuda", precision="fp16").verification
 runner = convchain.Runner(portable)
 print(json.dumps({

@@ -13,7 +13,9 @@ from convchain.ir import ops
 from convchain.ir.dims import symbol
 from convchain.ir.window import Window
 from tests.emit.tvm.cuda.harness import Built
-from tests.support import graph_of, normal, placeholder
+from tests.support import IS_LONG, graph_of, normal, placeholder
+
+TILE_STEP = 1 if IS_LONG else 3  # the short run takes every third tile
 
 
 def convolution(x, filters, window, groups=1):
@@ -31,7 +33,7 @@ def built_with(choices, graph, *arguments):
 
 
 @cache
-def every_tile(arch, unit, channels):
+def tiles_of(arch, unit, channels, step=1):
     """A layer for each tile that fits the GPU. 64 channels fill iterations, 40 do not, and 5 load one by one."""
     gpu, precision = tiles.Gpu.typical(arch), "fp16" if unit in ("mma", "wgmma") else "fp32"
     dtype, x = {"fp32": "float32", "fp16": "float16"}[precision], placeholder(2, channels, 7, 10)
@@ -39,7 +41,7 @@ def every_tile(arch, unit, channels):
     run = 1 if channels % 2 else 16 // np.dtype(dtype).itemsize
     product = tiles.Product(1, 1, 1, channels * window.taps, dtype, run)
     choices, outputs = [], []
-    for number, shape in enumerate(tiles.shapes(tiles.Unit(unit), dtype)):
+    for number, shape in list(enumerate(tiles.shapes(tiles.Unit(unit), dtype)))[::step]:
         shape = replace(shape, splits=2 if number % 4 == 3 and shape.depth < product.depth else 1)
         if fitting := list(tiles.fitted(shape, product, gpu)):
             tile = fitting[number % len(fitting)]
