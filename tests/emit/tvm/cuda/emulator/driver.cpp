@@ -107,7 +107,9 @@ std::vector<int> numbers_in(const char* name) {
 }
 
 // CUDA reads CUDA_VISIBLE_DEVICES once, and stops at the first number that is no GPU's.
+// A process that is forked after that can use none.
 const std::vector<int>& archs() {
+  static const pid_t starter = getpid();
   static auto& visible = *[] {
     std::vector<int> all = numbers_in("EMULATOR_ARCH"), *visible = new std::vector<int>;
     if (!getenv("CUDA_VISIBLE_DEVICES")) *visible = all;
@@ -117,6 +119,7 @@ const std::vector<int>& archs() {
     }
     return visible;
   }();
+  if (getpid() != starter) visible.clear();
   return visible;
 }
 
