@@ -85,7 +85,6 @@ lacks_wgmma = device_function(
 )
 # `wgmma` reads shared memory by another path, which sees a thread's writes only after this fence.
 publish_to_warpgroups = _plain("publish", "fence.proxy.async.shared::cta")
-open_warpgroup_batch = _plain("open_products", "wgmma.fence.sync.aligned")
 close_warpgroup_batch = _plain("close_products", "wgmma.commit_group.sync.aligned")
 
 
@@ -117,10 +116,18 @@ def start_warpgroup_product(
     _with_wgmma(name, f"float* c, {parameter}, unsigned b", body)(sums, rows, weights)
 
 
+def open_warpgroup_batch(sums: Pointer, count: int) -> None:
+    _naming_sums("open_products", "wgmma.fence.sync.aligned", sums, count)
+
+
 def await_warpgroup(sums: Pointer, count: int) -> None:
-    """The sums are named so that the compiler reads none of them earlier."""
-    body = f'\n  asm volatile("wgmma.wait_group.sync.aligned 0;" : {_listed("+f", "c", count)} :: "memory");'
-    _with_wgmma(f"await_products_{count}", "float* c", body)(sums)
+    _naming_sums("await_products", "wgmma.wait_group.sync.aligned 0", sums, count)
+
+
+def _naming_sums(name: str, instruction: str, sums: Pointer, count: int) -> None:
+    """So that the compiler moves no read or write of them across the instruction."""
+    body = f'\n  asm volatile("{instruction};" : {_listed("+f", "c", count)} :: "memory");'
+    _with_wgmma(f"{name}_{count}", "float* c", body)(sums)
 
 
 def _placeholders(first: int, count: int) -> str:

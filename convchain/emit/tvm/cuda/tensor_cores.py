@@ -170,7 +170,7 @@ class WgmmaMultiplier(_TensorCores):
     def begin(self, rows: Pointer, weights: Pointer) -> None:
         chunks, (own_rows, own_weights) = self.tile.chunks, self._first_chunks
         a, b = tir.let(matrix.descriptor(rows) + own_rows), tir.let(matrix.descriptor(weights) + own_weights)
-        matrix.open_warpgroup_batch()
+        matrix.open_warpgroup_batch(self.accumulators, self.tile.accumulators)
         for step in unrolled(self.steps):
             for i in unrolled(self.down):
                 sums, block = self.accumulators + 4 * self.across * i, a + i * self.row_spacing * chunks
@@ -203,7 +203,7 @@ class WgmmaTf32Multiplier(WgmmaMultiplier):
             matrix.split_left(self._leading + at, self._corrections + at, self._leading + at)
         for dtype, a, b in self._products(weights):
             first = tir.let(matrix.descriptor(b) + self._first_chunks[1])
-            matrix.open_warpgroup_batch()
+            matrix.open_warpgroup_batch(self._partial, self.tile.accumulators)
             for step in range(self.steps):
                 for i in unrolled(self.down):
                     operands = self._partial + 4 * self.across * i, a + 4 * (self.down * step + i), first + 2 * step
