@@ -76,9 +76,10 @@ def multiply(kernel: CudaKernel, layer: ConvLayer, tile: Tile, sums: View | None
     run = block.multiplier.run
     if sums:
         target = Vectors(kernel, sums, run)
-        block.finish(lambda *place: partial(target.write, [block.split, *place]), operands=0)
+        block.finish(lambda *place: partial(target.write, [block.split, *place]), loads=0)
     else:
-        block.finish(_results(kernel, layer.conv, run), len(kernel.step.operands))
+        loads = sum(run // kernel.context.widest(view.channels_last(), run) for view in kernel.step.operands)
+        block.finish(_results(kernel, layer.conv, run), loads)
 
 
 class _Block:
@@ -139,11 +140,11 @@ class _Block:
                 instructions.prefetch(first + start, tir.smaller(share, weights.size - start) * weights.itemsize)
         return first
 
-    def finish(self, begin: _Begin, operands: int) -> None:
-        """Hands each run of sums on, straight from its registers. `begin` loads so many operands."""
+    def finish(self, begin: _Begin, loads: int) -> None:
+        """Hands each run of sums on, straight from its registers. `begin` issues so many loads."""
         multiplier, columns = self.multiplier, self.product.columns
         count, last_column = multiplier.rows * multiplier.runs, (columns - 1) // multiplier.run * multiplier.run
-        together = math.gcd(count, max(_LOADS_TOGETHER // operands, 1)) if operands else 1
+        together = math.gcd(count, max(_LOADS_TOGETHER // loads, 1)) if loads else 1
         fills_tiles = columns % self.tile.columns == 0
 
         def begun(number: Index) -> Callable[[], None]:
