@@ -24,7 +24,12 @@ needs_nvcc = pytest.mark.skipif(not EVERYTHING and not shutil.which("nvcc"), rea
 
 def programs():
     if not EVERYTHING:
-        return [("tiles_of", 90, "wgmma", 64, variants.TILE_STEP), ("windows", 75, "fp32"), ("selections", 86)]
+        return [
+            ("tiles_of", 90, "wgmma", 64, variants.TILE_STEP),
+            ("windows", 75, "fp32"),
+            ("windows", 90, "fp16"),
+            ("selections", 86),
+        ]
     units = {75: ["fma", "mma"], 86: ["fma", "mma"], 90: list(tiles.Unit)}
     return [
         *(("tiles_of", arch, unit, channels) for arch in units for unit in units[arch] for channels in (40, 5)),
