@@ -108,8 +108,8 @@ def held_pointer(memory: Pointer) -> Pointer:
 
 # For a number that all lanes share. The compiler then knows so, and uses the warp's uniform registers.
 uniform = device_function("uniform", "int x", "\n  return __shfl_sync(0xffffffffu, x, 0);", "int32")
-# It saves the correction that dividing a negative number needs.
-assume_not_negative = device_function("assume_not_negative", "int x", "\n  __builtin_assume(x >= 0);")
+# It gives its argument back, and saves the correction that dividing a negative number needs.
+not_negative = device_function("not_negative", "int x", "\n  __builtin_assume(x >= 0);\n  return x;", "int32")
 
 nanoseconds = device_function(
     "nanoseconds",

@@ -59,19 +59,18 @@ class CudaKernel(Kernel):
         self._has_awaited = False
 
     def written_by(self, write: "Writer") -> tirx.PrimFunc:
+        block, thread = self.block, self.thread
+
         def write_body() -> None:
-            instructions.assume_not_negative(self.block)
-            instructions.assume_not_negative(self.thread)
+            # The call also hides their ranges from TVM, whose analysis would multiply those by strides and overflow.
+            self.block, self.thread = (tir.let(instructions.not_negative(index)) for index in (block, thread))
             write(self)
 
         body = arithmetic.made_strict(tir.function(write_body, INDEX_TYPE).body)
         if self.gpu.overlaps_kernels and not self._has_awaited:
             body = tirx.SeqStmt([tir.function(self.await_inputs).body, body])
         # The host passes the real number of blocks at each launch.
-        for variable, tag, extent in (
-            (self.thread, "threadIdx.x", self.threads),
-            (self.block, "blockIdx.x", MAX_ELEMENTS),
-        ):
+        for variable, tag, extent in ((thread, "threadIdx.x", self.threads), (block, "blockIdx.x", MAX_ELEMENTS)):
             axis = tirx.IterVar(ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", extent, body)
         parameters = [*(parameter for parameter, _ in self.arguments), *self.sizes.values()]

@@ -9,7 +9,8 @@ from convchain.ir.dims import symbol
 from convchain.ir.window import Window
 from tests.emit.tvm.cuda.harness import Built
 from tests.emit.tvm.cuda.variants import convolution
-from tests.support import TWO_HEADS, graph_of, placeholder
+from tests.properties import random_graphs
+from tests.support import IS_LONG, TWO_HEADS, graph_of, placeholder
 
 SHAPE = (2, 20, 20, 6)
 # Ways to read a tensor, and how many of its leading axes each leaves in place.
@@ -61,6 +62,15 @@ def test_a_gather_never_follows_an_index_that_another_thread_has_yet_to_write(em
     built = Built(graph_of([x, table], [picked]), 90, sizes={"n": 1_000_000})
     assert built.labels[-1].endswith("and 1 more")
     built.check(emulator, tmp_path, [built.sample(0, {"n": 100})])
+
+
+@pytest.mark.parametrize("seed", range(200) if IS_LONG else [35])
+def test_random_graphs(emulator, tmp_path, seed):
+    """That of the short run has a chain of a dynamic size, whose bounds overflow if TVM works them out."""
+    example = random_graphs.example(seed)
+    graph, sizes = example.simplified.graph, example.raw.metadata.default_sizes
+    built = Built(graph, (90, 87, 75, 80)[seed % 4], sizes={name: sizes[name] for name in graph.symbols})
+    built.check(emulator, tmp_path, example.inputs)
 
 
 def test_steps_wait_until_a_convolution_needs_them():
