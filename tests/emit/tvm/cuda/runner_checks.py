@@ -1,4 +1,4 @@
-"""Checks of `Runner` that need a GPU. test_runners.py calls each in a process of its own, which finds the emulator."""
+"""Checks of `Runner` that need a GPU. test_runners.py calls them in a process that finds the emulator."""
 
 import ctypes
 import gc
@@ -248,4 +248,5 @@ def later_gpu():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    for check in sys.argv[1:]:
+        globals()[check]()

@@ -15,12 +15,12 @@ from convchain.ir.dims import ceil_div, symbol
 from convchain.ir.window import Window
 from tests.emit.tvm.cuda.harness import Built, DeviceFault
 from tests.emit.tvm.cuda.variants import convolution
-from tests.support import SAMPLE, SHAPES, graph_of, placeholder
+from tests.support import SAMPLE, SHAPES, graph_of, placeholder, write_classifier
 
 ON_THE_GPU = """
 import json, sys, convchain
 cfg, photo, portable, own = sys.argv[1:]
-model = convchain.load(cfg, size=(64, 32))
+model = convchain.load(cfg)
 verification = model.save(own, target="cuda", precision="fp16").verification
 runner = convchain.Runner(portable)
 print(json.dumps({
@@ -91,8 +91,8 @@ def test_a_dynamic_tensor_beyond_32_bit_indices_is_refused_when_it_comes(emulato
 def test_a_module_made_without_a_gpu_runs_on_a_later_one(emulator, tmp_path):
     if cuda_toolkit.why_no_gpu() is None:
         pytest.skip("this machine has a GPU")
-    paths = [SHAPES / "shapes.cfg", SAMPLE, tmp_path / "portable.so", tmp_path / "own.so"]
-    verification = convchain.load(paths[0]).save(paths[2], target="cuda").verification
+    paths = [write_classifier(tmp_path), SAMPLE, tmp_path / "portable.so", tmp_path / "own.so"]
+    verification = convchain.load(SHAPES / "shapes.cfg").save(paths[2], target="cuda").verification
     assert "needs an NVIDIA GPU of sm_75 or later" in verification.not_run
 
     environment = emulator.environment(87, sanitized=False) | {"EMULATOR_FLAGS": "-O0"}

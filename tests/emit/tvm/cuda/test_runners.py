@@ -36,21 +36,18 @@ def python(emulator, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("check", "archs"),
+    ("checks", "archs"),
     [
         ("threads", "86"),
-        ("lifetimes", "86"),
-        ("steady_calls", "90"),
-        ("photos", "90"),
-        ("candidates", "86"),
-        ("layers", "86"),
-        ("heads", "86"),
+        ("lifetimes candidates heads layers", "86"),
+        ("steady_calls photos", "90"),
         ("two_gpus", "86,90"),
         ("later_gpu", "90,130"),
     ],
 )
-def test_runner(python, check, archs):
-    process = python(archs, "tests.emit.tvm.cuda.runner_checks", check)
+def test_runner(python, checks, archs):
+    """Checks share a process where they can, since importing TVM takes longer than most of them."""
+    process = python(archs, "tests.emit.tvm.cuda.runner_checks", *checks.split())
     assert not process.returncode and not process.stderr, process.stderr
 
 
