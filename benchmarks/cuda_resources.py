@@ -6,8 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from convchain import cuda_toolkit
-from convchain.emit.tvm import targets
+from convchain.emit.tvm import internals, targets
 from convchain.emit.tvm.cuda import module
 from convchain.emit.tvm.cuda.gpu import Gpu
 from convchain.emit.tvm.cuda.program import CudaProgram
@@ -50,7 +49,7 @@ class MainLoop:
 def built(graph, arch, precision, sizes):
     """The program for a typical GPU of the architecture, and its module, which holds the kernels as source."""
     program = CudaProgram(half_precision(graph) if precision == "fp16" else graph, sizes, Gpu.typical(arch), silent)
-    with cuda_toolkit.environment(TVM_COMPILE_FORCE_FALLBACK="1"):
+    with internals.keeping_cuda_source():
         return program, module.build(program, targets.parse(f"cuda:sm_{arch}"))
 
 

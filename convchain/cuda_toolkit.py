@@ -20,6 +20,7 @@ import tvm_ffi
 from tvm.support import nvcc
 
 from convchain.errors import CannotRunHere, ConvchainError
+from convchain.system.environment import environment
 
 _DRIVER, _RUNTIME, _FATBIN = "libcuda.so.1", "libcudart.so.13", "libnvfatbin.so.13"
 _INSTALL = "pip install 'convchain[cuda]' brings it"
@@ -118,19 +119,6 @@ def compile_kernels(source: str) -> bytes:
             file.write(_digest(binary) + b"\n" + binary)
         Path(file.name).replace(kept)
     return binary
-
-
-@contextmanager
-def environment(**variables: str) -> Iterator[None]:
-    """Some of TVM's settings can be given in no other way."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _codes(tool: str, arch: int, and_later: bool) -> list[str]:

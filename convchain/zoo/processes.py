@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from convchain.errors import ConvchainError
+from convchain.system.environment import environment
 from convchain.zoo.report import Verdict
 
 # Gets a folder for temporary files. It must be picklable.
@@ -53,7 +54,9 @@ class _Worker:
         self._scratch = tempfile.TemporaryDirectory(prefix="convchain-", ignore_cleanup_errors=True)
         self.pipe, other_end = _CONTEXT.Pipe(duplex=False)
         self._process = _CONTEXT.Process(target=_work, args=(job, Path(self._scratch.name), other_end))
-        self._process.start()
+        # Beside PyTorch, importing TVM would start CUDA in the fork server, and then no fork of it could use a GPU.
+        with environment(TVM_FFI_DISABLE_TORCH_C_DLPACK="1"):
+            self._process.start()
         other_end.close()
         self._start = time.monotonic()
 

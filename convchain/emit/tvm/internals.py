@@ -13,7 +13,7 @@ from tvm import ir, relax, tirx
 from tvm.tirx import compilation_pipeline
 from tvm.tirx.script.builder import ir as T
 
-from convchain import cuda_toolkit
+from convchain.system.environment import environment
 
 # Functions of TVM's runtime that our Relax code calls.
 NUM_THREADS = "runtime.NumThreads"
@@ -55,7 +55,7 @@ def as_cuda_kernel(function: tirx.PrimFunc, name: str, arch: int, dependent_laun
 
 def keeping_cuda_source() -> AbstractContextManager[None]:
     """A module that is built in this block holds its kernels as source, which is compiled when it is loaded."""
-    return cuda_toolkit.environment(TVM_COMPILE_FORCE_FALLBACK="1")
+    return environment(TVM_COMPILE_FORCE_FALLBACK="1")
 
 
 def build(relax_module: ir.IRModule, tir_module: ir.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:

@@ -62,6 +62,13 @@ def test_a_command_converts_for_the_chosen_gpu_and_verifies_there(python, tmp_pa
     assert process.returncode and "Cannot use GPU 1" in process.stderr
 
 
+def test_zoo_runs_on_the_gpu_beside_pytorch(python, tmp_path):
+    (tmp_path / "torch.py").write_text(PYTORCH)
+    case = ROOT / "tests/released/0.1.0/sources/yolo"
+    process = python("86", "convchain", "zoo", case, "--to", "tvm", "--target", "cuda")
+    assert not process.returncode, process.stdout + process.stderr
+
+
 @pytest.mark.parametrize(
     "words",
     [
