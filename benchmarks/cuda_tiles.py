@@ -196,7 +196,8 @@ def main():
     if options.layers:
         layers = [(*layer, dtype) for layer in {random_layer() for _ in range(options.layers)} for dtype in AGREEMENT]
         # Many processes compile, and one at a time uses the GPU.
-        with multiprocessing.Pool(initializer=share_lock, initargs=[multiprocessing.Lock()]) as pool:
+        processes = multiprocessing.get_context("spawn")  # a forked one cannot use CUDA if its parent has
+        with processes.Pool(initializer=share_lock, initargs=[processes.Lock()]) as pool:
             for measured in pool.imap_unordered(measure, layers):
                 with options.times.open("a") as file:
                     file.writelines(f"{json.dumps(astuple(trial))}\n" for trial in measured)
