@@ -1,6 +1,8 @@
 """Many photos: what each one gave, and how they share a batch."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -20,16 +22,16 @@ class PhotoResult(Generic[Found]):
 
     photo: Photo  # as it was given
     size: tuple[int, int] = (0, 0)  # width and height, upright
-    _found: list[Found] = field(default_factory=list)
+    unlisted: Iterable[Found] = field(default=(), repr=False)  # what `found` is made from, when it is first read
     pixels: np.ndarray | None = field(default=None, repr=False)  # with `keep_pixels`
     error: ConvchainError | None = None
 
-    @property
+    @cached_property
     def found(self) -> list[Found]:
         """Best first. A damaged photo must not pass for an empty one."""
         if self.error:
             raise self.error
-        return self._found
+        return list(self.unlisted)
 
 
 def photos_in_a_batch(metadata: Metadata) -> int:

@@ -1,6 +1,6 @@
 """From a network's outputs to detections and class predictions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +32,20 @@ class Detection(Prediction):
     box: tuple[float, float, float, float]  # left, top, right, bottom in the photo's pixels, not clipped
 
 
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """A photo's detections as arrays, best first. Measuring accuracy takes hundreds, and needs no object for each."""
+
+    classes: np.ndarray
+    scores: np.ndarray
+    boxes: np.ndarray  # [detections, 4], as in `Detection`
+    names: Sequence[str] = ()
+
+    def __iter__(self) -> Iterator[Detection]:
+        for class_id, score, box in zip(self.classes.tolist(), self.scores.tolist(), self.boxes.tolist(), strict=True):
+            yield Detection(_label(self.names, class_id), class_id, score, tuple(box))
+
+
 @dataclass(frozen=True)
 class Candidates:
     """The scores above a threshold, in the order of their anchors and then their classes."""
@@ -49,8 +63,8 @@ def detections(
     input_size: tuple[int, ...],
     placement: Placement,
     photo_size: tuple[int, ...],
-) -> list[Detection]:
-    """The first sample's detections, best first."""
+) -> Detections:
+    """The first sample's."""
     head = metadata.layout
     found = outputs if isinstance(outputs, Candidates) else _candidates(outputs, head, rule)
     unit = np.array(input_size * 2, "f4") if head.in_pixels else 1
@@ -64,11 +78,8 @@ def detections(
         corners = corners_of(kept)
     else:
         kept, corners = _suppress(found, corners_of, rule)
-    columns = (found.classes[kept], found.scores[kept], corners * np.array(photo_size * 2))
-    return [
-        Detection(_label(metadata, class_id), class_id, score, tuple(box))
-        for class_id, score, box in zip(*(column[: rule.max_det].tolist() for column in columns), strict=True)
-    ]
+    kept, boxes = kept[: rule.max_det], corners[: rule.max_det] * np.array(photo_size * 2)
+    return Detections(found.classes[kept], found.scores[kept], boxes, metadata.names)
 
 
 def predictions(outputs: Arrays, metadata: Metadata, top: int) -> list[Prediction]:
@@ -79,7 +90,7 @@ def predictions(outputs: Arrays, metadata: Metadata, top: int) -> list[Predictio
     for index, parent in enumerate(metadata.class_parents):
         scores[index] *= scores[parent] if parent >= 0 else 1
     best = np.argsort(-scores, kind="stable")[:top].tolist()
-    return [Prediction(_label(metadata, index), index, float(scores[index])) for index in best]
+    return [Prediction(_label(metadata.names, index), index, float(scores[index])) for index in best]
 
 
 def is_classifier(metadata: Metadata) -> bool:
@@ -146,5 +157,5 @@ def _largest(values: np.ndarray, count: int) -> np.ndarray:
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
-def _label(metadata: Metadata, class_id: int) -> str:
-    return metadata.names[class_id] if 0 <= class_id < len(metadata.names) else str(class_id)
+def _label(names: Sequence[str], class_id: int) -> str:
+    return names[class_id] if 0 <= class_id < len(names) else str(class_id)

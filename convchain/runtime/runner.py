@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence, Sized
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import batched
 from pathlib import Path
@@ -27,7 +27,7 @@ from convchain.options import NMS_OPTIONS, Options, Size, StrPath
 from convchain.runtime import results
 from convchain.runtime.batches import Found, PhotoResult, photos_in_a_batch, sample_of
 from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo
-from convchain.runtime.results import Candidates, Detection, Prediction
+from convchain.runtime.results import Candidates, Detection, Detections, Prediction
 from convchain.system import processor
 from convchain.system.parallel import parallel_map
 
@@ -55,15 +55,15 @@ class _Task(Generic[Found]):
     """What to do with a photo."""
 
     options: Options
-    read: Callable[[Any, Fitting, tuple[int, ...]], list[Found]]  # from the outputs, the fit and the photo's size
+    read: Callable[[Any, Fitting, tuple[int, ...]], Iterable[Found]]  # from the outputs, the fit and the photo's size
     conf: float | None = None  # lower scores are of no use
 
 
 @dataclass(frozen=True)
-class _Waiting(Generic[Found]):
+class _Waiting:
     """A photo whose batch is not yet full."""
 
-    result: PhotoResult[Found]  # with nothing found so far
+    index: int  # in its group
     fitting: Fitting
     sample: np.ndarray
 
@@ -124,14 +124,14 @@ class Runner(Described):
     ) -> list[Detection]:
         """The objects in a photo, best first. What is not given is as the artifact records it."""
         task = self._detecting(Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox))
-        return self._find(task, photo_pixels(self.metadata, photo))
+        return list(self._find(task, photo_pixels(self.metadata, photo)))
 
     def classify(
         self, photo: Photo, top: int = 5, *, size: Size | None = None, letterbox: bool | None = None
     ) -> list[Prediction]:
         """The likeliest classes of a photo, best first."""
         task = self._classifying(Options.parse(size=size, letterbox=letterbox), top)
-        return self._find(task, photo_pixels(self.metadata, photo))
+        return list(self._find(task, photo_pixels(self.metadata, photo)))
 
     def detect_many(
         self,
@@ -164,7 +164,7 @@ class Runner(Described):
     def _detecting(self, options: Options) -> _Task[Detection]:
         rule = self._nms_rule(options)
 
-        def read(outputs: Arrays | Candidates, fitting: Fitting, photo_size: tuple[int, ...]) -> list[Detection]:
+        def read(outputs: Arrays | Candidates, fitting: Fitting, photo_size: tuple[int, ...]) -> Detections:
             return results.detections(outputs, self.metadata, rule, fitting.shape[:1:-1], fitting.placement, photo_size)
 
         return _Task(options, read, rule.conf)
@@ -174,7 +174,7 @@ class Runner(Described):
             raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
         return _Task(options, lambda outputs, *_: results.predictions(outputs, self.metadata, top))
 
-    def _find(self, task: _Task[Found], pixels: np.ndarray) -> list[Found]:
+    def _find(self, task: _Task[Found], pixels: np.ndarray) -> Iterable[Found]:
         return task.read(*self._run_photo(pixels, task.options, task.conf), pixels.shape[1::-1])
 
     def _find_many(
@@ -211,7 +211,7 @@ class Runner(Described):
     ) -> list[PhotoResult[Found]]:
         """For as many photos as a batch holds, or fewer. Only their inputs wait for the others, not their pixels."""
         done: list[PhotoResult[Found]] = []
-        batches: dict[tuple[int, ...], list[_Waiting[Found]]] = defaultdict(list)  # an open size may follow the photo
+        batches: dict[tuple[int, ...], list[_Waiting]] = defaultdict(list)  # an open size may follow the photo
         for photo in photos:
             try:
                 pixels = photo_pixels(self.metadata, photo)
@@ -219,20 +219,18 @@ class Runner(Described):
                 done.append(PhotoResult(photo, error=ConvchainError(str(error))))  # a traceback would hold pixels
                 continue
             size = pixels.shape[1], pixels.shape[0]
-            result: PhotoResult[Found] = PhotoResult(photo, size, pixels=pixels if keep_pixels else None)
-            done.append(result)
-            if len(photos) == 1:
-                result.found.extend(self._find(task, pixels))
-            else:
+            found = self._find(task, pixels) if len(photos) == 1 else ()
+            done.append(PhotoResult(photo, size, found, pixels if keep_pixels else None))
+            if len(photos) > 1:
                 fitting = self._fitting_for(pixels, task.options)
                 sample = _sample(self.metadata, pixels, fitting, self._engine.resize)
-                batches[fitting.shape].append(_Waiting(result, fitting, sample))
+                batches[fitting.shape].append(_Waiting(len(done) - 1, fitting, sample))
         for shape, batch in batches.items():
             (name,), samples = self.inputs, [waiting.sample for waiting in batch]
             outputs = self.run({name: np.concatenate(samples + samples[-1:] * (shape[0] - len(samples)))})
             for index, waiting in enumerate(batch):
-                own = sample_of(outputs, self.metadata, index)
-                waiting.result.found.extend(task.read(own, waiting.fitting, waiting.result.size))
+                own, result = sample_of(outputs, self.metadata, index), done[waiting.index]
+                done[waiting.index] = replace(result, unlisted=task.read(own, waiting.fitting, result.size))
         return done
 
     def _fitting_for(self, pixels: np.ndarray, options: Options) -> Fitting:

@@ -23,7 +23,7 @@ def test_nms_outside_the_graph_has_no_cap():
     outputs = {"boxes": boxes[None], "scores": np.full((1, 5000, 1), 0.9, "f4")}
     metadata = Metadata("darknet", head="boxes")
     found = detections(outputs, metadata, NmsRule(max_det=3000), (50, 50), Placement(0, 0, 1, 1), (50, 50))
-    assert len({item.box for item in found}) == len(found) == 2500
+    assert len({item.box for item in found}) == len(found.scores) == 2500
 
 
 @pytest.mark.parametrize("distance_power", [None, 0.6])

@@ -14,6 +14,7 @@ from convchain.ir.ops.checks import check_axis
 Binary = Callable[[Any, Any], Any]
 
 _NMS_PAIRS = 4096  # of boxes, compared at once
+_FAR = 1e6  # beyond any photo, in pixels. Boxes further out are only slower to compare
 
 
 @dataclass(frozen=True)
@@ -69,29 +70,32 @@ class Nms(Op):
             return np.stack([self._survivors(rows.T, classes) for rows, classes in zip(boxes, labels, strict=True)])
 
     def _survivors(self, edges: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Many candidates at a time: NumPy calls for each survivor would cost more than a small network."""
-        alive = labels >= 0
+        """Many candidates at a time: NumPy calls for each survivor would cost more than a small network.
+
+        `take` stands for indexing, which is several times slower.
+        """
+        edges, alive = np.ascontiguousarray(edges), labels >= 0
         order, starts, counts = self._neighbours(edges, labels)
+        tops, bottoms = self._middle_bands(edges)
         done = 0
         while done < len(labels):
-            ahead = done + np.flatnonzero(alive[done : done + _NMS_PAIRS])
-            block = ahead[: np.searchsorted(np.cumsum(counts[ahead]), _NMS_PAIRS) + 1]
+            ahead = done + alive[done : done + _NMS_PAIRS].nonzero()[0]
+            block = ahead[: counts.take(ahead).cumsum().searchsorted(_NMS_PAIRS) + 1]
             done = done + _NMS_PAIRS if len(block) == len(ahead) else ahead[len(block)]
 
-            better, worse = np.repeat(block, counts[block]), order[_ranges(starts[block], counts[block])]
-            is_open = (worse > better) & alive[worse]
-            better, worse = better[is_open], worse[is_open]
-            overlaps = self.overlap(edges[:, better], edges[:, worse], np.maximum, np.minimum, np.power)
-            is_close = overlaps > np.float32(self.threshold)
-            better, worse = better[is_close], worse[is_close]
+            runs = counts.take(block)
+            better, worse = block.repeat(runs), order.take(_ranges(starts.take(block), runs))
+            is_level = (tops.take(worse) <= bottoms.take(better)) & (tops.take(better) <= bottoms.take(worse))
+            better, worse = _chosen(is_level & (worse > better) & alive.take(worse), better, worse)
+            overlaps = self.overlap(edges.take(better, 1), edges.take(worse, 1), np.maximum, np.minimum, np.power)
+            better, worse = _chosen(overlaps > np.float32(self.threshold), better, worse)
 
-            # A box that one of its own block removes cannot remove others, so those pairs are settled in order.
-            removed, in_block = set(), worse < done
-            for first, second in zip(better[in_block].tolist(), worse[in_block].tolist(), strict=True):
+            # A box that one of its own block removes cannot remove others, so the pairs are settled in order.
+            removed = set()
+            for first, second in zip(better.tolist(), worse.tolist(), strict=True):
                 if first not in removed:
                     removed.add(second)
             alive[list(removed)] = False
-            alive[worse[alive[better]]] = False
         return alive
 
     def _neighbours(self, edges: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -99,14 +103,26 @@ class Nms(Op):
 
         An IoU above `t` needs a shared width above `t` times each box's own, which bounds how far apart they start.
         """
-        left, width = np.nan_to_num([edges[0], edges[2] - edges[0]], posinf=0, neginf=0).astype("f8")
-        t = 0.999 * min(self.threshold, 1)  # leaves room for rounding
+        left, width, t = edges[0].astype("f8"), np.fmax(edges[2] - edges[0], 0), self._safe_threshold
         widest = np.fmin(width / t, width.max(initial=0))
-        keys = labels + 1j * left  # NumPy orders complex numbers by their real parts first
-        order = np.argsort(keys)
-        starts = np.searchsorted(keys[order], keys - 1j * (1 - t) * widest.clip(0))
-        stops = np.searchsorted(keys[order], keys + 1j * (1 - t) * width.clip(0), "right")
-        return order, starts, stops - starts
+        reach = np.array([left - (1 - t) * widest, left, left + (1 - t) * width])
+        # One number orders by both, since each class gets a stretch of its own.
+        lowest, keys, highest = np.fmax(np.minimum(reach, _FAR), -_FAR) + labels * np.float64(4 * _FAR)
+        order = keys.argsort()
+        keys = keys.take(order)
+        starts = keys.searchsorted(lowest)
+        return order, starts, np.maximum(keys.searchsorted(highest, "right") - starts, 0)
+
+    def _middle_bands(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An IoU above `t` needs a shared height above `t / (1 + t)` times the sum of both, so these must meet."""
+        t = self._safe_threshold
+        margin = (edges[3] - edges[1]) * (t / (1 + t))
+        return edges[1] + margin, edges[3] - margin
+
+    @property
+    def _safe_threshold(self) -> float:
+        """It leaves room for rounding."""
+        return 0.999 * min(self.threshold, 1)
 
     def overlap(self, a: Any, b: Any, maximum: Binary, minimum: Binary, power: Binary) -> Any:
         """The overlap of two boxes, each given as its four edges, in any kind of value that has arithmetic.
@@ -123,6 +139,11 @@ class Nms(Op):
         return iou - power((dx * dx + dy * dy) / (across * across + down * down), self.distance_power)
 
 
+def _chosen(mask: np.ndarray, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    (places,) = mask.nonzero()
+    return a.take(places), b.take(places)
+
+
 def _ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, joined."""
-    return np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)

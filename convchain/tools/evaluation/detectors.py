@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import batched, chain
+from typing import cast
 
 import numpy as np
 
 from convchain.datasets.labels import OBJECT, BoxLabels
 from convchain.errors import ConvchainError
 from convchain.runtime import Detection, PhotoResult
+from convchain.runtime.results import Detections
 from convchain.tools.evaluation.coco_map import coco_average_precision
 from convchain.tools.evaluation.darknet_map import average_precision, judge
 from convchain.tools.evaluation.pairing import Pair
@@ -18,6 +20,8 @@ from convchain.tools.evaluation.results import DetectedClass, DetectorResult
 _FOUND = np.dtype(
     [("photo", "i4"), ("class_id", "i4"), ("box", "f8", 4), ("score", "f4"), ("hit", "?"), ("counted", "?")]
 )
+_UNPAIRED = -1
+_PHOTOS_IN_A_ROW = 64
 
 
 def score_detector(
@@ -28,7 +32,7 @@ def score_detector(
     conf: float,
 ) -> DetectorResult:
     """`findings` have the numbers of their photos. The objects of other photos do not count."""
-    found, objects = _judged(findings, labels, {pair.in_model: pair.in_labels for pair in pairs})
+    found, objects = _judged(findings, labels, pairs)
     if objects["ignored"].all():
         raise ConvchainError(f"The labels of {labels.source} hold no objects, so there is nothing to measure.")
     classes = list(map(partial(_score_class, conf=conf), pairs, _by_class(found, pairs), _by_class(objects, pairs)))
@@ -50,12 +54,15 @@ def score_detector(
 
 
 def _judged(
-    findings: Iterable[tuple[int, PhotoResult[Detection]]], labels: BoxLabels, class_ids: dict[int, int]
+    findings: Iterable[tuple[int, PhotoResult[Detection]]], labels: BoxLabels, pairs: Sequence[Pair]
 ) -> tuple[np.ndarray, np.ndarray]:
     """All detections and all objects, in pixels."""
     starts = np.searchsorted(labels.objects["photo"], range(len(labels.photos) + 1))
+    class_ids = np.full(max(pair.in_model for pair in pairs) + 2, _UNPAIRED)  # the last stands for all beyond
+    class_ids[[pair.in_model for pair in pairs]] = [pair.in_labels for pair in pairs]
     all_found, all_objects = bytearray(), bytearray()
-    for index, result in findings:
+    # Judging photos in a row, and not each between two runs of the network, finds the processor's caches warm.
+    for index, result in chain.from_iterable(batched(findings, _PHOTOS_IN_A_ROW)):
         objects = labels.objects[starts[index] : starts[index + 1]].copy()
         if labels.sizes is None:
             objects["box"] *= result.size * 2
@@ -64,11 +71,12 @@ def _judged(
                 f"{labels.source} has boxes for a photo of {stated[0]}x{stated[1]}, but {result.photo} is "
                 f"{result.size[0]}x{result.size[1]} when upright. Use the photos that were labelled."
             )
-        detections = [item for item in result.found if item.class_id in class_ids]
-        corners = np.fromiter(chain.from_iterable(item.box for item in detections), "f8").reshape(-1, 4)
-        found = np.empty(len(detections), _FOUND)
-        found["photo"], found["score"] = index, [item.score for item in detections]
-        found["class_id"], found["box"] = [class_ids[item.class_id] for item in detections], _with_sizes(corners)
+        detections = cast(Detections, result.unlisted)
+        classes = class_ids.take(detections.classes, mode="clip")
+        (paired,) = ((classes != _UNPAIRED) & (detections.classes >= 0)).nonzero()
+        corners, found = detections.boxes.take(paired, axis=0), np.empty(len(paired), _FOUND)
+        found["photo"], found["score"] = index, detections.scores[paired]
+        found["class_id"], found["box"] = classes[paired], _with_sizes(corners)
         found["hit"], found["counted"] = judge(found, objects)
         # Darknet judges boxes as they are, and COCO's tools get them clipped.
         found["box"] = _with_sizes(corners.clip(0, result.size * 2))

@@ -14,7 +14,7 @@ from convchain.importers.imported import Note
 from convchain.ir.detection import NmsRule
 from convchain.options import MAX_DETECTIONS, Options
 from convchain.runtime import PhotoResult, Runner
-from convchain.runtime.results import is_classifier
+from convchain.runtime.results import Detections, is_classifier
 from convchain.system.progress import Progress
 from convchain.tools.evaluation.classifiers import score_classifier
 from convchain.tools.evaluation.darknet_map import LOWEST_SCORE
@@ -64,7 +64,8 @@ class Session:
                 if result.error:
                     self.damaged[photos[index]] = str(result.error)
                     continue
-                usable, full = usable + 1, full + (len(result.found) == max_det)
+                usable += 1
+                full += isinstance(result.unlisted, Detections) and len(result.unlisted.scores) == max_det
                 yield index, result
         if not usable:
             raise ConvchainError(f"No photo of {self.labels.source} can be used. {self.damaged[photos[0]]}")

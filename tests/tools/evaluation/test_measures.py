@@ -6,8 +6,9 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from convchain import ConvchainError, Detection, PhotoResult
+from convchain import ConvchainError, PhotoResult
 from convchain.datasets.labels import OBJECT, BoxLabels, ClassLabels
+from convchain.runtime.results import Detections
 from convchain.tools.evaluation import Evaluation
 from convchain.tools.evaluation.detectors import score_detector
 from convchain.tools.evaluation.pairing import Pair, pair_classes
@@ -22,10 +23,8 @@ def scored(objects, photos, classes=1):
         objects=np.array(objects, OBJECT),
         sizes=np.zeros((len(photos), 2), int),
     )
-    results = [
-        PhotoResult("", (200, 200), [Detection("", k, score, (x, y, x + w, y + h)) for k, score, (x, y, w, h) in found])
-        for found in photos
-    ]
+    tables = [np.reshape([(k, s, x, y, x + w, y + h) for k, s, (x, y, w, h) in found], (-1, 6)) for found in photos]
+    results = [PhotoResult("", (200, 200), Detections(x[:, 0].astype(int), x[:, 1], x[:, 2:])) for x in tables]
     return score_detector("net", enumerate(results), labels, [Pair(k, k, str(k)) for k in range(classes)], 0.25)
 
 

@@ -183,7 +183,7 @@ def candidates():
             rule = Options(conf=float(scores[count])).applied_to(metadata.nms, "conf")
             with logged() as events:
                 found = runner.detect(pixels, conf=rule.conf)
-            assert found == results.detections(outputs, metadata, rule, (32, 24), placement, (50, 30))
+            assert found == list(results.detections(outputs, metadata, rule, (32, 24), placement, (50, 30)))
             assert bool(found) == bool(count)
             assert events.count("synchronise") == 1 + (np.count_nonzero(scores > scores[count]) > 4096)
 
