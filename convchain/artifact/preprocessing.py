@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+MID_GREY = 127.5
+
 
 @dataclass(frozen=True)
 class MeanImage:
@@ -42,13 +44,14 @@ class Preprocessing:
     """
 
     fit: Literal["stretch", "letterbox", "crop"] = "stretch"
-    sampling: Literal["darknet", "half_pixel"] = "half_pixel"
+    sampling: Literal["darknet", "half_pixel", "antialias"] = "half_pixel"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, ...] = (0.0,)
     scale: tuple[float, ...] = (1.0,)
     mean_image: MeanImage | None = None  # in place of `mean`
     # The shares of the fitted photo's width and height that the input shows: 227/256 for AlexNet.
     crop_fraction: tuple[float, float] = (1.0, 1.0)
+    letterbox_grey: float = MID_GREY
 
     def with_letterbox(self, letterbox: bool | None) -> Preprocessing:
         if letterbox:
@@ -76,7 +79,9 @@ class Preprocessing:
         def numbers(values: tuple[float, ...]) -> str:
             return ", ".join(f"{value:.6g}" for value in values)
 
-        fit = self.fit + " as Darknet resizes" * (self.sampling == "darknet")
+        fit = self.fit + {"darknet": " as Darknet resizes", "antialias": " with antialiasing"}.get(self.sampling, "")
+        if self.fit == "letterbox" and self.letterbox_grey != MID_GREY:
+            fit += f" between bars of {self.letterbox_grey:g}"
         if self.crop_fraction != (1, 1):
             fit += ", then the central {:.6g} x {:.6g}".format(*self.crop_fraction)
         mean = f"the mean image {self.mean_image.digest}" if self.mean_image else numbers(self.mean)

@@ -6,7 +6,6 @@ import ast
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from convchain.artifact.metadata import DAMAGED_RECORD, Metadata
 from convchain.artifact.preprocessing import Preprocessing
@@ -15,7 +14,11 @@ from convchain.ir.dims import Shape, is_static, substitute
 from convchain.options import MAX_DETECTIONS
 
 _SCALE = 1 / 255  # of RGB pixels, from which it subtracts nothing
-_FITS: dict[str, Any] = {"classify": "crop", **dict.fromkeys(("detect", "segment", "pose", "obb"), "letterbox")}
+_LETTERBOX = Preprocessing("letterbox", scale=(_SCALE,), letterbox_grey=114.0)
+_PREPROCESSING = {
+    "classify": Preprocessing("crop", "antialias", scale=(_SCALE,)),
+    **dict.fromkeys(("detect", "segment", "pose", "obb"), _LETTERBOX),
+}
 _READ_HEADS = ("packed", "nms", "end2end")
 _USUAL_STRIDE = 32
 
@@ -51,7 +54,8 @@ class Export:
     @classmethod
     def of(cls, keys: Mapping[str, str]) -> Export | None:
         """None if the keys are another program's, or RT-DETR's, whose outputs look like a YOLO's but are not."""
-        if keys.get("task") not in _FITS or "detr" in f"{keys.get('head')} {keys.get('description')}".lower():
+        is_detr = "detr" in f"{keys.get('head')} {keys.get('description')}".lower()
+        if keys.get("task") not in _PREPROCESSING or is_detr:
             return None
         try:
             names, size, arguments = map(ast.literal_eval, (keys["names"], keys["imgsz"], keys.get("args", "{}")))
@@ -73,7 +77,7 @@ class Export:
         shapes = [x.shape for x in metadata.inputs.values()]
         if len(shapes) != 1 or not _is_image(shapes[0]):
             return metadata
-        how, sizes = Preprocessing(_FITS[self.task], scale=(_SCALE,)), self.default_sizes(shapes)
+        how, sizes = _PREPROCESSING[self.task], self.default_sizes(shapes)
         metadata = replace(metadata, preprocessing=how, default_sizes={**sizes, **metadata.default_sizes})
         match self.task, [x.shape[1:] for x in metadata.outputs.values()]:
             case "detect", [(rows, 6)]:

@@ -10,7 +10,7 @@ from convchain.artifact.metadata import Metadata
 from convchain.artifact.module_functions import FILTER_SCORES, FIT_PHOTO
 from convchain.ir.detection import MAX_CANDIDATES
 from convchain.runtime.cuda_driver import Memory, Pinned, Stream
-from convchain.runtime.photos import LETTERBOX_GREY, Fitting, Taps, lines_of
+from convchain.runtime.photos import Fitting, Taps, lines_of
 from convchain.runtime.results import Candidates
 from convchain.runtime.tvm_internals import Library
 
@@ -101,7 +101,7 @@ def _table(fitting: Fitting, pitch: int, step: int, order: tuple[int, ...]) -> t
     channels = np.empty(3, _CHANNEL)
     channels["offset"], channels["grey"], channels["mean"], channels["scale"] = (
         order,
-        LETTERBOX_GREY,
+        how.letterbox_grey,
         how.mean,
         how.scale,
     )

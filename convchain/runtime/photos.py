@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.errors import ConvchainError, file_errors
@@ -29,7 +29,17 @@ _DAMAGE = (Image.DecompressionBombError, EOFError, LookupError, SyntaxError, Typ
 # Pillow decodes an image when it is first used, which two threads must not do to one image at once.
 _IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
 
-LETTERBOX_GREY = 127.5
+# What sets a photo upright, by its EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 # Rows are resized in bands of about this many values. Temporaries then stay in the cache, which is 5 times faster.
 _BAND_VALUES = 60_000
 
@@ -67,6 +77,8 @@ class Fitting:
     rows: Taps
     columns: Taps
     placement: Placement
+    # Taps cannot antialias. For that Pillow first resizes the photo to this size, and they only place it.
+    antialiased_size: tuple[int, int] | None = None
 
 
 # Takes a photo's lines of bytes, the bytes from one pixel to the next, and the taps of the rows and of the columns.
@@ -120,13 +132,19 @@ def _refusing_damage(name: StrPath) -> Iterator[None]:
 @lru_cache(maxsize=16)
 def fitting_of(photo_size: tuple[int, ...], shape: tuple[int, ...], how: Preprocessing) -> Fitting:
     """For a photo of that width and height, and an input whose `shape` ends in its height and width."""
-    (photo_width, photo_height), (height, width) = photo_size, shape[-2:]
+    height, width = shape[-2:]
     uncropped = round(width / how.crop_fraction[0]), round(height / how.crop_fraction[1])
-    new_width, new_height = _fitted_size(photo_size, uncropped, how.fit)
-    rows = _taps(photo_height, new_height, height, how.sampling, are_rows=True)
-    columns = _taps(photo_width, new_width, width, how.sampling, are_rows=False)
+    new_width, new_height = _fitted_size(photo_size, uncropped, how)
+    antialiased_size = (new_width, new_height) if how.sampling == "antialias" else None
+    old_width, old_height = antialiased_size or photo_size
+    rows = _taps(old_height, new_height, height, how.sampling, are_rows=True)
+    columns = _taps(old_width, new_width, width, how.sampling, are_rows=False)
     across, down = new_width / width, new_height / height
-    return Fitting(shape, how, rows, columns, Placement((1 - across) / 2, (1 - down) / 2, across, down))
+    if how.sampling == "darknet":  # it maps boxes back as if an odd margin were split evenly
+        left, top = (1 - across) / 2, (1 - down) / 2
+    else:
+        left, top = _start(new_width, width, how.sampling) / width, _start(new_height, height, how.sampling) / height
+    return Fitting(shape, how, rows, columns, Placement(left, top, across, down), antialiased_size)
 
 
 def prepare(
@@ -136,6 +154,9 @@ def prepare(
     channels = shape[0]
     if channels not in (1, pixels.shape[2]):
         raise ConvchainError(f"The model takes {channels} channels, which no photo has. Give it arrays.")
+    fitting = fitting_of(pixels.shape[1::-1], shape, how)
+    if fitting.antialiased_size:
+        pixels = _antialiased(pixels, fitting.antialiased_size)
     colours, alpha = min(channels, 3), pixels[..., 3:]
     pixels = pixels[..., :3]
     reverse, is_grey = how.channel_order == "bgr", pixels.strides[2] == 0
@@ -143,13 +164,12 @@ def prepare(
         pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     elif pixels.strides[2] < 0:  # OpenCV's frame[..., ::-1], which would be slow to copy
         pixels, reverse = pixels[..., ::-1], not reverse
-    fitting = fitting_of(pixels.shape[1::-1], shape, how)
     rows, columns = fitting.rows, fitting.columns
 
     planes = np.empty(shape, "f4")
     covered = planes[:colours][:: -1 if reverse else 1, rows.place, columns.place]
     if covered.shape[1:] != planes.shape[1:]:
-        planes.fill(LETTERBOX_GREY)
+        planes.fill(how.letterbox_grey)
     distinct, resize = 1 if is_grey else colours, resize or _resize
     resize(*lines_of(pixels[..., :distinct]), rows, columns, covered[:distinct])
     covered[distinct:] = covered[0]
@@ -164,8 +184,9 @@ def _upright(image: Image.Image, name: StrPath) -> np.ndarray:
             f"Cannot read {name}: it holds 32-bit values of no known range. Save it with 8 or 16 bits."
         )
     image.load()
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
+    # Pillow's `exif_transpose` also writes the record anew, and so fails on a flaw in any other tag.
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode not in ("L", "RGB", "RGBA"):
@@ -173,20 +194,35 @@ def _upright(image: Image.Image, name: StrPath) -> np.ndarray:
     return np.asarray(image)
 
 
-def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], fit: str) -> tuple[int, int]:
+def _antialiased(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Plane by plane, since Pillow would weigh colours by their alpha."""
+    planes = map(Image.fromarray, pixels.transpose(2, 0, 1))
+    return np.dstack([np.asarray(plane.resize(size, Image.Resampling.BILINEAR)) for plane in planes])
+
+
+def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], how: Preprocessing) -> tuple[int, int]:
     (photo_width, photo_height), (width, height) = photo, target
-    if fit == "stretch":
+    if how.fit == "stretch":
         return target
     is_wider = width * photo_height < height * photo_width
-    if is_wider == (fit == "letterbox"):
-        return width, max(1, photo_height * width // photo_width)
-    return max(1, photo_width * height // photo_height), height
+    # Darknet and torchvision's crop round down, and the letterboxes built on OpenCV to the nearest.
+    whole = round if (how.fit, how.sampling) == ("letterbox", "half_pixel") else int
+    if is_wider == (how.fit == "letterbox"):
+        return width, max(1, whole(photo_height * width / photo_width))
+    return max(1, whole(photo_width * height / photo_height)), height
+
+
+def _start(new: int, room: int, sampling: str) -> int:
+    """Where `new` cells begin when they are centred in `room`. It is negative if they are cropped."""
+    margin = (room - new) / 2
+    return round(margin) if sampling == "antialias" else int(margin)  # the first is torchvision's
 
 
 @lru_cache(maxsize=256)  # the photos of a data set have many sizes, but share their widths and heights
 def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
     """For `old` cells resized to `new`, and centred in `room`."""
-    cells, start = np.arange(min(new, room)) + max(0, (new - room) // 2), max(0, (room - new) // 2)
+    offset = _start(new, room, sampling)
+    cells, start = np.arange(min(new, room)) + max(0, -offset), max(0, offset)
     if sampling == "darknet":
         position = cells.astype("f4") * (np.float32(old - 1) / np.float32(max(new - 1, 1)))
     else:

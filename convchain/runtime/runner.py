@@ -241,7 +241,7 @@ class Runner(Described):
     ) -> tuple[Arrays | Candidates, Fitting]:
         """A GPU prepares most photos itself, and with `conf` may give only the scores above that."""
         fitting = self._fitting_for(pixels, options)
-        run_on_gpu = getattr(self._engine, "run_photo", None)
+        run_on_gpu = None if fitting.antialiased_size else getattr(self._engine, "run_photo", None)
         found = run_on_gpu and run_on_gpu(pixels, fitting, conf)
         if isinstance(found, list):
             found = dict(zip(self.metadata.outputs, found, strict=True))

@@ -89,7 +89,7 @@ def test_the_stride_leads_only_to_sizes_that_the_model_takes(options, stride, tm
 )
 def test_an_export_gives_labelled_boxes_with_no_options(head, size, tmp_path):
     source = export(tmp_path, head, size)
-    model, how = convchain.load(CFG, size=(192, 128)), Preprocessing("letterbox", "half_pixel", "rgb", (0,), (1 / 255,))
+    model, how = convchain.load(CFG, size=(192, 128)), Preprocessing("letterbox", scale=(1 / 255,), letterbox_grey=114)
     model = replace(model, metadata=replace(model.metadata, preprocessing=how))
     plain = model.to_onnx(tmp_path / "plain.onnx", verify=False)
     want = sorted(convchain.Runner(plain).detect(SAMPLE), key=lambda x: x.class_id)
@@ -104,7 +104,8 @@ def test_an_export_gives_labelled_boxes_with_no_options(head, size, tmp_path):
 def test_an_exported_classifier_gives_names(tmp_path):
     path = convchain.load(write_classifier(tmp_path, 3)).to_onnx(tmp_path / "m.onnx", verify=False)
     runner = convchain.Runner(rewritten(path, KEYS | {"task": "classify"}))
-    assert (runner.classify(SAMPLE)[0].label, runner.metadata.preprocessing.fit) == (NAMES[2], "crop")
+    assert runner.classify(SAMPLE)[0].label == NAMES[2]
+    assert runner.metadata.preprocessing == Preprocessing("crop", "antialias", scale=(1 / 255,))
 
 
 def test_an_exports_own_nms_cannot_be_loosened(tmp_path):
@@ -112,6 +113,8 @@ def test_an_exports_own_nms_cannot_be_loosened(tmp_path):
     for option in ({"conf": 0.1}, {"iou": 0.5}, {"max_det": 301}):
         with pytest.raises(ConvchainError, match="Export it from Ultralytics"):
             runner.detect(SAMPLE, **option)
+    with pytest.raises(ConvchainError, match="again without nms=True"):
+        convchain.evaluate(runner.path, tmp_path)
 
 
 def test_given_names_replace_its_own_if_they_are_as_many(tmp_path):

@@ -189,6 +189,29 @@ def test_a_letterbox_has_grey_bars_and_maps_back(resize):
     np.testing.assert_array_equal(placement.onto_photo(np.array([0, 0.25, 1, 0.75])), [0, 0, 1, 1])
 
 
+def test_a_letterbox_is_rounded_and_filled_as_ultralytics_does_it(resize):
+    """37x23 becomes 32x19.9, and of the 11 rows that are left, 5 go above."""
+    how = Preprocessing("letterbox", letterbox_grey=114)
+    planes, placement = prepare(np.zeros_like(PIXELS), (3, 31, 32), how, resize)
+    assert planes[0, :, 0].tolist() == [114] * 5 + [0] * 20 + [114] * 6
+    np.testing.assert_allclose(placement.onto_photo(np.array([0, 5 / 31, 1, 25 / 31])), [0, 0, 1, 1], atol=1e-6)
+
+
+def test_antialiasing_resizes_and_crops_as_torchvision_does(resize):
+    """37x23 becomes 19.3x12, and the margin of 3.5 is rounded to 4."""
+    planes, _ = prepare(PIXELS, (3, 12, 12), Preprocessing("crop", "antialias"), resize)
+    want = np.asarray(Image.fromarray(PIXELS).resize((19, 12), Image.Resampling.BILINEAR))[:, 4:16]
+    np.testing.assert_array_equal(planes.transpose(1, 2, 0), want)
+
+
+def test_a_flaw_in_another_tag_does_not_stop_the_rotation(tmp_path):
+    exif = Image.Exif()
+    exif.update({271: "make", ORIENTATION: 6})
+    spoilt = exif.tobytes().replace(b"\1\x0f\0\2", b"\1\0\0\2")  # the text is now the image's width
+    Image.fromarray(STORED[6].copy()).save(tmp_path / "a.png", exif=spoilt)
+    np.testing.assert_array_equal(read_photo(tmp_path / "a.png"), PIXELS)
+
+
 def test_a_crop_takes_the_middle(resize):
     planes, _ = prepare(PIXELS[:16, :32], (3, 16, 16), Preprocessing(fit="crop"), resize)
     np.testing.assert_array_equal(planes.transpose(1, 2, 0), PIXELS[:16, 8:24])

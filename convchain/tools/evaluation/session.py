@@ -87,6 +87,8 @@ def check_can_be_judged(metadata: Metadata, name: str) -> None:
         remedy = f"Convert it again with --conf {LOWEST_SCORE}, or without --head nms"
         if metadata.head == "ssd":
             remedy = f"Set confidence_threshold: {LOWEST_SCORE} in the prototxt's DetectionOutput, and use no --conf"
+        elif metadata.head == "end2end":  # whose file does not record a lower threshold
+            remedy = "Export it from Ultralytics again without nms=True"
         raise ConvchainError(
             f"{name} does its own NMS, which drops scores up to {own.conf:g} and so cuts the curve short. {remedy}."
         )
