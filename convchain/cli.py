@@ -1,5 +1,6 @@
 """The `convchain` command: arguments in, an API call, Rich output. Heavy imports wait until they are needed."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +27,8 @@ DynamicSize = Annotated[str | None, option("For a dynamic artifact: 608x352.", m
 
 
 def main() -> None:
+    # Pillow warns of flaws that it reads past, such as a bad EXIF record, and names no file.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     with exiting_cleanly():
         app()
 

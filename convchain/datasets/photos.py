@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from convchain.errors import ConvchainError, file_errors
+from convchain.errors import ConvchainError, file_errors, some_of
 from convchain.importers.data_file import DataFile, folder_and_parent, has_data_entries, unquoted
 from convchain.importers.files import places, portable, read_text
 from convchain.runtime.photos import PHOTO_SUFFIXES
+from convchain.runtime.video import VIDEO_SUFFIXES
 
 LIST_SUFFIXES = (".txt", ".list", ".lst", ".part", ".data")  # Darknet's COCO lists end in .part
 
@@ -40,9 +41,19 @@ def photo_paths(path: Path, split: str = "valid") -> list[Path]:
 
 def photos_under(folder: Path) -> list[Path]:
     """Sorted. Hidden files and folders are left out."""
-    if found := sorted(_walk(folder, frozenset())):
-        return found
-    raise ConvchainError(f"{folder} holds no photos: no file in or under it ends in {', '.join(PHOTO_SUFFIXES)}.")
+    return photos_and_videos_under(folder)[0]
+
+
+def photos_and_videos_under(folder: Path) -> tuple[list[Path], list[Path]]:
+    """As `photos_under`, with the videos among them, so that `run` can say what it passes over."""
+    files = sorted(_walk(folder, frozenset()))
+    photos, videos = ([x for x in files if x.name.lower().endswith(ends)] for ends in (PHOTO_SUFFIXES, VIDEO_SUFFIXES))
+    if not photos:
+        raise ConvchainError(
+            f"{folder} holds no photos: no file in or under it ends in {', '.join(PHOTO_SUFFIXES)}."
+            + (f" `convchain run` takes its videos if you name them: {some_of(videos)}." if videos else "")
+        )
+    return photos, videos
 
 
 def data_file_at(path: Path) -> DataFile | None:
@@ -119,5 +130,5 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     for name, is_folder in entries:
         if is_folder:
             yield from _walk(folder / name, above | {real})
-        elif name.lower().endswith(PHOTO_SUFFIXES):
+        elif name.lower().endswith(PHOTO_SUFFIXES + VIDEO_SUFFIXES):
             yield folder / name

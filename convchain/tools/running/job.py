@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from convchain.datasets.labels import some_of
-from convchain.errors import ConvchainError
+from convchain.errors import ConvchainError, some_of
 from convchain.importers.imported import Note
 from convchain.ir.signature import Arrays
 from convchain.options import NMS_OPTIONS, PHOTO_OPTIONS, Options

@@ -113,7 +113,10 @@ def _default_kind(path: Path) -> Kind:
     if kind := next((kind for kind in KINDS if suffix in kind.suffixes), None):
         return kind
     known = dict.fromkeys(suffix for kind in KINDS for suffix in kind.suffixes if suffix)
-    raise ConvchainError(f"The output must be a folder or end in one of {', '.join(known)}, and {path} does not.")
+    raise ConvchainError(
+        f"The output must be a folder or end in one of {', '.join(known)}, and {path} does not. "
+        "If you mean a folder with a dot in its name, make it first."
+    )
 
 
 def check_room(outputs: Mapping[Path, Kind], sources: Sequence[Source]) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convchain.datasets.coco import CocoLabels, is_coco, read_coco
-from convchain.datasets.photos import photo_paths
-from convchain.errors import ConvchainError
+from convchain.datasets.photos import photo_paths, photos_and_videos_under
+from convchain.errors import ConvchainError, some_of
 from convchain.importers.imported import Note
 from convchain.runtime.video import is_video
 
@@ -32,12 +32,18 @@ def annotations_among(arguments: Sequence[Path]) -> CocoLabels | None:
 def sources_of(arguments: Sequence[Path], picture_folders: Sequence[Path], notes: list[Note]) -> list[Source]:
     """Each file once. It is named by its path under the folder given, or by more of its path if names would clash."""
     names: dict[Path, str] = {}
+    skipped: list[Path] = []
     for argument in arguments:
-        is_folder, paths = argument.is_dir(), photo_paths(argument)
+        is_folder = argument.is_dir()
+        paths, videos = photos_and_videos_under(argument) if is_folder else (photo_paths(argument), [])
+        skipped += videos
         for output in picture_folders if is_folder else ():
             paths = _without_output(paths, argument, output, notes)
         for path in paths:
             names.setdefault(path, str(path.relative_to(argument)) if is_folder else path.name)
+    named = {path.resolve() for path in arguments} if skipped else set()
+    if skipped := [video for video in skipped if video.resolve() not in named]:
+        notes.append(Note(some_of(skipped), "a folder stands only for its photos", "name a video to run it"))
     if len(set(names.values())) < len(names):
         whole = {os.path.abspath(path): path for path in names}  # noqa: PTH100  (a link keeps its own name)
         root = os.path.commonpath([Path(path).parent for path in whole])

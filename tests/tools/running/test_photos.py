@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +41,24 @@ def test_a_photo_gives_a_picture_with_boxes(command, workspace, shapes_onnx):
         left, top, _, bottom = map(int, found.box)
         assert drawn_on[top:bottom, left].all()
     assert drawn_on.mean() < 0.1
+
+
+def test_videos_in_a_folder_are_not_passed_over_in_silence(command, photos, shapes_onnx):
+    Path("photos/clips").mkdir()
+    Path("photos/clips/a.MP4").touch()
+    assert "clips/a.MP4: a folder stands only for its photos" in command("run", shapes_onnx, photos).err
+    assert "stands only for" not in command("run", shapes_onnx, photos, "photos/clips/a.MP4").err
+    assert "if you name them: photos/clips/a.MP4" in command("run", shapes_onnx, "photos/clips").err
+
+
+def test_pillows_warnings_are_not_shown(workspace, shapes_onnx):
+    exif = Image.Exif()
+    exif[271] = "make"
+    Image.open("sample.png").save("a.png", exif=exif.tobytes()[:20])
+    with pytest.warns(UserWarning, match="Corrupt EXIF"), Image.open("a.png") as photo:
+        photo.getexif()
+    words = [sys.executable, "-m", "convchain", "run", shapes_onnx, "a.png"]
+    assert subprocess.run(words, capture_output=True, check=True).stderr == b""
 
 
 def test_a_folder_gives_json(command, photos, shapes_onnx):
