@@ -34,6 +34,10 @@ from convchain.system.parallel import parallel_map
 _MAX_THREADS = 1024
 _PHOTO_SIZES = 16  # for which a Runner remembers how to fit them
 _FEW_BATCHES = 4  # for each thread. Shorter jobs end sooner with all threads on one batch at a time
+# A small network's photos go through each stage several in a row, which finds that stage's code in the caches.
+_SMALL_NETWORK = 10**9  # multiply-adds
+_PHOTOS_IN_A_ROW = 8
+_BYTES_IN_A_ROW = 4 << 20  # of pixels, so that large photos still go one by one
 
 
 class Engine(Protocol):
@@ -124,14 +128,14 @@ class Runner(Described):
     ) -> list[Detection]:
         """The objects in a photo, best first. What is not given is as the artifact records it."""
         task = self._detecting(Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox))
-        return list(self._find(task, photo_pixels(self.metadata, photo)))
+        return self._find(task, photo)
 
     def classify(
         self, photo: Photo, top: int = 5, *, size: Size | None = None, letterbox: bool | None = None
     ) -> list[Prediction]:
         """The likeliest classes of a photo, best first."""
         task = self._classifying(Options.parse(size=size, letterbox=letterbox), top)
-        return list(self._find(task, photo_pixels(self.metadata, photo)))
+        return self._find(task, photo)
 
     def detect_many(
         self,
@@ -174,8 +178,9 @@ class Runner(Described):
             raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
         return _Task(options, lambda outputs, *_: results.predictions(outputs, self.metadata, top))
 
-    def _find(self, task: _Task[Found], pixels: np.ndarray) -> Iterable[Found]:
-        return task.read(*self._run_photo(pixels, task.options, task.conf), pixels.shape[1::-1])
+    def _find(self, task: _Task[Found], photo: Photo) -> list[Found]:
+        pixels = photo_pixels(self.metadata, photo)
+        return list(task.read(*self._run_photo(pixels, task.options, task.conf), pixels.shape[1::-1]))
 
     def _find_many(
         self, task: _Task[Found], photos: Iterable[Photo], keep_pixels: bool
@@ -186,6 +191,8 @@ class Runner(Described):
         """
         batch, threads = photos_in_a_batch(self.metadata), self._threads or processor.usable_cores()
         is_short = isinstance(photos, Sized) and len(photos) < _FEW_BATCHES * threads * batch
+        group_size = batch if batch > 1 or keep_pixels else self._photos_in_a_row(photos, threads)
+        find = Runner._find_in_stages if batch == 1 else Runner._find_in_batch
         idle: SimpleQueue[Runner] = SimpleQueue()
         for engine in [self._engine] * threads if is_short else self._engine.for_threads(threads):
             idle.put(self._with_engine(engine))
@@ -193,38 +200,64 @@ class Runner(Described):
         def work(group: Sequence[Photo]) -> list[PhotoResult[Found]]:
             runner = idle.get()
             try:
-                return runner._find_in_group(task, group, keep_pixels)
+                return find(runner, task, group, keep_pixels)
             finally:
                 idle.put(runner)
 
-        with closing(parallel_map(work, batched(photos, batch), idle.qsize())) as groups:
+        with closing(parallel_map(work, batched(photos, group_size), idle.qsize())) as groups:
             for group in groups:
                 yield from group
+
+    def _photos_in_a_row(self, photos: Iterable[Photo], threads: int) -> int:
+        """Only a long list is grouped. A camera's frames must not wait, nor a short job end on one thread."""
+        is_long = isinstance(photos, list | tuple) and len(photos) >= _FEW_BATCHES * threads * _PHOTOS_IN_A_ROW
+        work = self.metadata.multiply_adds
+        return _PHOTOS_IN_A_ROW if is_long and isinstance(work, int) and 0 < work < _SMALL_NETWORK else 1
 
     def _with_engine(self, engine: Engine) -> Self:
         runner = copy.copy(self)
         runner._engine = engine
         return runner
 
-    def _find_in_group(
+    def _read(self, photo: Photo, keep_pixels: bool) -> tuple[PhotoResult, np.ndarray | None]:
+        """A result with nothing found so far, and the pixels unless the photo is damaged."""
+        try:
+            pixels = photo_pixels(self.metadata, photo)
+        except ConvchainError as error:
+            return PhotoResult(photo, error=ConvchainError(str(error))), None  # a traceback would hold pixels
+        return PhotoResult(photo, (pixels.shape[1], pixels.shape[0]), pixels=pixels if keep_pixels else None), pixels
+
+    def _find_in_stages(
+        self, task: _Task[Found], photos: Sequence[Photo], keep_pixels: bool
+    ) -> list[PhotoResult[Found]]:
+        """For a network that takes one photo: several are decoded, then run, and then their outputs are read."""
+        done: list[PhotoResult[Found]] = []
+        waiting: dict[int, np.ndarray] = {}
+        for photo in photos:
+            result, pixels = self._read(photo, keep_pixels)
+            if pixels is not None:
+                waiting[len(done)] = pixels
+            done.append(result)
+            if len(done) == len(photos) or sum(x.nbytes for x in waiting.values()) > _BYTES_IN_A_ROW:
+                runs = {index: self._run_photo(x, task.options, task.conf) for index, x in waiting.items()}
+                for index, (outputs, fitting) in runs.items():
+                    done[index] = replace(done[index], unlisted=task.read(outputs, fitting, done[index].size))
+                waiting.clear()
+        return done
+
+    def _find_in_batch(
         self, task: _Task[Found], photos: Sequence[Photo], keep_pixels: bool
     ) -> list[PhotoResult[Found]]:
         """For as many photos as a batch holds, or fewer. Only their inputs wait for the others, not their pixels."""
         done: list[PhotoResult[Found]] = []
         batches: dict[tuple[int, ...], list[_Waiting]] = defaultdict(list)  # an open size may follow the photo
         for photo in photos:
-            try:
-                pixels = photo_pixels(self.metadata, photo)
-            except ConvchainError as error:
-                done.append(PhotoResult(photo, error=ConvchainError(str(error))))  # a traceback would hold pixels
-                continue
-            size = pixels.shape[1], pixels.shape[0]
-            found = self._find(task, pixels) if len(photos) == 1 else ()
-            done.append(PhotoResult(photo, size, found, pixels if keep_pixels else None))
-            if len(photos) > 1:
+            result, pixels = self._read(photo, keep_pixels)
+            if pixels is not None:
                 fitting = self._fitting_for(pixels, task.options)
                 sample = _sample(self.metadata, pixels, fitting, self._engine.resize)
-                batches[fitting.shape].append(_Waiting(len(done) - 1, fitting, sample))
+                batches[fitting.shape].append(_Waiting(len(done), fitting, sample))
+            done.append(result)
         for shape, batch in batches.items():
             (name,), samples = self.inputs, [waiting.sample for waiting in batch]
             outputs = self.run({name: np.concatenate(samples + samples[-1:] * (shape[0] - len(samples)))})

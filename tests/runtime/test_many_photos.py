@@ -63,6 +63,16 @@ def test_a_classifier_takes_many_photos(tmp_path, photos):
     assert_as_one_by_one(runner.classify_many, runner.classify, photos, top=2)
 
 
+def test_a_long_list_keeps_each_result_with_its_photo(shapes_artifact, photos):
+    """Such photos go through each stage in groups, which a large or a damaged one splits."""
+    runner, large = Runner(shapes_artifact, threads=1), Image.open(SAMPLE).resize((1400, 1100))
+    given = [photos[index % len(photos)] for index in range(35)]
+    given[3], given[7], given[8], given[34] = large, "no.jpg", "no.jpg", "no.jpg"
+    for photo, result in zip(given, runner.detect_many(given), strict=True):
+        assert result.photo is photo
+        assert "no.jpg" in str(result.error) if photo is given[7] else result.found == runner.detect(photo)
+
+
 def test_a_damaged_photo_is_reported_and_the_others_are_run(shapes_onnx, tmp_path):
     (tmp_path / "cut.png").write_bytes(SAMPLE.read_bytes()[:900])
     first, cut, missing, last = Runner(shapes_onnx).detect_many([SAMPLE, tmp_path / "cut.png", "no.jpg", SAMPLE])
