@@ -219,4 +219,4 @@ def _convert(model: Path, **options: Any) -> None:
         for note in loaded.notes:
             display.show_note(str(note))
         conversion = loaded.save(saving.pop("output", None), progress=progress, **saving)
-    reports.show_conversion(conversion, [file for file in (model, options.get("weights")) if file])
+    reports.show_conversion(conversion, [file for file in (model, options.get("weights")) if file], options)

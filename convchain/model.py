@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from convchain.artifact.formats import FORMATS, Format, check_format_options
 from convchain.artifact.metadata import Described, Metadata
-from convchain.artifact.precisions import PRECISIONS
+from convchain.artifact.precisions import PRECISIONS, parsed_precision_options, precision_options
 from convchain.errors import CannotRunHere, ConvchainError
 from convchain.importers.files import without_txt
 from convchain.importers.imported import Note
@@ -29,6 +29,7 @@ from convchain.verification import Mismatch, Rewritten, Sample, Verification, se
 from convchain.verification import verify as verify_artifact
 from convchain.verification.half import check_range, with_true_rounding
 from convchain.verification.reading_back import read_back
+from convchain.verification.results import Calibration
 from convchain.verification.source import check_import, check_import_as_declared
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Conversion:
     metadata: Metadata
     verification: Verification
     kept_in_fp32: Sequence[str] = ()  # the layers whose values the chosen precision cannot hold
+    calibration: Calibration | None = None  # in int8
 
     @property
     def path(self) -> Path:
@@ -70,9 +72,13 @@ class Model(Described):
         precision: str = "fp32",
         verify: bool = True,
         progress: Progress = silent,
+        calibrate: StrPath | None = None,
+        min_snr: float | None = None,
+        symmetric: bool | None = None,
     ) -> Path:
-        """Write an ONNX file, verified in onnxruntime."""
-        return self.save(path, "onnx", opset=opset, precision=precision, verify=verify, progress=progress).path
+        """Write an ONNX file, verified in onnxruntime. The last three keywords are for int8."""
+        int8: Any = {"calibrate": calibrate, "min_snr": min_snr, "symmetric": symmetric}
+        return self.save(path, "onnx", opset=opset, precision=precision, verify=verify, progress=progress, **int8).path
 
     def to_tvm(
         self,
@@ -82,9 +88,11 @@ class Model(Described):
         precision: str = "fp32",
         verify: bool = True,
         progress: Progress = silent,
+        calibrate: StrPath | None = None,
     ) -> Path:
         """Compile a module that stock TVM loads, verified if this machine can run it."""
-        return self.save(path, "tvm", target=target, precision=precision, verify=verify, progress=progress).path
+        options: Any = {"target": target, "precision": precision, "calibrate": calibrate}
+        return self.save(path, "tvm", verify=verify, progress=progress, **options).path
 
     def to_caffe(self, path: StrPath, *, verify: bool = True, progress: Progress = silent) -> Path:
         """Write a prototxt and a caffemodel for stock Caffe, verified by importing them again."""
@@ -112,28 +120,35 @@ class Model(Described):
     ) -> Conversion:
         """Like the `to_` methods, with the command's defaults, and with the result of the verification.
 
-        `options` are those of the format, such as `opset` or `target`.
+        `options` are those of the format and the precision, such as `opset`, `target` or `calibrate`.
         """
         to, path = self._destination(path, to)
         format, precision = FORMATS[to], checked_choice("precision", precision, PRECISIONS)
-        check_format_options(options, [to])
+        check_format_options({name: x for name, x in options.items() if name not in precision_options()}, [to])
+        own = parsed_precision_options(options, precision)
         model = self.raw if self.raw and not format.decodes_boxes else self
         model._check_can_be_written(path, to, precision)
         metadata, rewrite = replace(model.metadata, precision=precision), PRECISIONS[precision].rewrite
 
         with staged(path, self.files) as temporary:
-            rewritten = resolve_name(rewrite)(model.graph, metadata, progress) if rewrite else Rewritten(model.graph)
+            rewritten = Rewritten(model.graph)
+            if rewrite:
+                rewritten = resolve_name(rewrite)(model.graph, metadata, progress, **own)
+                metadata = replace(metadata, quantization=rewritten.quantization)
             progress(f"Writing {path.name}", 0, 0)
             _write(format, rewritten.graph, metadata, temporary, options, progress)
             if "target" in format.options:
                 metadata = read_metadata(temporary)  # the emitter has recorded what the target needs
             verification = Verification(not_run="it was switched off")
+            calibration = rewritten.measure(temporary) if rewritten.measure else None
             if verify:
                 progress("Verifying", 0, 0)
                 verification = model._verify(temporary, metadata, rewritten.extremes)
+                if calibration:
+                    verification = calibration.checked().added_to(verification)
             written = sorted(temporary.parent.iterdir(), key=lambda file: file != temporary)
         kept = tuple(dict.fromkeys(node.origin.layer for node in rewritten.kept_in_fp32))
-        return Conversion([path.with_name(file.name) for file in written], metadata, verification, kept)
+        return Conversion([path.with_name(file.name) for file in written], metadata, verification, kept, calibration)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in types.items()) for types in (self.inputs, self.outputs))
@@ -149,7 +164,11 @@ class Model(Described):
                 "Leave it out, or use --to onnx or --to tvm."
             )
         if holders and to not in holders:
-            raise ConvchainError(f"--precision {precision} applies only with --to {' or --to '.join(holders)}.")
+            dropped = " and ".join(["--precision", *map(flag, list(PRECISIONS[precision].options)[:1])])
+            raise ConvchainError(
+                f"--precision {precision} applies only with --to {' or --to '.join(holders)}. "
+                f"For --to {to}, leave out {dropped}."
+            )
         for name, node in self.graph.inputs.items():
             if format.fixed_shapes and not is_static(node.shape):
                 raise ConvchainError(
@@ -180,6 +199,8 @@ class Model(Described):
     def _verify_artifact(
         self, artifact: Path, metadata: Metadata, samples: Callable[[], list[Sample]], extremes: Sequence[Sample]
     ) -> Verification:
+        if check := PRECISIONS[metadata.precision].check:
+            return resolve_name(check)(self.graph, metadata, artifact, samples())
         opened = read_back(artifact)
         rounding = with_true_rounding(artifact) if PRECISIONS[metadata.precision].is_reduced else None
         exact, rounded = rounding or opened, rounding.run if rounding else None

@@ -17,6 +17,7 @@ from convchain.errors import ConvchainError, did_you_mean
 
 DIALECTS = ("alexeyab", "pjreddie", "hank")
 MAX_DETECTIONS = 100_000
+DEFAULT_MIN_SNR = 24
 
 _MEAN_SUFFIXES = (".binaryproto", ".npy")
 
@@ -46,6 +47,12 @@ class Option:
     shapes_graph: bool = False  # so that artifacts record it, and `verify` loads the source with it
     settings: tuple[str, ...] = ()  # the keys of `verification.settings` that it chooses
 
+    def parsed(self, name: str, value: Any) -> Any:
+        try:
+            return self.default if value is None else self.values.parse(value)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ConvchainError(f"{flag(name)} must be {self.values.expected}, not {value!r}.") from error
+
 
 def _require(condition: bool, value: Any) -> Any:
     if not condition:
@@ -74,6 +81,10 @@ def _or_dynamic(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _fraction(value: Any) -> float:
     return _require(0 <= float(value) <= 1, float(value))
+
+
+def _decibels(value: Any) -> float:
+    return _require(0 <= float(value) <= 100 and not isinstance(value, bool), float(value))
 
 
 def _numbers(value: Any) -> tuple[float, ...]:
@@ -237,11 +248,8 @@ class Options:
         for name, value in given.items():
             if name not in OPTIONS:
                 raise ConvchainError(f"There is no option {name!r}.{did_you_mean(name, OPTIONS)}")
-            try:
-                if value is not None:
-                    parsed[name] = OPTIONS[name].values.parse(value)
-            except (ValueError, TypeError, AttributeError) as error:
-                raise ConvchainError(f"{flag(name)} must be {OPTIONS[name].values.expected}, not {value!r}.") from error
+            if value is not None:
+                parsed[name] = OPTIONS[name].parsed(name, value)
         return cls(**parsed)
 
     def applied_to(self, record: Any, *names: str) -> Any:
@@ -269,6 +277,19 @@ PHOTO_OPTIONS = ("names", "data", *PREPROCESSING_OPTIONS)  # which may override 
 NMS_OPTIONS = ("conf", "iou", "max_det")  # which `run` takes too
 DETECTION_OPTIONS = (*NMS_OPTIONS, "nms")  # all that apply only where the outputs give detections
 EVALUATION_OPTIONS = ("size", "dialect", "conf", "iou", "names", *PREPROCESSING_OPTIONS)
+# Those of `Model.save` for a precision that is calibrated.
+CALIBRATION_OPTIONS = {
+    "calibrate": Option(
+        "Output", "For int8: photos in a folder, a list or a .data file, or an .npz.", Values(Path, Path, "a path")
+    ),
+    "min_snr": Option(
+        "Output",
+        f"For int8: the signal-to-noise ratio to keep. More leaves more layers in fp32. By default {DEFAULT_MIN_SNR}.",
+        Values(float, _decibels, "a number of dB from 0 to 100", "DB"),
+        default=DEFAULT_MIN_SNR,
+    ),
+    "symmetric": Option("Output", "For int8: scales that TensorRT takes. By default unless that costs much.", _SWITCH),
+}
 
 
 def flag(name: str) -> str:

@@ -13,6 +13,7 @@ from convchain.artifact.decoding import Decoding
 from convchain.artifact.heads import HEADS, Head, head_named
 from convchain.artifact.precisions import PRECISIONS
 from convchain.artifact.preprocessing import Preprocessing
+from convchain.artifact.quantization import Quantization
 from convchain.errors import ConvchainError
 from convchain.ir.cost import multiply_adds
 from convchain.ir.detection import NmsRule
@@ -54,6 +55,7 @@ class Metadata:
 
     # Emitters add these.
     precision: str = "fp32"
+    quantization: Quantization | None = None  # in int8
     target: Mapping[str, Any] = field(default_factory=dict)
     producer: str = f"convchain {VERSION}"
 
@@ -206,6 +208,7 @@ _READERS: dict[str, Any] = {
     "nms": lambda record: record and NmsRule(**record),
     "graph_nms": lambda record: record and NmsRule(**record),
     "decoding": lambda records: tuple(map(Decoding.from_record, records)),
+    "quantization": lambda record: record and Quantization.from_record(record),
     "multiply_adds": lambda value: parse_dim(str(value)),
     "inputs": _types,
     "outputs": _types,

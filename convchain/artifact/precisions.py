@@ -1,6 +1,11 @@
 """The table of precisions, and every tolerance. Commands, checks and messages follow from these."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from convchain.errors import ConvchainError
+from convchain.options import CALIBRATION_OPTIONS, Option, flag
 
 # A head is a few steps in float32, so on equal inputs two runtimes agree to well within this.
 DECODING_TOLERANCE = 1e-4
@@ -8,6 +13,8 @@ BASELINE_TOLERANCE = 1e-4  # against a recorded case that states none
 # A case's tolerance is multiplied by this for compiled modules. Winograd's rounding comes to 1e-5 in deep networks,
 # and a softmax magnifies it: VGG-16 is off by 7e-5.
 BASELINE_SLACK = {"tvm": 5}
+# In dB. The budget of int8 is spent by an estimate on some photos, and checked on a few others.
+SNR_SHORTFALL = 6
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,11 @@ class Precision:
     roundoff: float = 0  # the largest relative error of a weight or result that the rewrite has rounded
     # Whether CPU kernels multiply in integers, with scales that they find at run time. The graph stays in fp32.
     integer_products: bool = False
+    options: Mapping[str, Option] = field(default_factory=dict)  # further keywords of the rewrite
+    # "module:function", from (graph, metadata, path, samples) to a `Verification`, where no limit on the outputs
+    # could tell rounding from a fault.
+    check: str | None = None
+    lowest_opset: int | None = None  # if ONNX cannot hold it at every opset
 
     @property
     def is_reduced(self) -> bool:
@@ -37,5 +49,31 @@ PRECISIONS = {
         rewrite="convchain.verification.half:in_half_precision",
         roundoff=2**-11,
     ),
+    # Its check starts each layer from the file's own integers, so the limits of fp32 hold.
+    "int8": Precision(
+        tolerance=1e-3,
+        layer_tolerance=1e-4,
+        formats=("onnx",),
+        rewrite="convchain.verification.int8:in_int8",
+        options=CALIBRATION_OPTIONS,
+        check="convchain.verification.int8:check_arithmetic",
+        lowest_opset=13,  # the first with a scale for each filter
+    ),
     "int16": Precision(tolerance=3e-2, layer_tolerance=1e-2, formats=("tvm",), integer_products=True),
 }
+
+
+def precision_options() -> dict[str, Option]:
+    return {name: option for precision in PRECISIONS.values() for name, option in precision.options.items()}
+
+
+def parsed_precision_options(given: Mapping[str, Any], precision: str) -> dict[str, Any]:
+    """The keywords for its rewrite. Refuses those of another precision, and an opset that cannot hold it."""
+    own, lowest = PRECISIONS[precision].options, PRECISIONS[precision].lowest_opset
+    if lowest and isinstance(opset := given.get("opset"), int) and opset < lowest:
+        raise ConvchainError(f"--precision {precision} needs --opset {lowest} or more.")
+    for name in precision_options():
+        if given.get(name) is not None and name not in own:
+            owners = [key for key, other in PRECISIONS.items() if name in other.options]
+            raise ConvchainError(f"{flag(name)} applies only with --precision {' or '.join(owners)}.")
+    return {name: option.parsed(name, given.get(name)) for name, option in own.items()}

@@ -3,7 +3,7 @@
 import json
 import statistics
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -75,25 +75,48 @@ class OnnxEngine:
 
     def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace:
         """The name and value of the tensors that the file's main graph computes."""
-        import onnx
-
-        model = onnx.load(self._path, load_external_data=False)
-        names = [name for node in model.graph.node for name in node.output if name]
-        if layers:  # convchain names a layer's tensors `layer` and `layer/Operator`
-            names = [name for name in names if name in layers or name.rpartition("/")[0] in layers]
-        if not names:
-            return []
-        del model.graph.output[:]
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        options, folder = onnxruntime.SessionOptions(), str(self._path.resolve().parent)
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-        with _refusing("run", self._path):
-            values = _session(model.SerializeToString(), options).run(names, self._by_name(arrays))
-        return [(name, value) for name, value in zip(names, values, strict=True) if isinstance(value, np.ndarray)]
+        tracing = Tracing(self._path)
+        return tracing.showing(tracing.names(layers))(self._by_name(arrays))
 
     def _by_name(self, arrays: Sequence[np.ndarray]) -> Arrays:
         return dict(zip(self.metadata.inputs, arrays, strict=True))
+
+
+class Tracing:
+    """Runs a file with other tensors as its outputs."""
+
+    def __init__(self, path: Path) -> None:
+        import onnx
+
+        self._path, self._model = path, onnx.load(path, load_external_data=False)
+
+    def names(self, layers: Collection[str] = (), operators: Collection[str] = ()) -> list[str]:
+        """Of what the main graph computes: all, or only in some layers, or only with some operators."""
+        nodes = [node for node in self._model.graph.node if not operators or node.op_type in operators]
+        names = [name for node in nodes for name in node.output if name]
+        # convchain names a layer's tensors `layer` and `layer/Operator`.
+        return [name for name in names if not layers or name in layers or name.rpartition("/")[0] in layers]
+
+    def showing(self, names: list[str], optimised: bool = False) -> Callable[[Arrays], Trace]:
+        """Unless `optimised`, each node runs by itself, as the standard defines it."""
+        if not names:
+            return lambda inputs: []
+        del self._model.graph.output[:]
+        for name in names:
+            self._model.graph.output.add(name=name)
+        options, folder = onnxruntime.SessionOptions(), str(self._path.resolve().parent)
+        if not optimised:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        with _refusing("run", self._path):
+            session = _session(self._model.SerializeToString(), options)
+
+        def run(inputs: Arrays) -> Trace:
+            with _refusing("run", self._path):
+                values = session.run(names, inputs)
+            return [(name, value) for name, value in zip(names, values, strict=True) if isinstance(value, np.ndarray)]
+
+        return run
 
 
 def _reconciled(stored: Metadata, bare: Metadata) -> Metadata:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from convchain.artifact.formats import FORMATS, format_options
-from convchain.artifact.precisions import PRECISIONS
+from convchain.artifact.precisions import PRECISIONS, precision_options
 from convchain.options import OPTIONS, Option, Values, flag
 from convchain.terminal import display
 from convchain.terminal.device import use_only
@@ -34,6 +34,7 @@ SAVING = {
     "output": Option("Output", "By default the model's name, here.", Values(Path), flags=("-o", "--output")),
     **format_options(),
     "precision": Option("Output", "By default fp32.", Values(metavar="|".join(PRECISIONS))),
+    **precision_options(),
     "verify": Option("Output", "Run the result against the reference. On by default.", Values(bool)),
 }
 _SHARED = {**SAVING, **OPTIONS, "device": Option("Options", "The number of the GPU to use. By default 0.", Values(int))}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 from rich.text import Text
 
 from convchain.errors import some_of
+from convchain.options import EVALUATION_OPTIONS, NMS_OPTIONS, flag
 from convchain.terminal.display import is_quiet, plain, show, show_error, show_fact, show_note, show_table, tell
 
 if TYPE_CHECKING:
@@ -22,13 +23,14 @@ if TYPE_CHECKING:
     from convchain.tools.running.job import Summary
     from convchain.tools.timing import Timing
     from convchain.verification import Verification
+    from convchain.verification.results import Calibration
     from convchain.zoo import Report
 
 _MOST_OPS_SHOWN = 3
 _MOST_NAMES_SHOWN = 5
 
 
-def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
+def show_conversion(conversion: Conversion, source: Sequence[Path], options: Mapping[str, Any]) -> None:
     tell("Wrote " + " and ".join(f"{file} ({decimal(file.stat().st_size)})" for file in conversion.files) + ".")
     metadata = conversion.metadata
     for label, text in _signature(metadata) + _description(metadata) + _target(metadata):
@@ -39,12 +41,40 @@ def show_conversion(conversion: Conversion, source: Sequence[Path]) -> None:
         tell(f"{share:.0%} of the multiply-adds are in {metadata.precision}. The rest gain nothing, and stay in fp32.")
     elif share is not None:
         show_note(f"no layer gains from {metadata.precision} on this processor, so all stay in fp32.")
+    if conversion.calibration:
+        _show_calibration(conversion, conversion.calibration)
     _show_verification(conversion.verification)
+    if conversion.calibration and (metadata.nms or metadata.class_count) and not metadata.random_weights:
+        tell(f"To measure its accuracy: {_eval_line([*source, conversion.path], conversion.calibration, options)}")
     if remedy := conversion.verification.remedy:
         words = ["convchain", "verify", *source, "--against", conversion.path]
         words += ["--random-weights"] * ("random_weights" in metadata.options)
         where = "the machine that it is for" if remedy == "machine" else "a photo or arrays of yours"
         tell(f"To check it on {where}: {shlex.join(map(str, words))}{' --input FILE' * (remedy == 'input')}")
+
+
+def _show_calibration(conversion: Conversion, found: Calibration) -> None:
+    work = f"{found.share_of_work:.0%} of the multiply-adds"
+    tell(f"  {'int8':7} {found.int8_layers} of {found.layers} layers with weights, {work}")
+    tell(f"  {'fp32':7} {some_of(found.in_fp32, _MOST_NAMES_SHOWN)}")
+    is_symmetric = conversion.metadata.quantization and conversion.metadata.quantization.is_symmetric
+    kind = "symmetric" if is_symmetric else "asymmetric (TensorRT needs --symmetric)"
+    tell(f"  {'scales':7} {kind}, calibrated on {found.calibrated_on} photos")
+    tell(
+        f"  {'error':7} {found.snr:.1f} dB against fp32 on {found.held_out} other photos (--min-snr {found.min_snr:g})"
+    )
+    if found.left_out:
+        show_note(f"Calibration left out some of {found.source}: {found.left_out}.")
+
+
+def _eval_line(models: Sequence[Path], found: Calibration, options: Mapping[str, Any]) -> str:
+    """With the options that make the source the same network as the artifact."""
+    data = found.source if found.source.suffix.lower() == ".data" else options.get("data", "LABELLED_PHOTOS")
+    words = ["convchain", "eval", *models, "--data", data]
+    for name, value in options.items():
+        if name in EVALUATION_OPTIONS and name not in NMS_OPTIONS and value != "dynamic":
+            words += [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), value]
+    return shlex.join(map(str, words))
 
 
 def show_audit(audit: Audit) -> None:

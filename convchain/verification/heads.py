@@ -92,15 +92,16 @@ def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arra
 
 
 def _head_alone(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:
+    (cut, fed), early = fed_at(graph, given), backbone(graph)
+    return Graph(cut.inputs, {name: x for name, x in cut.outputs.items() if graph.outputs[name] not in early}), fed
+
+
+def fed_at(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:
     """The graph after the `given` nodes, which become further inputs, and the arrays for those."""
     names = {node: f"head input {index}" for index, node in enumerate(given)}
     stand_ins = {node: ops.Input(name, node.type)() for node, name in names.items()}
-    cut, early = (
-        map_nodes(graph, lambda node, inputs: stand_ins.get(node) or with_inputs(node, inputs)),
-        backbone(graph),
-    )
-    outputs = {name: node for name, node in cut.outputs.items() if graph.outputs[name] not in early}
-    head = Graph({**cut.inputs, **{names[node]: x for node, x in stand_ins.items()}}, outputs)
+    cut = map_nodes(graph, lambda node, inputs: stand_ins.get(node) or with_inputs(node, inputs))
+    head = Graph({**cut.inputs, **{names[node]: x for node, x in stand_ins.items()}}, cut.outputs)
     return head, {names[node]: value.astype(node.dtype) for node, value in given.items()}
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from convchain.artifact.precisions import SNR_SHORTFALL
 from convchain.errors import ConvchainError
 from convchain.ir import Node
 from convchain.ir.signature import Arrays
@@ -20,15 +22,42 @@ class Verification:
     remedy: Literal["machine", "input"] | None = None  # another of which would allow the check
     checked: tuple[str, ...] = ()  # what was checked besides the outputs
     unchecked: tuple[str, ...] = ()  # what was not, each with its reason
+    reference: str = "the reference"  # what gave the expected outputs
 
     def __str__(self) -> str:
         errors = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
         ties = f"; near ties make {self.ties:,} of the values differ" if self.ties else ""
-        verdict = f"Verified against the reference. Largest error: {errors} (limit {self.tolerance:.0e}){ties}."
+        verdict = f"Verified against {self.reference}. Largest error: {errors} (limit {self.tolerance:.0e}){ties}."
         lines = [f"Not verified: {self.not_run}." if self.not_run else verdict]
         if self.checked:
             lines.append(f"{'Checked only' if self.not_run else 'Also checked'}: {'; '.join(self.checked)}.")
         return "\n".join(lines + [f"Not checked: {what}." for what in self.unchecked])
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Which layers run in int8, and how accurate that is on photos that played no part in the choice."""
+
+    int8_layers: int
+    layers: int  # with weights
+    in_fp32: tuple[str, ...]
+    share_of_work: float  # of the multiply-adds, in int8
+    snr: float  # in dB: the last layers' variance over their squared error against fp32
+    min_snr: float  # the budget
+    source: Path  # of the photos
+    calibrated_on: int
+    held_out: int
+    left_out: str  # how many photos were unsuitable, and why
+
+    def checked(self) -> "Coverage":
+        """Refuses an error far beyond the budget."""
+        if self.snr < (limit := self.min_snr - SNR_SHORTFALL):
+            raise ConvchainError(
+                f"Verification failed: on the {self.held_out} photos held out, int8 leaves {self.snr:.1f} dB against "
+                f"fp32 (limit {limit:g}). Nothing was written. Give --calibrate more photos, all like those that the "
+                "model will see, or use --precision fp32."
+            )
+        return Coverage([f"at least {limit:g} dB against fp32 on the photos held out"])
 
 
 @dataclass

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
 from convchain.artifact.metadata import Metadata
+from convchain.artifact.quantization import Quantization
 from convchain.ir import Graph, Node, reference
 from convchain.ir.images import TO_CHANNELS_FIRST, channels_first, is_channels_last
 from convchain.ir.layers import backbone
 from convchain.ir.rewrites.precision import SAFE_HALF, peak
 from convchain.ir.samples import Tone, sample_inputs
 from convchain.ir.signature import Arrays, nearest_allowed
+from convchain.verification.results import Calibration
 
 # Trained detectors find nothing in mild noise. Harsher noise makes them see things.
 _HARSH_CONTRASTS = (4, 16, 64)
@@ -49,6 +52,8 @@ class Rewritten:
     graph: Graph
     kept_in_fp32: Sequence[Node] = ()  # the nodes whose values that precision cannot hold
     extremes: Sequence[Sample] = ()  # on which the artifact must not overflow
+    quantization: Quantization | None = None
+    measure: Callable[[Path], Calibration] | None = None  # compares the written file with fp32
 
 
 def seeded_samples(graph: Graph, metadata: Metadata) -> list[Sample]:

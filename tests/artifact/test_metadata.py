@@ -35,7 +35,7 @@ def test_version_1_opens_whole():
     metadata = Metadata.from_json(VERSION_1, "m.so")
     want = json.loads(VERSION_1)
     want["preprocessing"] |= {"mean_image": None, "crop_fraction": [1.0, 1.0], "letterbox_grey": 127.5}
-    want |= {"format_version": 2, "graph_nms": want["nms"], "dialect": None, "decoding": []}
+    want |= {"format_version": 2, "graph_nms": want["nms"], "dialect": None, "decoding": [], "quantization": None}
     assert json.loads(metadata.to_json()) == want
     assert [metadata.size_rules.allow({"height": height}) for height in (160, 170)] == [True, False]
 

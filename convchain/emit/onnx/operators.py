@@ -119,6 +119,10 @@ def _mish(op: ops.Mish, node: Node, w: Writer, x: str) -> str:
     return w.add("Mul", x, w.add("Sub", w.add("Div", two, w.add("Add", w.add("Mul", s, s), one)), one))
 
 
+def conv_attributes(op: ops.Conv) -> dict[str, Any]:
+    return {"group": op.groups, "dilations": op.window.dilations, **_window(op.window)}
+
+
 def _window(window: Window) -> dict[str, Any]:
     dilations = {"dilations": window.dilations} if max(window.dilations) > 1 else {}
     return {"kernel_shape": window.kernel, "strides": window.strides, "pads": flat_pads(window.pads), **dilations}
@@ -130,8 +134,7 @@ def _parameters(w: Writer, node: Node, weight: np.ndarray, bias: np.ndarray) -> 
 
 @emit.register
 def _conv(op: ops.Conv, node: Node, w: Writer, x: str) -> str:
-    attributes = {"dilations": op.window.dilations, **_window(op.window)}
-    return w.add("Conv", x, *_parameters(w, node, op.weight, op.bias), group=op.groups, **attributes)
+    return w.add("Conv", x, *_parameters(w, node, op.weight, op.bias), **conv_attributes(op))
 
 
 @emit.register

@@ -46,6 +46,11 @@ class Writer:
         self._scope.append(helper.make_node(op_type, inputs, outputs, name=outputs[0], **attributes))
         return outputs
 
+    def add_named(self, name: str, op_type: str, *inputs: str) -> str:
+        name = self.names.fresh(name)
+        self._scope.append(helper.make_node(op_type, inputs, [name], name=name))
+        return name
+
     def constant(self, value: Any, dtype: str, role: str = "constant") -> str:
         array = np.asarray(value, dtype)
         if array.size > _SHARED_CONSTANT_SIZE or role != "constant":

@@ -36,6 +36,12 @@ def read(path: Path, options: Options) -> Imported:
 
 
 def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
+    keys = {text(entry.key): text(entry.value) for entry in model.metadata_props}
+    recorded = Metadata.from_json(keys[ONNX_KEY], "it") if ONNX_KEY in keys else None
+    if recorded and recorded.quantization:
+        raise ConvchainError(
+            f"it is in int8, which cannot be read back. Use its source: {', '.join(recorded.sources)}."
+        )
     repairs = Repairs()
     initializers = _initializers(model, repairs)
     fed = [x for x in model.graph.input if text(x.name) not in initializers]
@@ -56,8 +62,6 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     widened = {name: _widened(name, x, repairs) for name, x in inputs.items()}
     opsets = possible_opsets(model, steps, repairs)
     context = Context(opsets, TensorReader(path), repairs, _rebatched(declared, shapes))
-    keys = {text(entry.key): text(entry.value) for entry in model.metadata_props}
-    recorded = Metadata.from_json(keys[ONNX_KEY], "it") if ONNX_KEY in keys else None
     export = None if recorded else Export.of(keys)
     own_sizes = {
         **(recorded.default_sizes if recorded else {}),

@@ -58,6 +58,7 @@ from convchain.ir.ops.pooling import (
     ReduceSum,
     Softmax,
 )
+from convchain.ir.ops.quantized import Quantize, QuantizedConv, QuantizedDense, QuantizedLinear
 from convchain.ir.ops.resampling import GridSample, Resampling, Resize
 from convchain.ir.ops.selection import Nms, TopK
 
@@ -105,6 +106,10 @@ __all__ = [
     "Pad",
     "Pool",
     "Pow",
+    "Quantize",
+    "QuantizedConv",
+    "QuantizedDense",
+    "QuantizedLinear",
     "Range",
     "Reduce",
     "ReduceMax",

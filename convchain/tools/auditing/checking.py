@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -25,6 +26,7 @@ from convchain.tools.auditing.settings import compare_settings
 from convchain.verification import Mismatch, Run, Sample, Verification, extreme_samples, seeded_samples, verify
 from convchain.verification.divergence import first_divergence
 from convchain.verification.half import check_range
+from convchain.verification.results import Coverage
 
 Inputs = Mapping[str, ArrayLike] | Photo | Sequence[StrPath]
 
@@ -135,7 +137,10 @@ def _as_deployed(model: Model, artifact: Artifact) -> Model:
     """With the artifact's precision and, if it says how, its way of preparing photos."""
     made = artifact.metadata
     how = made.preprocessing or model.metadata.preprocessing
-    return replace(model, metadata=replace(model.metadata, precision=made.precision, preprocessing=how))
+    return replace(
+        model,
+        metadata=replace(model.metadata, precision=made.precision, quantization=made.quantization, preprocessing=how),
+    )
 
 
 def _verified(
@@ -156,6 +161,9 @@ def _verified(
 
     run, rounded = partial(under_our_names, artifact.run), partial(under_our_names, artifact.run_rounded)
     try:
+        if precision.check:
+            found = resolve_name(precision.check)(graph, metadata, artifact.path, samples)
+            return Coverage(unchecked=["its accuracy against fp32, which `convchain eval` measures"]).added_to(found)
         coverage = check_range(graph, metadata, rounded, artifact.trace, extremes)
         return coverage.added_to(
             verify(graph, metadata, run, samples, trace, rounded if precision.is_reduced else None)

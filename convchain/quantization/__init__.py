@@ -1,0 +1,1 @@
+"""Calibration, and the choice of each layer's precision. It knows no file format."""
