@@ -1,6 +1,5 @@
 """The `convchain` command: arguments in, an API call, Rich output. Heavy imports wait until they are needed."""
 
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,7 @@ from convchain.options import EVALUATION_OPTIONS, NMS_OPTIONS, OPTIONS, PHOTO_OP
 from convchain.terminal import accuracy, display, reports
 from convchain.terminal.parameters import SAVING, AsJson, Quiet, Threads, Weights, argument, option, taking
 from convchain.terminal.parsing import Command, Group
-from convchain.terminal.process import exiting_cleanly
+from convchain.terminal.process import exiting_cleanly, set_up_process
 
 app = typer.Typer(
     cls=Group,
@@ -27,8 +26,7 @@ DynamicSize = Annotated[str | None, option("For a dynamic artifact: 608x352.", m
 
 
 def main() -> None:
-    # Pillow warns of flaws that it reads past, such as a bad EXIF record, and names no file.
-    warnings.filterwarnings("ignore", module=r"PIL\.")
+    set_up_process()
     with exiting_cleanly():
         app()
 

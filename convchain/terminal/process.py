@@ -1,14 +1,26 @@
-"""How a command ends: on a refusal, a signal, or output that cannot be written."""
+"""How a command starts, and how it ends: on a refusal, a signal, or output that cannot be written."""
 
+import atexit
+import gc
 import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from convchain.errors import ConvchainError
 from convchain.terminal.display import show_error
+
+
+def set_up_process() -> None:
+    """Settings for the whole process, which a command may make and the library must not."""
+    # Pillow warns of flaws that it reads past, such as a bad EXIF record, and names no file.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    # NumPy's idle threads then spin for 2**20 cycles, and not for a tenth of a second on cores that the network needs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    atexit.register(gc.freeze)  # Python's last search for cycles frees only what the system is about to
 
 
 @contextmanager
