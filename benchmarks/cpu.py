@@ -107,7 +107,9 @@ def measure(stem, arguments):
             times[engine].append(ms)
     pairs = zip(metadata.outputs, outputs["convchain"], outputs["ONNX Runtime"], strict=True)
     error = max(output_errors(*pair, metadata.head, inputs).max() for pair in pairs)
-    accuracy = {engine: min(map(decibels, got, outputs["ONNX Runtime"])) for engine, got in outputs.items()}
+    accuracy = {
+        engine: min(map(decibels, got, outputs["ONNX Runtime"], strict=True)) for engine, got in outputs.items()
+    }
     return {engine: statistics.median(taken) for engine, taken in times.items()}, accuracy, error
 
 

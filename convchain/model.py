@@ -1,7 +1,5 @@
 """A loaded model, and its way out to each format."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,8 +1,6 @@
 """The table of options: the keywords of `convchain.load`, from which the command's parameters follow."""
 
 # ruff: noqa: RUF009  (`_option` gives a dataclass field, not a shared default)
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,8 +20,8 @@ DEFAULT_MIN_SNR = 24
 _MEAN_SUFFIXES = (".binaryproto", ".npy")
 
 Dynamic = Literal["dynamic"]
-Size = tuple[int, int] | int | str  # as users give it
-StrPath = str | PathLike
+type Size = tuple[int, int] | int | str  # as users give it
+StrPath = str | PathLike  # a plain union, for isinstance
 
 
 @dataclass(frozen=True)

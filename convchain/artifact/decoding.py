@@ -1,7 +1,5 @@
 """How the raw values of a YOLO head become boxes. It is part of an artifact's metadata: see docs/artifacts.md."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 

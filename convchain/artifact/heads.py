@@ -10,8 +10,6 @@ An output is [N, rows, width], and each row is one box. Its columns, in order, a
 | image | 1 | The sample that the row belongs to. All samples then share one list, [1, 1, rows, width] |
 """
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass

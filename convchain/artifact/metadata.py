@@ -1,7 +1,5 @@
 """What an artifact says about itself. The JSON form is a stored format: see docs/artifacts.md."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace

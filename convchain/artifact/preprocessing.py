@@ -1,7 +1,5 @@
 """How a photo becomes a network's input. It is part of an artifact's metadata."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from dataclasses import dataclass, field, replace

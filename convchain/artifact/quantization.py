@@ -1,13 +1,11 @@
 """What an int8 artifact records, from which `verify` builds the same arithmetic again."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 # Each tensor's scale and zero point.
-Scales = Mapping[str, tuple[float, int]]
+type Scales = Mapping[str, tuple[float, int]]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The keys that Ultralytics keeps in an ONNX file's `metadata_props`. Their values are Python literals."""
 
-from __future__ import annotations
-
 import ast
 import math
 from collections.abc import Mapping

@@ -78,7 +78,7 @@ def read_list(path: Path, split: str = "valid") -> list[Listed]:
         raise ConvchainError(f"{path} lists no photos. Put the path of one photo on each line.")
     written, classes, origins = zip(*lines, strict=True)
     photos = resolve_photos(written, [*(data.folders if data else ()), *folder_and_parent(path)], path)
-    return list(map(Listed, photos, classes, origins))
+    return list(map(Listed, photos, classes, origins, strict=True))
 
 
 def resolve_photos(written: Sequence[PurePosixPath], folders: Sequence[Path], source: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from convchain.importers.names import MAX_LABEL, read_names
 from convchain.system.paths import is_present
 from convchain.system.progress import Progress
 
-Box = tuple[float, float, float, float]
+type Box = tuple[float, float, float, float]
 
 _PHOTO_FOLDERS = ("images", "jpegimages")
 _OVERSHOOT = 0.5  # boxes may reach past the photo's edge, but values further out are in some other unit

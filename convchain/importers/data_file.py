@@ -17,7 +17,7 @@ class DataFile:
     entries: dict[str, str]
 
     @classmethod
-    def read(cls, path: Path) -> "DataFile":
+    def read(cls, path: Path) -> DataFile:
         """Of a key that is repeated, Darknet takes the first."""
         found = reversed(_ENTRY.findall(read_text(path, ".data file", errors="surrogateescape")))
         return cls(path, {key: unquoted(re.sub(r"\s[#;].*", "", value)) for key, value in found})

@@ -83,7 +83,7 @@ def _literal(text: str, path: Path) -> tuple[str, ...]:
         if isinstance(names, dict):
             by_number = {int(number): name for number, name in names.items()}
             names = [by_number[number] for number in range(len(names))]
-    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError):
+    except SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError:
         names = None
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise ConvchainError(

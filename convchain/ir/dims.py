@@ -4,8 +4,6 @@ An expression is a polynomial over symbols and floor divisions, kept in one cano
 `==` proves two extents equal. Arithmetic gives a plain `int` whenever the symbols cancel.
 """
 
-from __future__ import annotations
-
 import ast
 import math
 import operator
@@ -13,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Quotient:
         return f"({text if text.isidentifier() else f'({text})'}//{self.divisor})"
 
 
-Product: TypeAlias = tuple[str | Quotient, ...]
+type Product = tuple[str | Quotient, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,8 +68,8 @@ class Expr:
         return " ".join(term_text(*term) for term in self.terms).removeprefix("+ ")
 
 
-Dim: TypeAlias = int | Expr
-Shape: TypeAlias = tuple[Dim, ...]
+type Dim = int | Expr
+type Shape = tuple[Dim, ...]
 
 
 def symbol(name: str) -> Expr:

@@ -1,13 +1,11 @@
 """The graph: immutable nodes, each one op applied to earlier nodes and giving one tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -219,7 +217,7 @@ class Node:
     __rmul__ = __mul__
 
 
-Operand: TypeAlias = Node | float | np.ndarray
+type Operand = Node | float | np.ndarray
 
 
 def _check_dtypes(op: Op, inputs: Sequence[TensorType]) -> None:

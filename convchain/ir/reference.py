@@ -10,7 +10,7 @@ from convchain.ir.graph import Graph, Node
 from convchain.ir.signature import Arrays, checked_inputs
 
 # Sees each computed tensor, and returns the one to carry on with.
-Observer = Callable[[Node, np.ndarray], np.ndarray]
+type Observer = Callable[[Node, np.ndarray], np.ndarray]
 
 
 def run(graph: Graph, inputs: Mapping[str, ArrayLike], observe: Observer | None = None) -> Arrays:

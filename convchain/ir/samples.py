@@ -15,7 +15,7 @@ _WIDE_INTEGERS = (1, 255)
 _KEEPING_INDICES = (ops.Cast, ops.Min, ops.Max, ops.Clip, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat)
 
 # Turns noise from 0 to 1 into other shades, where 0 is black and 1 is white.
-Tone = Callable[[np.ndarray], np.ndarray]
+type Tone = Callable[[np.ndarray], np.ndarray]
 
 
 def sample_inputs(

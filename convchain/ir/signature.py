@@ -10,8 +10,8 @@ from convchain.errors import ConvchainError
 from convchain.ir.dims import Expr, ceil_div, shape_text, substitute
 from convchain.ir.graph import SizeRules, TensorType
 
-Arrays = dict[str, np.ndarray]
-Trace = list[tuple[str, np.ndarray]]  # the intermediate tensors of a run, in order; names may repeat
+type Arrays = dict[str, np.ndarray]
+type Trace = list[tuple[str, np.ndarray]]  # the intermediate tensors of a run, in order; names may repeat
 
 _SEARCH_DISTANCE = 256
 

@@ -1,7 +1,5 @@
 """All the arithmetic of sliding windows, for any number of spatial axes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +9,7 @@ import numpy as np
 from convchain.ir.dims import Shape, static
 from convchain.ir.graph import ShapeError, TensorType
 
-Pads = tuple[tuple[int, int], ...]  # (before, after) for each axis
+type Pads = tuple[tuple[int, int], ...]  # (before, after) for each axis
 # Limits padding, by the cells of a padded 1x1 map. FCN's unusually wide padding of 100 gives 40,401.
 MAX_PADDED_CELLS = 1 << 20
 

@@ -122,7 +122,7 @@ def _batches(samples: Sequence[Arrays], metadata: Metadata) -> list[Arrays]:
     name, first = next(iter(metadata.inputs.items()))
     wanted = first.shape[0] if first.rank and isinstance(first.shape[0], int) else 1
     size = wanted if samples[0][name].shape[:1] == (1,) else 1
-    groups = [list(islice(cycle(group), size)) for group in batched(samples, size)]
+    groups = [list(islice(cycle(group), size)) for group in batched(samples, size, strict=False)]
     joined = [
         {key: np.concatenate([x[key] for x in group]) if size > 1 else group[0][key] for key in metadata.inputs}
         for group in groups

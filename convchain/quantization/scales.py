@@ -16,8 +16,8 @@ from convchain.system.progress import Progress
 # make the steps coarse for all others, so it ends at this multiple of what the usual photo reaches.
 _HEADROOM = 4
 
-Ranges = Mapping[Node, tuple[float, float]]  # how far each tensor reaches below zero, and above
-Roundings = Mapping[Node, ops.Quantize]
+type Ranges = Mapping[Node, tuple[float, float]]  # how far each tensor reaches below zero, and above
+type Roundings = Mapping[Node, ops.Quantize]
 
 
 def measure_ranges(graph: Graph, batches: Sequence[Arrays], progress: Progress) -> Ranges:

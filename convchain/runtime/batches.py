@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,11 +12,9 @@ from convchain.ir.signature import Arrays
 from convchain.runtime.photos import Photo
 from convchain.runtime.results import Prediction
 
-Found = TypeVar("Found", bound=Prediction, covariant=True)
-
 
 @dataclass(frozen=True, eq=False)
-class PhotoResult(Generic[Found]):
+class PhotoResult[Found: Prediction]:
     """What one of many photos gave. If it could not be read, `error` says why, and `found` raises that."""
 
     photo: Photo  # as it was given

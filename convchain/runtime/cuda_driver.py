@@ -70,11 +70,11 @@ class Stream:
             self.handle = _created(self._cu.cuStreamCreate, _NON_BLOCKING)
             _release_with(self, device, self._cu.cuStreamDestroy_v2, self.handle)
 
-    def upload(self, address: int, pinned: "Pinned", size: int) -> None:
+    def upload(self, address: int, pinned: Pinned, size: int) -> None:
         if size:
             self._cu.cuMemcpyHtoDAsync_v2(address, pinned.address, size, self.handle)
 
-    def download(self, pinned: "Pinned", address: int, size: int) -> None:
+    def download(self, pinned: Pinned, address: int, size: int) -> None:
         if size:
             self._cu.cuMemcpyDtoHAsync_v2(pinned.address, address, size, self.handle)
 

@@ -91,7 +91,7 @@ class CudaEngine(TvmEngine):
                 clocks.append(clock.view(np.int64).reshape(-1, 2))
             return clocks, self._machine[LABELS]()
 
-    def _graph_network(self, function: str) -> "_GraphNetwork":
+    def _graph_network(self, function: str) -> _GraphNetwork:
         with cuda_lock:
             network = _GraphNetwork(self._machine, function, self._stream, self.metadata)
             Stream(self._index, is_default=True).synchronise()  # TVM uploads the weights on that stream

@@ -47,12 +47,12 @@ class OnnxEngine:
         with _refusing("run", self._path):
             return self._session.run(list(self.metadata.outputs), self._by_name(arrays))
 
-    def for_threads(self, count: int) -> Sequence["OnnxEngine"]:
+    def for_threads(self, count: int) -> Sequence[OnnxEngine]:
         """Threads can share a session, and with it the weights."""
         return [self if count == 1 else self._single_threaded] * count
 
     @cached_property
-    def _single_threaded(self) -> "OnnxEngine":
+    def _single_threaded(self) -> OnnxEngine:
         return OnnxEngine(self._path, threads=1)
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:

@@ -16,7 +16,7 @@ from convchain.artifact.preprocessing import Preprocessing
 from convchain.errors import ConvchainError, file_errors
 from convchain.options import StrPath
 
-Photo = StrPath | Image.Image | np.ndarray
+type Photo = StrPath | Image.Image | np.ndarray
 
 # Named, because Pillow hands some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
@@ -83,7 +83,7 @@ class Fitting:
 
 # Takes a photo's lines of bytes, the bytes from one pixel to the next, and the taps of the rows and of the columns.
 # It fills planes of [C, H, W].
-Resize = Callable[[np.ndarray, int, Taps, Taps, np.ndarray], None]
+type Resize = Callable[[np.ndarray, int, Taps, Taps, np.ndarray], None]
 
 
 def read_photo(photo: Photo, alpha: bool = False) -> np.ndarray:

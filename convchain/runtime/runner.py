@@ -10,7 +10,7 @@ from itertools import batched
 from pathlib import Path
 from pkgutil import resolve_name
 from queue import SimpleQueue
-from typing import Any, Generic, Protocol, Self, cast
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,7 @@ from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_la
 from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
 from convchain.options import NMS_OPTIONS, Options, Size, StrPath
 from convchain.runtime import results
-from convchain.runtime.batches import Found, PhotoResult, photos_in_a_batch, sample_of
+from convchain.runtime.batches import PhotoResult, photos_in_a_batch, sample_of
 from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo
 from convchain.runtime.results import Candidates, Detection, Detections, Prediction
 from convchain.system import processor
@@ -46,7 +46,7 @@ class Engine(Protocol):
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]: ...
 
-    def for_threads(self, count: int) -> Sequence["Engine"]:
+    def for_threads(self, count: int) -> Sequence[Engine]:
         """An engine for each of up to `count` new threads. On a CPU, each runs the network on that thread alone."""
 
     def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]: ...
@@ -55,7 +55,7 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class _Task(Generic[Found]):
+class _Task[Found: Prediction]:
     """What to do with a photo."""
 
     options: Options
@@ -147,7 +147,7 @@ class Runner(Described):
         size: Size | None = None,
         letterbox: bool | None = None,
         keep_pixels: bool = False,
-    ) -> Generator[PhotoResult[Detection], None, None]:
+    ) -> Generator[PhotoResult[Detection]]:
         """As `detect`, for each photo in order. The threads work a few photos ahead of the caller."""
         task = self._detecting(Options.parse(conf=conf, iou=iou, max_det=max_det, size=size, letterbox=letterbox))
         return self._find_many(task, _many(photos), keep_pixels)
@@ -160,7 +160,7 @@ class Runner(Described):
         size: Size | None = None,
         letterbox: bool | None = None,
         keep_pixels: bool = False,
-    ) -> Generator[PhotoResult[Prediction], None, None]:
+    ) -> Generator[PhotoResult[Prediction]]:
         """As `classify`, for each photo in order. The threads work a few photos ahead of the caller."""
         task = self._classifying(Options.parse(size=size, letterbox=letterbox), top)
         return self._find_many(task, _many(photos), keep_pixels)
@@ -178,13 +178,13 @@ class Runner(Described):
             raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
         return _Task(options, lambda outputs, *_: results.predictions(outputs, self.metadata, top))
 
-    def _find(self, task: _Task[Found], photo: Photo) -> list[Found]:
+    def _find[Found: Prediction](self, task: _Task[Found], photo: Photo) -> list[Found]:
         pixels = photo_pixels(self.metadata, photo)
         return list(task.read(*self._run_photo(pixels, task.options, task.conf), pixels.shape[1::-1]))
 
-    def _find_many(
+    def _find_many[Found: Prediction](
         self, task: _Task[Found], photos: Iterable[Photo], keep_pixels: bool
-    ) -> Generator[PhotoResult[Found], None, None]:
+    ) -> Generator[PhotoResult[Found]]:
         """Each thread takes a batch all the way from its files to its results.
 
         Beside threads that only decode, a network spread over all cores would wait for them at every layer.
@@ -204,7 +204,7 @@ class Runner(Described):
             finally:
                 idle.put(runner)
 
-        with closing(parallel_map(work, batched(photos, group_size), idle.qsize())) as groups:
+        with closing(parallel_map(work, batched(photos, group_size, strict=False), idle.qsize())) as groups:
             for group in groups:
                 yield from group
 
@@ -227,7 +227,7 @@ class Runner(Described):
             return PhotoResult(photo, error=ConvchainError(str(error))), None  # a traceback would hold pixels
         return PhotoResult(photo, (pixels.shape[1], pixels.shape[0]), pixels=pixels if keep_pixels else None), pixels
 
-    def _find_in_stages(
+    def _find_in_stages[Found: Prediction](
         self, task: _Task[Found], photos: Sequence[Photo], keep_pixels: bool
     ) -> list[PhotoResult[Found]]:
         """For a network that takes one photo: several are decoded, then run, and then their outputs are read."""
@@ -245,7 +245,7 @@ class Runner(Described):
                 waiting.clear()
         return done
 
-    def _find_in_batch(
+    def _find_in_batch[Found: Prediction](
         self, task: _Task[Found], photos: Sequence[Photo], keep_pixels: bool
     ) -> list[PhotoResult[Found]]:
         """For as many photos as a batch holds, or fewer. Only their inputs wait for the others, not their pixels."""

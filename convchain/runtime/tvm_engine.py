@@ -65,7 +65,7 @@ class TvmEngine:
         tensors = [result] if count == 1 else tvm_internals.items(result, count)
         return [tensor.numpy() if self._device else np.from_dlpack(tensor) for tensor in tensors]
 
-    def for_threads(self, count: int) -> Sequence["TvmEngine"]:
+    def for_threads(self, count: int) -> Sequence[TvmEngine]:
         """A virtual machine runs one call at a time, so each thread gets its own. All share the weights."""
         if self._device:
             return [self] * count

@@ -25,7 +25,7 @@ _SHARE_THE_GIVEN_CPUS = -3  # an affinity mode of the thread pool
 # which TVM sets up without a lock, and the default stream is out of bounds while TVM records a graph.
 cuda_lock = threading.RLock()
 
-_libraries: WeakValueDictionary[tuple[int, int], "Library"] = WeakValueDictionary()  # by device and inode
+_libraries: WeakValueDictionary[tuple[int, int], Library] = WeakValueDictionary()  # by device and inode
 _loading = threading.Lock()
 _thread_pool = threading.local()
 
@@ -38,7 +38,7 @@ def load_runtime() -> None:
     tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=folders)
 
 
-def load_library(path: Path) -> "Library":
+def load_library(path: Path) -> Library:
     """Once for each file. The system maps it only once, and its code keeps pointers into the TVM module."""
     status = path.stat()
     with _loading:
@@ -73,7 +73,7 @@ class Library:
 
 def items(array: Any, count: int) -> Iterator[Any]:
     """Those of a tuple that a Relax function returned. Iterating over it would take microseconds more."""
-    return map(_function("ffi.ArrayGetItem"), [array] * count, range(count))
+    return map(_function("ffi.ArrayGetItem"), [array] * count, range(count), strict=True)
 
 
 def size_thread_pool(count: int) -> bool:

@@ -12,7 +12,7 @@ from convchain.ir.signature import Trace
 from convchain.runtime.tvm_internals import register_callback
 
 # Takes an address on the module's device and a size, and returns those bytes.
-Read = Callable[[int, int], np.ndarray]
+type Read = Callable[[int, int], np.ndarray]
 
 # The layers that the current call asks for, how to read them, and where they go.
 _request: ContextVar[tuple[Collection[str], Read, Trace]] = ContextVar("request")

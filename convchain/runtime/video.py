@@ -1,7 +1,5 @@
 """Reads and writes video with PyAV, which the `video` extra installs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field

@@ -3,17 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _ITEMS_FOR_EACH_THREAD = 3  # so that one slow item does not leave the other threads without work
 
 
-def parallel_map(
+def parallel_map[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """As `map`, in order, and only a few items ahead of the caller. `items` is read on the caller's thread."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="convchain")
     pending: deque[Future[Result]] = deque()

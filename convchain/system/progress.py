@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 # Called with the step's description, the units done, and the units in all (0 if unknown).
-Progress = Callable[[str, int, int], None]
+type Progress = Callable[[str, int, int], None]
 
 
 def silent(step: str, done: int, total: int) -> None:

@@ -1,7 +1,5 @@
 """What `eval` prints. Measures are shown in percent, and their differences in points."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 

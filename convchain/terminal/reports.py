@@ -1,7 +1,5 @@
 """What each command prints."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -39,10 +39,10 @@ class Timing:
     gflops: float | None  # per second, as if convolutions were done directly; None if the artifact does not say
     layers: Sequence[LayerTiming] = ()  # one for each kernel, if asked for
 
-    def speedup_over(self, other: "Timing") -> float:
+    def speedup_over(self, other: Timing) -> float:
         return other.median_ms / self.median_ms
 
-    def to_json(self, against: "Timing | None" = None) -> str:
+    def to_json(self, against: Timing | None = None) -> str:
         comparison = {"against": asdict(against), "speedup": self.speedup_over(against)} if against else {}
         return json.dumps({"format_version": REPORT_VERSION, **asdict(self), **comparison}, indent=2)
 

@@ -18,7 +18,7 @@ from convchain.verification.comparison import overall_errors, views_like
 _SAMPLED_VALUES = 512  # by which candidates are ranked
 _FINALISTS = 3  # the best candidates, which are then compared in full
 
-Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
+type Measure = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def _range(samples: Sequence[Sample]) -> str:
     return f"inputs from {min(ends):.5g} to {max(ends):.5g}"
 
 
-def with_true_rounding(path: Path) -> "RoundingSession | None":
+def with_true_rounding(path: Path) -> RoundingSession | None:
     """None, unless `path` is an ONNX file that computes in float16."""
     if path.suffix.lower() != ".onnx":
         return None

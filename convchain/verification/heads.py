@@ -18,7 +18,7 @@ from convchain.verification.samples import Sample
 
 _BEFORE_NMS = "the boxes and scores before the NMS"
 
-Tracer = Callable[[Arrays, Collection[str]], Trace | None]
+type Tracer = Callable[[Arrays, Collection[str]], Trace | None]
 
 
 def check_head(

@@ -18,7 +18,7 @@ from convchain.verification.samples import Sample, is_informative
 # What a long sum in float32 can be off by. A softmax of huge values turns even that into a step.
 _ROUNDING = 1e-5
 
-Run = Callable[[Arrays], Arrays]
+type Run = Callable[[Arrays], Arrays]
 
 
 def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tolerance: float) -> Verification:

@@ -49,7 +49,7 @@ class Calibration:
     held_out: int
     left_out: str  # how many photos were unsuitable, and why
 
-    def checked(self) -> "Coverage":
+    def checked(self) -> Coverage:
         """Refuses an error far beyond the budget."""
         if self.snr < (limit := self.min_snr - SNR_SHORTFALL):
             raise ConvchainError(

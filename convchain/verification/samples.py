@@ -1,7 +1,5 @@
 """The inputs on which artifacts are checked, each with what the reference makes of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -8,7 +8,7 @@ from typing import Any
 
 from convchain.artifact.metadata import Metadata
 
-Settings = Mapping[str, Any]
+type Settings = Mapping[str, Any]
 
 
 def settings_of(metadata: Metadata) -> Settings:

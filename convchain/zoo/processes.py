@@ -17,7 +17,7 @@ from convchain.system.environment import environment
 from convchain.zoo.report import Verdict
 
 # Gets a folder for temporary files. It must be picklable.
-Job = Callable[[Path], Verdict]
+type Job = Callable[[Path], Verdict]
 
 # A fork of the caller could inherit a thread pool without its threads. A fork server has none, and imports once.
 # Windows has no fork at all.
@@ -26,7 +26,7 @@ _CONTEXT: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" e
 
 def run_each(
     jobs: Sequence[Job], workers: int, timeout: float, preload: list[str]
-) -> Generator[tuple[int, Verdict, float], None, None]:
+) -> Generator[tuple[int, Verdict, float]]:
     """Each job's index, verdict and seconds, as it ends."""
     if _CONTEXT.get_start_method() == "forkserver":
         _CONTEXT.set_forkserver_preload(preload)

@@ -10,7 +10,7 @@ import numpy as np
 from convchain.ir import Node, Op, Shape, TensorType
 
 # A block of a prototxt. A list is a repeated field, and None a field that is left out.
-Fields = Mapping[str, Any]
+type Fields = Mapping[str, Any]
 
 
 class EnumValue(str):

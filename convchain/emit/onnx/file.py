@@ -28,7 +28,7 @@ MAX_INLINE_BYTES = (2 << 30) - (64 << 20)
 _SMALLEST_EXTERNAL_BYTES = 1024
 _PAGE = 4096
 
-_Chunk = bytes | np.ndarray
+type _Chunk = bytes | np.ndarray
 
 
 def write(graph: Graph, metadata: Metadata, path: Path, opset: int | None = None) -> None:

@@ -1,7 +1,5 @@
 """Collects ONNX nodes and initializers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

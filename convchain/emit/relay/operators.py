@@ -108,7 +108,7 @@ def _matmul(op: ops.MatMul, node: Node, f: Function, *operands: str) -> str:
             value = f.call("broadcast_to", value, shape=(*batch, *x.shape[-2:]))
         return f.call("reshape", value, newshape=(math.prod(batch), *x.shape[-2:]))
 
-    a, b = map(stacked, operands, node.inputs)
+    a, b = map(stacked, operands, node.inputs, strict=True)
     product = f.call("nn.batch_matmul", a, f.call("transpose", b, axes=(0, 2, 1)), transpose_b=True)
     return f.call("reshape", product, newshape=node.shape)
 

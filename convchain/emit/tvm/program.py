@@ -72,7 +72,7 @@ class Storage:
         _, size = Arena(self._uses, {}).offsets({})
         return View.dense((size + 1,), "uint8")  # never empty
 
-    def enter(self, weights: tir.Value, extra_bytes: Index = 0, workspace: tir.Value = None) -> "Frame":
+    def enter(self, weights: tir.Value, extra_bytes: Index = 0, workspace: tir.Value = None) -> Frame:
         """Writes the entry function's prologue.
 
         It declares the last parameters (inputs, outputs, clock), checks the sizes, and allocates the workspace

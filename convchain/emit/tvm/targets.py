@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from itertools import filterfalse
-from typing import Any, TypeAlias
+from typing import Any
 
 from tvm.target import Target, codegen, list_tags
 
@@ -19,7 +19,7 @@ _X86_LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
 _OLDEST_GPU = 75
 _BEFORE_JETPACK_7 = re.compile(r"nvidia/(tegra-|jetson-(?!agx-thor))")
 
-Option: TypeAlias = str | Mapping[str, Any] | Target
+type Option = str | Mapping[str, Any] | Target
 
 
 def parse(option: Option, in_integers: bool = False) -> Target:

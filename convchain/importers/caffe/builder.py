@@ -12,7 +12,7 @@ from convchain.ir import Node, ShapeError, at
 from convchain.ir.build import reshape
 
 # A failed layer's tops hold its error, which is raised only if an output depends on them.
-Value = Node | ConvchainError
+type Value = Node | ConvchainError
 
 _RENAME = "Give the top a new name, here and in the later layers that read it."
 

@@ -15,7 +15,7 @@ class AxisMap:
     shift: Fraction = Fraction(0)
     is_overpadded: bool = False  # whether some convolution on the way has windows that see nothing but padding
 
-    def then(self, scale: Fraction | int, shift: Fraction | int) -> "AxisMap":
+    def then(self, scale: Fraction | int, shift: Fraction | int) -> AxisMap:
         return replace(self, scale=self.scale * scale, shift=self.shift + self.scale * shift)
 
 

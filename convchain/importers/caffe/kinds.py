@@ -9,7 +9,7 @@ from functools import cached_property
 from convchain.ir import Node
 
 # Takes the CaffeLayer and one node for each bottom, and gives one node for each top.
-Build = Callable[..., Node | Sequence[Node]]
+type Build = Callable[..., Node | Sequence[Node]]
 
 _LAYER_FIELDS = "name type bottom top blobs param include exclude phase loss_weight propagate_down"
 # Caffe ignores the block of another type. These belong to types that are never built.

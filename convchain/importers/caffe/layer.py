@@ -1,7 +1,5 @@
 """What the function of a layer type works with."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

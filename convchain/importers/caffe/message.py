@@ -1,19 +1,15 @@
 """A block of a prototxt. With no schema to go by, a value gets its type when it is asked for."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf import text_format
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.ir import Origin
-
-T = TypeVar("T")
 
 _LARGEST_FLOAT = 3.4028235e38
 
@@ -98,7 +94,7 @@ class Message:
         self.check_fields(["dim"])
         return tuple(self.integers("dim", least))
 
-    def _parsed(self, key: str, kind: type, parse: Callable[[Any], T], expected: str) -> list[T]:
+    def _parsed[T](self, key: str, kind: type, parse: Callable[[Any], T], expected: str) -> list[T]:
         values = []
         for value in self.fields.get(key, ()):
             token = value.token if isinstance(value, Scalar) else None
@@ -106,13 +102,13 @@ class Message:
                 if not isinstance(token, kind):
                     raise ValueError(token)
                 values.append(parse(token))
-            except (ValueError, KeyError):
+            except ValueError, KeyError:
                 found = f'"{decoded(token)}"' if isinstance(token, bytes) else token or "a block"
                 place = replace(self.origin, line=value.line)
                 raise ConvchainError(f"{place}: {key} must be {expected}, not {found[:60]}.") from None
         return values
 
-    def _only(self, key: str, values: list[T], default: T | None) -> T:
+    def _only[T](self, key: str, values: list[T], default: T | None) -> T:
         if len(values) > 1:
             raise self.error(key, f"{self.name} gives {key} more than once. Keep the one that was trained.")
         if values:

@@ -1,7 +1,5 @@
 """The table of section kinds: which forks have each, and which keys they read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +11,7 @@ if TYPE_CHECKING:
     from convchain.importers.darknet.section import Section
     from convchain.ir import Node
 
-Build = Callable[["Section", "Network", "Node"], "Node"]
+type Build = Callable[["Section", "Network", "Node"], "Node"]
 
 # Forks, by the sections that they have.
 ORIGINAL = ("alexeyab", "pjreddie")

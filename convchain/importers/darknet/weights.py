@@ -34,7 +34,7 @@ class Header:
     apparent_size: int = field(default=_LONG_HEADER, compare=False)
 
     @classmethod
-    def read(cls, file: BinaryIO, path: Path) -> "Header":
+    def read(cls, file: BinaryIO, path: Path) -> Header:
         start = file.read(_VERSION.size)
         if len(start) < _VERSION.size:
             raise ConvchainError(f"{path} has {len(start)} bytes, too few for a header. Download it again.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, TensorProto, helper
@@ -179,14 +179,14 @@ def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
     return [axis % rank for axis in axes]
 
 
-Convert = TypeVar("Convert", bound=Callable[[Call], Value | Sequence[Value]])
-OPERATORS: dict[str, Callable[[Call], Value | Sequence[Value]]] = {}
+type Converter = Callable[[Call], Value | Sequence[Value]]
+OPERATORS: dict[str, Converter] = {}
 
 
-def operator(*names: str) -> Callable[[Convert], Convert]:
+def operator[F: Converter](*names: str) -> Callable[[F], F]:
     """Registers the function that converts these operators. It returns the output, or a list of them."""
 
-    def register(convert: Convert) -> Convert:
+    def register(convert: F) -> F:
         OPERATORS.update(dict.fromkeys(names, convert))
         return convert
 

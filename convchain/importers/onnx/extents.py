@@ -3,8 +3,6 @@
 An integer is a `Dim`, and a float is a `Ratio` of two. Float32 is taken to hold an extent exactly, as it does to 2^24.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

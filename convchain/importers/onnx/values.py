@@ -4,7 +4,7 @@ Unlike nodes, arrays may be empty, and as arrays of objects they hold the symbol
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from convchain.importers.onnx.extents import Ratio, ratio
 from convchain.ir import Dim, Graph, Node, Op, TensorType, build, constant, ops, reference
 from convchain.ir.dims import Expr, is_static, shape_text, static_volume
 
-Value: TypeAlias = Node | np.ndarray
+type Value = Node | np.ndarray
 
 # The most elements that a constant may gain over those that it is computed from. VGG's largest layer has 103 million.
 MAX_CONSTANT_GROWTH = 1 << 28
@@ -43,7 +43,7 @@ def each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
     """`function` of the elements of small arrays, some of them symbolic."""
     stretched = np.broadcast_arrays(*arrays)
     _check_is_small(stretched[0])
-    return array_of(map(function, *(x.ravel().tolist() for x in stretched)), stretched[0].shape)
+    return array_of(map(function, *(x.ravel().tolist() for x in stretched), strict=True), stretched[0].shape)
 
 
 def as_nodes(*values: Value) -> list[Node]:

@@ -11,7 +11,7 @@ from convchain.ir.dtypes import FLOAT32
 from convchain.ir.graph import Op, ShapeError, TensorType
 from convchain.ir.ops.checks import check_axis
 
-Binary = Callable[[Any, Any], Any]
+type Binary = Callable[[Any, Any], Any]
 
 _NMS_PAIRS = 4096  # of boxes, compared at once
 _FAR = 1e6  # beyond any photo, in pixels. Boxes further out are only slower to compare

@@ -10,9 +10,9 @@ from convchain.ir.bounds import unproved
 from convchain.ir.dims import Dim, is_static
 from convchain.ir.graph import Graph, Input, Node, at
 
-Uses = Mapping[Node, int]
+type Uses = Mapping[Node, int]
 # Returns a replacement for the node, or None to decline. `Uses` counts the readers of earlier nodes.
-Rule = Callable[[Node, Uses], Node | None]
+type Rule = Callable[[Node, Uses], Node | None]
 
 _MAX_PASSES = 32
 

@@ -28,7 +28,7 @@ from convchain.verification.divergence import first_divergence
 from convchain.verification.half import check_range
 from convchain.verification.results import Coverage
 
-Inputs = Mapping[str, ArrayLike] | Photo | Sequence[StrPath]
+type Inputs = Mapping[str, ArrayLike] | Photo | Sequence[StrPath]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Scores a detector's findings, photo by photo."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import batched, chain
 from typing import cast
 
@@ -35,7 +34,8 @@ def score_detector(
     found, objects = _judged(findings, labels, pairs)
     if objects["ignored"].all():
         raise ConvchainError(f"The labels of {labels.source} hold no objects, so there is nothing to measure.")
-    classes = list(map(partial(_score_class, conf=conf), pairs, _by_class(found, pairs), _by_class(objects, pairs)))
+    by_class = zip(pairs, _by_class(found, pairs), _by_class(objects, pairs), strict=True)
+    classes = [_score_class(*of_class, conf=conf) for of_class in by_class]
     right, wrong = sum(item.true_positives for item in classes), sum(item.false_positives for item in classes)
     wanted = sum(item.objects for item in classes)
     return DetectorResult(
@@ -62,7 +62,7 @@ def _judged(
     class_ids[[pair.in_model for pair in pairs]] = [pair.in_labels for pair in pairs]
     all_found, all_objects = bytearray(), bytearray()
     # Judging photos in a row, and not each between two runs of the network, finds the processor's caches warm.
-    for index, result in chain.from_iterable(batched(findings, _PHOTOS_IN_A_ROW)):
+    for index, result in chain.from_iterable(batched(findings, _PHOTOS_IN_A_ROW, strict=False)):
         objects = labels.objects[starts[index] : starts[index + 1]].copy()
         if labels.sizes is None:
             objects["box"] *= result.size * 2

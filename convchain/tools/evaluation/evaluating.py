@@ -50,7 +50,7 @@ def evaluate(
         names = [entry.name for entry in entries]
         pairs = [session.paired(runner.metadata, name) for runner, name in zip(runners, names, strict=True)]
         with staged(picture, session.labels.photos) if picture else nullcontext() as temporary:
-            results = list(map(session.score, runners, pairs, names))
+            results = list(map(session.score, runners, pairs, names, strict=True))
             if temporary:
                 from convchain.tools.evaluation.plotting import draw_curves
 

@@ -16,7 +16,7 @@ from convchain.runtime import Runner
 from convchain.system.progress import Progress
 from convchain.tools.evaluation.darknet_map import LOWEST_SCORE
 
-Given = StrPath | Model
+type Given = StrPath | Model
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def _keys(names: Iterable[str]) -> list[str]:
 
 
 def _in_order(class_ids: range, names: Sequence[str]) -> list[Pair]:
-    return list(map(Pair, range(len(names)), class_ids, names))
+    return list(map(Pair, range(len(names)), class_ids, names, strict=True))
 
 
 def _by_name(names: Sequence[str], own: Mapping[int, str]) -> list[Pair]:

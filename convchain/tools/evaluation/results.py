@@ -71,7 +71,7 @@ class ClassifierResult:
     classes: Sequence[ClassifiedClass] = field(repr=False)
 
 
-Result = DetectorResult | ClassifierResult
+type Result = DetectorResult | ClassifierResult
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Session:
         return score_detector(name, self._readable(detections, name, most), self.labels, pairs, conf)
 
     def _readable(
-        self, results: Generator[PhotoResult, None, None], name: str, max_det: int | None = None
+        self, results: Generator[PhotoResult], name: str, max_det: int | None = None
     ) -> Iterator[tuple[int, PhotoResult]]:
         photos, usable, full = self.labels.photos, 0, 0
         with closing(results):

@@ -17,7 +17,7 @@ from convchain.system.progress import Progress
 from convchain.tools.running.sources import Source
 
 # `Runner.detect_many` or `classify_many`, with its options.
-FindMany = Callable[[Iterable[Photo]], Generator[PhotoResult, None, None]]
+type FindMany = Callable[[Iterable[Photo]], Generator[PhotoResult]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def clipped_boxes(findings: Findings) -> Iterator[tuple[Detection, list[float]]]
 
 def findings_of(
     sources: Sequence[Source], find_many: FindMany, errors: dict[Path, str], progress: Progress
-) -> Generator[Findings, None, None]:
+) -> Generator[Findings]:
     """The photos first, and then each video. What cannot be read goes into `errors`."""
     photos = [source for source in sources if not source.is_video]
     with closing(find_many([photo.path for photo in photos])) as results:

@@ -15,7 +15,7 @@ from convchain.tools.running.writers import Writer
 
 def written(
     stream: Iterable[Findings], writers: Mapping[Path, Writer], annotator: Annotator | None, threads: int
-) -> Generator[Findings, None, None]:
+) -> Generator[Findings]:
     """Each of the findings, once every writer has it."""
 
     def draw(findings: Findings) -> Findings:

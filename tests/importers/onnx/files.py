@@ -64,7 +64,7 @@ def sizes_taken(proto, model, shapes, artifacts):
             continue
         try:
             (want,) = source.run(None, inputs)
-        except (Fail, InvalidArgument, RuntimeException):  # it refuses some windows that are larger than the map
+        except Fail, InvalidArgument, RuntimeException:  # it refuses some windows that are larger than the map
             want = results["y"]
         assert_close(results["y"], want)
         for runner in artifacts:

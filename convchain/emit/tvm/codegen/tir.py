@@ -4,8 +4,6 @@ Loops are generators, so `for i in loop(n):` emits a TIR loop, and runs its Pyth
 Indices are Python integers where they are known now, and integer expressions where they are not.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

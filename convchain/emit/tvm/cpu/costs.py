@@ -17,7 +17,7 @@ from convchain.emit.tvm.planning.plan import FEW_CHANNELS
 from convchain.ir.dims import ceil_div
 from convchain.ir.window import Window
 
-Method = Blocking | Winograd
+type Method = Blocking | Winograd
 
 _UNBOUNDED = 1 << 40
 _BOUND_SLACK = 1.05  # no method comes closer than this to its family's lower bound
@@ -146,7 +146,7 @@ def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterato
     if machine.dot:
         useful = [tile for tile in tiles(machine, machine.dot) if tile.panel - machine.lanes < filters]
         share = (quantising.words(problem.channels, machine.lanes) + 1) / problem.channels  # of a float, for a weight
-        small = [pair for pair in pairs if all(map(_suits_integers, pair, problem.window.strides))]
+        small = [pair for pair in pairs if all(map(_suits_integers, pair, problem.window.strides, strict=True))]
         for down, across in small + _pointwise_pairs(problem):
             extra = int((down.weights * across.weights * share - problem.window.taps) * weights)
             for tile in _for_patches(useful, problem.patches(down, across), machine):

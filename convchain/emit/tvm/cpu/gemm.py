@@ -74,13 +74,13 @@ class Prefetcher:
     lines: int
 
     @classmethod
-    def over(cls, start: Pointer, size: int, depth: int, tiles: Index, typical_tiles: int) -> "Prefetcher":
+    def over(cls, start: Pointer, size: int, depth: int, tiles: Index, typical_tiles: int) -> Prefetcher:
         """Spreads `size` floats evenly over so many tiles, each a reduction of `depth` steps."""
         iterations = ceil_div(depth, UNROLL)
         step = tir.let(tir.ceil_quotient(size, tiles * iterations))
         return cls(start, step, min(ceil_div(size, typical_tiles * iterations * LINE), _MAX_PREFETCHES))
 
-    def after(self, steps: Index) -> "Prefetcher":
+    def after(self, steps: Index) -> Prefetcher:
         return replace(self, start=self.start + tir.let(tir.quotient(steps, UNROLL) * self.step))
 
     def emit(self) -> None:

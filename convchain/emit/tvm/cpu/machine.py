@@ -24,7 +24,7 @@ class Machine:
     dot: DotProduct | None = None  # if the precision allows integer products, and they are faster
 
     @classmethod
-    def with_features(cls, features: Collection[str]) -> "Machine":
+    def with_features(cls, features: Collection[str]) -> Machine:
         """`features` are LLVM's names."""
         if "avx512f" in features:
             return cls(lanes=16, registers=32, l2=1024 * KIB)
@@ -32,7 +32,7 @@ class Machine:
             return cls(lanes=8, registers=16)
         return cls(lanes=4, registers=32 if "fp-armv8" in features else 16)
 
-    def as_here(self) -> "Machine":
+    def as_here(self) -> Machine:
         """With the caches and cores of the machine that this runs on."""
         l1, l2 = ((processor.cache_bytes(level) or 0) // 4 for level in (1, 2))
         return replace(self, l1=l1 or self.l1, l2=min(l2 or self.l2, 2048 * KIB), cores=processor.usable_cores())

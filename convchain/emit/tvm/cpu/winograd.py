@@ -152,7 +152,7 @@ class _WinogradWriter:
                 self._quantise_line(block, i, row)
 
     def _quantise_line(self, block: Block, i: Index, row: Index) -> None:
-        for points in batched(range(self.across.products), self.lanes):
+        for points in batched(range(self.across.products), self.lanes, strict=False):
             sources = [self.unquantised.at([j, 0]) for j in points]
             targets = [self.inputs.at([block.number, 0, i, j, row, 0]) for j in points]
             scales = quantising.quantise_rows(sources, targets, self.steps, self.lanes)

@@ -19,7 +19,7 @@ from convchain.emit.tvm.planning.plan import FEW_CHANNELS
 from convchain.ir.dims import ceil_div
 from convchain.ir.window import Window
 
-Work = dict[str, float]
+type Work = dict[str, float]
 
 _FMAS_IN_FLIGHT = 8  # two multiply-adds issue in each cycle, with a latency of four
 

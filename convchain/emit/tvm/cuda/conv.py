@@ -38,7 +38,7 @@ _MULTIPLIERS: dict[Unit, Callable[[Tile, Index, int], Multiplier]] = {
 }
 
 # Takes a row, a group and a column, and gives what to call with the run of sums there.
-_Begin = Callable[[Index, Index, Index], Callable[[Pointer], None]]
+type _Begin = Callable[[Index, Index, Index], Callable[[Pointer], None]]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from convchain.emit.tvm.planning.views import View
 from convchain.ir import Node
 
 # Computes and stores one run of results, given the main op's in registers.
-Finish = Callable[[Pointer | None], None]
+type Finish = Callable[[Pointer | None], None]
 
 
 class _OnRegisters(Epilogue):

@@ -138,7 +138,8 @@ class RowFetcher(_Fetcher):
                 position = tir.let(iteration * tile.depth + self._chunk * tile.chunk + part * run)
                 unit, is_inside, at = 1, tir.both(exists, depth % tile.depth == 0 or position < depth), 0
             steps = [*window.dilations, unit]
-            extents, strides = [*window.kernel, self._channels // unit], list(map(mul, steps, self._x.strides[1:]))
+            extents = [*window.kernel, self._channels // unit]
+            strides = list(map(mul, steps, self._x.strides[1:], strict=True))
             *tap, _ = tir.unravel(position, extents)
             offset = tir.let(_offset(position, extents, strides) + at * self._x.strides[-1])
             if window.is_padded:

@@ -1,7 +1,5 @@
 """What the choice of kernels knows about a GPU."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import tvm

@@ -58,7 +58,7 @@ class CudaKernel(Kernel):
         self._shared: Value = None
         self._has_awaited = False
 
-    def written_by(self, write: "Writer") -> tirx.PrimFunc:
+    def written_by(self, write: Writer) -> tirx.PrimFunc:
         block, thread = self.block, self.thread
 
         def write_body() -> None:
@@ -100,7 +100,7 @@ class CudaKernel(Kernel):
             yield tir.unravel(number, [self.dim(extent) for extent in shape])
 
 
-Writer = Callable[[CudaKernel], None]
+type Writer = Callable[[CudaKernel], None]
 
 
 class Vectors:
@@ -115,7 +115,7 @@ class Vectors:
         self._is_ragged = not divides(width, view.shape[-1])
 
     @classmethod
-    def of_table(cls, kernel: CudaKernel, table: np.ndarray, width: int) -> "Vectors":
+    def of_table(cls, kernel: CudaKernel, table: np.ndarray, width: int) -> Vectors:
         """A constant matrix, with its rows padded to whole runs."""
         return cls(kernel, View.of(np.pad(table, [(0, 0), (0, -table.shape[1] % width)])), width)
 

@@ -56,7 +56,7 @@ def scheduled(plan: Plan, typical_sizes: Mapping[str, int]) -> Plan:
     return replace(plan, steps=[scheduler.step_for(chains) for chains in launches], layer_results=results)
 
 
-_Numbers = tuple[int, ...]  # of the steps of a chain, in order
+type _Numbers = tuple[int, ...]  # of the steps of a chain, in order
 
 
 class _Scheduler:

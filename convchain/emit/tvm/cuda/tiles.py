@@ -1,7 +1,5 @@
 """The ways to cut a matrix product into blocks and warps that stay within a GPU's limits."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

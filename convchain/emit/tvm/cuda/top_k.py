@@ -31,7 +31,7 @@ _LOADS_TOGETHER = 8
 _RANKED_BY_COUNTING = 256  # for up to this many keys that is quicker than sorting, with its many barriers
 
 # Emits a loop that visits each of the block's keys in one thread.
-Keys = Callable[[], Iterator[Value]]
+type Keys = Callable[[], Iterator[Value]]
 
 
 def kernels(step: Step, op: ops.TopK, context: Context) -> list[Writer]:

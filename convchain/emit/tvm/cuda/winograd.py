@@ -1,7 +1,5 @@
 """Winograd's convolution in three kernels: transform patches, multiply at each point, and transform back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Decides which nodes are computed together, so that the tensors between them never reach memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -60,7 +58,7 @@ class Group:
 
 
 # Whether a target has one kernel for a producer, with all its stages, and the group that reads it.
-HasKernel = Callable[[Group, Group], bool]
+type HasKernel = Callable[[Group, Group], bool]
 
 
 def fuse(graph: Graph, has_kernel: HasKernel | None = None) -> dict[Node, Group]:

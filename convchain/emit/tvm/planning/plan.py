@@ -25,7 +25,7 @@ _LEAVES = (ops.Input, ops.Constant)
 FEW_CHANNELS = 4
 
 # The stride between pixels, in elements, for a feature map with so many channels.
-Pitch = Callable[[int], int]
+type Pitch = Callable[[int], int]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Where tensors lie in memory. A view reads a buffer through strides, as a NumPy array does."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

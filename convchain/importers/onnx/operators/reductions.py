@@ -12,7 +12,7 @@ from convchain.ir import Node, ops
 from convchain.ir.build import reverse
 from convchain.ir.graph import LARGEST_FLOAT
 
-Axes = tuple[int, ...]
+type Axes = tuple[int, ...]
 _MAX_FACTORS = 64
 
 
