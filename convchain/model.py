@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from convchain.artifact.formats import FORMATS, Format, check_format_options
+from convchain.artifact.formats import FORMATS, check_format_options, format_name
 from convchain.artifact.metadata import Described, Metadata
 from convchain.artifact.precisions import PRECISIONS, parsed_precision_options, precision_options
 from convchain.errors import CannotRunHere, ConvchainError
@@ -87,9 +87,10 @@ class Model(Described):
         verify: bool = True,
         progress: Progress = silent,
         calibrate: StrPath | None = None,
+        min_snr: float | None = None,
     ) -> Path:
-        """Compile a module that stock TVM loads, verified if this machine can run it."""
-        options: Any = {"target": target, "precision": precision, "calibrate": calibrate}
+        """Compile a module that stock TVM loads, verified if this machine can run it. The last two are for int8."""
+        options: Any = {"target": target, "precision": precision, "calibrate": calibrate, "min_snr": min_snr}
         return self.save(path, "tvm", verify=verify, progress=progress, **options).path
 
     def to_caffe(self, path: StrPath, *, verify: bool = True, progress: Progress = silent) -> Path:
@@ -123,18 +124,21 @@ class Model(Described):
         to, path = self._destination(path, to)
         format, precision = FORMATS[to], checked_choice("precision", precision, PRECISIONS)
         check_format_options({name: x for name, x in options.items() if name not in precision_options()}, [to])
-        own = parsed_precision_options(options, precision)
+        own = parsed_precision_options(options, precision, to)
         model = self.raw if self.raw and not format.decodes_boxes else self
         model._check_can_be_written(path, to, precision)
-        metadata, rewrite = replace(model.metadata, precision=precision), PRECISIONS[precision].rewrite
+        metadata, record = replace(model.metadata, precision=precision), PRECISIONS[precision].in_format(to)
+        chosen = format.chosen_options(options)
 
         with staged(path, self.files) as temporary:
             rewritten = Rewritten(model.graph)
-            if rewrite:
-                rewritten = resolve_name(rewrite)(model.graph, metadata, progress, **own)
+            if record.rewrite:
+                own |= chosen if record.takes_format_options else {}
+                rewritten = resolve_name(record.rewrite)(model.graph, metadata, progress, **own)
                 metadata = replace(metadata, quantization=rewritten.quantization)
             progress(f"Writing {path.name}", 0, 0)
-            _write(format, rewritten.graph, metadata, temporary, options, progress)
+            arguments = [*chosen.values(), *[progress] * format.reports_progress]
+            resolve_name(format.write)(rewritten.graph, metadata, temporary, *arguments)
             if "target" in format.options:
                 metadata = read_metadata(temporary)  # the emitter has recorded what the target needs
             verification = Verification(not_run="it was switched off")
@@ -197,7 +201,7 @@ class Model(Described):
     def _verify_artifact(
         self, artifact: Path, metadata: Metadata, samples: Callable[[], list[Sample]], extremes: Sequence[Sample]
     ) -> Verification:
-        if check := PRECISIONS[metadata.precision].check:
+        if check := PRECISIONS[metadata.precision].in_format(format_name(artifact)).check:
             return resolve_name(check)(self.graph, metadata, artifact, samples())
         opened = read_back(artifact)
         rounding = with_true_rounding(artifact) if PRECISIONS[metadata.precision].is_reduced else None
@@ -206,8 +210,7 @@ class Model(Described):
         return coverage.added_to(verify_artifact(self.graph, metadata, opened.run, samples(), exact.trace, rounded))
 
     def _destination(self, path: StrPath | None, to: str | None) -> tuple[str, Path]:
-        formats = {format.suffix: name for name, format in FORMATS.items()}
-        implied = formats.get(Path(path).suffix.lower()) if path else None
+        implied = format_name(Path(path)) if path else None
         to = checked_choice("to", to or implied or "onnx", FORMATS)
         if path is None:
             stem = without_txt(self.files[0]).stem
@@ -217,10 +220,3 @@ class Model(Described):
         if implied != to:
             raise ConvchainError(f"The output for --to {to} must end in {FORMATS[to].suffix}, and {path} does not.")
         return to, Path(path)
-
-
-def _write(
-    format: Format, graph: Graph, metadata: Metadata, path: Path, given: Mapping[str, Any], progress: Progress
-) -> None:
-    values = [option.default if given.get(name) is None else given[name] for name, option in format.options.items()]
-    resolve_name(format.write)(graph, metadata, path, *values, *[progress] * format.reports_progress)

@@ -16,6 +16,7 @@ from convchain.errors import ConvchainError, did_you_mean
 DIALECTS = ("alexeyab", "pjreddie", "hank")
 MAX_DETECTIONS = 100_000
 DEFAULT_MIN_SNR = 24
+MODULE_MIN_SNR = 30  # a module pays less for accuracy, since it can fall back on int16 and on smaller patches
 
 _MEAN_SUFFIXES = (".binaryproto", ".npy")
 
@@ -282,11 +283,14 @@ CALIBRATION_OPTIONS = {
     ),
     "min_snr": Option(
         "Output",
-        f"For int8: the signal-to-noise ratio to keep. More leaves more layers in fp32. By default {DEFAULT_MIN_SNR}.",
+        "For int8: the signal-to-noise ratio to keep. More leaves fewer layers in int8. "
+        f"By default {DEFAULT_MIN_SNR} in ONNX and {MODULE_MIN_SNR} in a module.",
         Values(float, _decibels, "a number of dB from 0 to 100", "DB"),
         default=DEFAULT_MIN_SNR,
     ),
-    "symmetric": Option("Output", "For int8: scales that TensorRT takes. By default unless that costs much.", _SWITCH),
+    "symmetric": Option(
+        "Output", "For int8 ONNX: scales that TensorRT takes. By default unless that costs much.", _SWITCH
+    ),
 }
 
 

@@ -30,6 +30,9 @@ class Format:
     def suffix(self) -> str:
         return self.suffixes[0]
 
+    def chosen_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: x.default if given.get(name) is None else given[name] for name, x in self.options.items()}
+
 
 FORMATS = {
     "onnx": Format(
@@ -71,8 +74,13 @@ FORMATS = {
 }
 
 
+def format_name(path: Path) -> str:
+    """Empty if the suffix is that of no format."""
+    return next((name for name, format in FORMATS.items() if format.suffix == path.suffix.lower()), "")
+
+
 def format_of(path: Path) -> Format | None:
-    return next((format for format in FORMATS.values() if format.suffix == path.suffix.lower()), None)
+    return FORMATS.get(format_name(path))
 
 
 def runnable_suffixes() -> list[str]:

@@ -1,11 +1,11 @@
 """The table of precisions, and every tolerance. Commands, checks and messages follow from these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from convchain.errors import ConvchainError
-from convchain.options import CALIBRATION_OPTIONS, Option, flag
+from convchain.options import CALIBRATION_OPTIONS, MODULE_MIN_SNR, Option, flag
 
 # A head is a few steps in float32, so on equal inputs two runtimes agree to well within this.
 DECODING_TOLERANCE = 1e-4
@@ -15,6 +15,9 @@ BASELINE_TOLERANCE = 1e-4  # against a recorded case that states none
 BASELINE_SLACK = {"tvm": 5}
 # In dB. The budget of int8 is spent by an estimate on some photos, and checked on a few others.
 SNR_SHORTFALL = 6
+# The root mean square by which an int8 module's layer may differ from the model of its arithmetic. Its largest error
+# has int16's limit for outputs, since a value at a tie may round either way.
+INT8_MODULE_RMS = 5e-3
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,19 @@ class Precision:
     # could tell rounding from a fault.
     check: str | None = None
     lowest_opset: int | None = None  # if ONNX cannot hold it at every opset
+    in_formats: Mapping[str, Precision] = field(default_factory=dict)  # where a format holds it in another way
+    takes_format_options: bool = False  # whether the rewrite gets those too, such as `target`
+
+    def in_format(self, to: str) -> Precision:
+        return self.in_formats.get(to, self)
 
     @property
     def is_reduced(self) -> bool:
         """Whether the layers with weights round more than in fp32. A head that follows them never does."""
         return self.rewrite is not None or self.integer_products
 
+
+_INT16 = Precision(tolerance=3e-2, layer_tolerance=1e-2, formats=("tvm",), integer_products=True)
 
 PRECISIONS = {
     "fp32": Precision(tolerance=1e-3, layer_tolerance=1e-4),
@@ -53,13 +63,26 @@ PRECISIONS = {
     "int8": Precision(
         tolerance=1e-3,
         layer_tolerance=1e-4,
-        formats=("onnx",),
+        formats=("onnx", "tvm"),
         rewrite="convchain.verification.int8:in_int8",
         options=CALIBRATION_OPTIONS,
         check="convchain.verification.int8:check_arithmetic",
         lowest_opset=13,  # the first with a scale for each filter
+        in_formats={
+            # The layers that are not in int8 may be in int16.
+            "tvm": replace(
+                _INT16,
+                rewrite="convchain.verification.int8_module:in_int8",
+                options={
+                    "calibrate": CALIBRATION_OPTIONS["calibrate"],
+                    "min_snr": replace(CALIBRATION_OPTIONS["min_snr"], default=MODULE_MIN_SNR),
+                },
+                check="convchain.verification.int8_module:check_arithmetic",
+                takes_format_options=True,
+            )
+        },
     ),
-    "int16": Precision(tolerance=3e-2, layer_tolerance=1e-2, formats=("tvm",), integer_products=True),
+    "int16": _INT16,
 }
 
 
@@ -67,13 +90,15 @@ def precision_options() -> dict[str, Option]:
     return {name: option for precision in PRECISIONS.values() for name, option in precision.options.items()}
 
 
-def parsed_precision_options(given: Mapping[str, Any], precision: str) -> dict[str, Any]:
-    """The keywords for its rewrite. Refuses those of another precision, and an opset that cannot hold it."""
-    own, lowest = PRECISIONS[precision].options, PRECISIONS[precision].lowest_opset
+def parsed_precision_options(given: Mapping[str, Any], precision: str, to: str) -> dict[str, Any]:
+    """The keywords for its rewrite. Refuses those of another precision or format, and an opset that cannot hold it."""
+    own, lowest = PRECISIONS[precision].in_format(to).options, PRECISIONS[precision].lowest_opset
     if lowest and isinstance(opset := given.get("opset"), int) and opset < lowest:
         raise ConvchainError(f"--precision {precision} needs --opset {lowest} or more.")
     for name in precision_options():
         if given.get(name) is not None and name not in own:
+            if name in PRECISIONS[precision].options:
+                raise ConvchainError(f"{flag(name)} does not apply with --to {to}. Leave it out.")
             owners = [key for key, other in PRECISIONS.items() if name in other.options]
             raise ConvchainError(f"{flag(name)} applies only with --precision {' or '.join(owners)}.")
     return {name: option.parsed(name, given.get(name)) for name, option in own.items()}

@@ -13,9 +13,13 @@ from convchain.ir.signature import Arrays, checked_inputs
 type Observer = Callable[[Node, np.ndarray], np.ndarray]
 
 
+def checked(graph: Graph, inputs: Mapping[str, ArrayLike]) -> tuple[Arrays, dict[str, int]]:
+    """The inputs as arrays of the graph's types, and the values that they give its symbols."""
+    return checked_inputs(inputs, {name: node.type for name, node in graph.inputs.items()}, graph.size_rules)
+
+
 def run(graph: Graph, inputs: Mapping[str, ArrayLike], observe: Observer | None = None) -> Arrays:
-    types = {name: node.type for name, node in graph.inputs.items()}
-    arrays, sizes = checked_inputs(inputs, types, graph.size_rules)
+    arrays, sizes = checked(graph, inputs)
     values = {node: arrays[name] for name, node in graph.inputs.items()}
     unread = Counter({node: graph.uses(node) for node in graph.nodes})
     for node in graph.nodes:

@@ -19,6 +19,7 @@ _LINUX_NAMES = {name: name for name in f"{_SAME} {_AVX512}".split()} | {
     "avx512vnni": "avx512_vnni",
     "avxvnni": "avx_vnni",
     "fullfp16": "asimdhp",
+    "dotprod": "asimddp",
 }
 EXTENSIONS = frozenset(_LINUX_NAMES)
 

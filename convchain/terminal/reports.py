@@ -35,12 +35,13 @@ def show_conversion(conversion: Conversion, source: Sequence[Path], options: Map
         tell(f"  {label:7} {text}")
     if layers := conversion.kept_in_fp32:
         show_note(f"{metadata.precision} cannot hold the values of {some_of(layers, _MOST_NAMES_SHOWN)}; kept in fp32.")
-    if share := metadata.target.get("integer_share"):
-        tell(f"{share:.0%} of the multiply-adds are in {metadata.precision}. The rest gain nothing, and stay in fp32.")
-    elif share is not None:
+    share = metadata.target.get("integer_share")
+    if share == 0:
         show_note(f"no layer gains from {metadata.precision} on this processor, so all stay in fp32.")
-    if conversion.calibration:
-        _show_calibration(conversion, conversion.calibration)
+    elif conversion.calibration:
+        _show_calibration(conversion, conversion.calibration, share)
+    elif share:
+        tell(f"{share:.0%} of the multiply-adds are in {metadata.precision}. The rest gain nothing, and stay in fp32.")
     _show_verification(conversion.verification)
     if conversion.calibration and (metadata.nms or metadata.class_count) and not metadata.random_weights:
         tell(f"To measure its accuracy: {_eval_line([*source, conversion.path], conversion.calibration, options)}")
@@ -51,13 +52,19 @@ def show_conversion(conversion: Conversion, source: Sequence[Path], options: Map
         tell(f"To check it on {where}: {shlex.join(map(str, words))}{' --input FILE' * (remedy == 'input')}")
 
 
-def _show_calibration(conversion: Conversion, found: Calibration) -> None:
+def _show_calibration(conversion: Conversion, found: Calibration, integer_share: float | None) -> None:
+    """A module has an `integer_share`, which counts int16 too."""
     work = f"{found.share_of_work:.0%} of the multiply-adds"
     tell(f"  {'int8':7} {found.int8_layers} of {found.layers} layers with weights, {work}")
-    tell(f"  {'fp32':7} {some_of(found.in_fp32, _MOST_NAMES_SHOWN)}")
-    is_symmetric = conversion.metadata.quantization and conversion.metadata.quantization.is_symmetric
-    kind = "symmetric" if is_symmetric else "asymmetric (TensorRT needs --symmetric)"
-    tell(f"  {'scales':7} {kind}, calibrated on {found.calibrated_on} photos")
+    if integer_share is None:
+        tell(f"  {'fp32':7} {some_of(found.others, _MOST_NAMES_SHOWN)}")
+        is_symmetric = conversion.metadata.quantization and conversion.metadata.quantization.is_symmetric
+        kind = "symmetric" if is_symmetric else "asymmetric (TensorRT needs --symmetric)"
+        tell(f"  {'scales':7} {kind}, calibrated on {found.calibrated_on} photos")
+    else:
+        tell(f"  {'int16':7} {max(integer_share - found.share_of_work, 0):.0%}")
+        tell(f"  {'fp32':7} {1 - integer_share:.0%}; `convchain bench --layers` shows each layer's precision")
+        tell(f"  {'scales':7} found at run time; the layers were chosen on {found.calibrated_on} photos")
     tell(
         f"  {'error':7} {found.snr:.1f} dB against fp32 on {found.held_out} other photos (--min-snr {found.min_snr:g})"
     )

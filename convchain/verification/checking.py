@@ -8,7 +8,7 @@ from convchain.errors import some_of
 from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import shape_text
 from convchain.verification.heads import Tracer, check_head
-from convchain.verification.layers import check_layers
+from convchain.verification.layers import LayerCheck
 from convchain.verification.outputs import Run, judge
 from convchain.verification.results import Coverage, Verification
 from convchain.verification.samples import Sample, is_informative, seeded_samples
@@ -21,11 +21,13 @@ def verify(
     samples: Sequence[Sample] = (),
     trace: Tracer | None = None,
     rounded: Run | None = None,
+    by_layer: bool = True,
 ) -> Verification:
     """Raises Mismatch if `run` disagrees with `graph` on the samples, which by default are seeded.
 
     `trace` is for an artifact that convchain wrote, whose layers must then match too where its head hides them.
     `rounded` runs an fp16 artifact with true rounding, if `run` does not. `trace` then shows that run.
+    `by_layer` is off where the caller has judged a module's integer layers itself.
     """
     precision = PRECISIONS[metadata.precision]
     samples, tolerance = samples or seeded_samples(graph, metadata), precision.tolerance
@@ -39,10 +41,10 @@ def verify(
         coverage.unchecked += moved
         check_head(graph, metadata, sample, outputs, trace, coverage)
         results.append((sample, result))
-    if precision.integer_products:
-        inputs = samples[0].mild_inputs or samples[0].inputs
-        layers = check_layers(graph, inputs, trace and trace(inputs, ()), precision.layer_tolerance)
-        coverage = Coverage(coverage.checked + layers.checked, coverage.unchecked + layers.unchecked)
+    if precision.integer_products and by_layer:
+        inputs, check = samples[0].mild_inputs or samples[0].inputs, LayerCheck(graph, precision.layer_tolerance)
+        check.run(inputs, trace and trace(inputs, ()))
+        coverage = Coverage(coverage.checked + check.coverage.checked, coverage.unchecked + check.coverage.unchecked)
     done = [(sample, result) for sample, result in results if not result.not_run]
     if not done:
         return coverage.added_to(results[0][1])

@@ -1,10 +1,10 @@
-"""The two checks of an int8 file: its arithmetic, tightly, and its accuracy against fp32.
+"""The two checks of an int8 ONNX file: its arithmetic, tightly, and its accuracy against fp32.
 
 A value at a tie may round either way, and a few layers later the difference is as large as that of a fault. So each
 layer of the reference starts from the file's own integers.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,10 +32,20 @@ from convchain.verification.samples import Rewritten, Sample
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm")
 
+# From a batch of inputs to tensors of an artifact, among which are the results of the last layers with weights.
+type LastLayers = Callable[[Arrays], Trace]
+
 
 def in_int8(
     graph: Graph, metadata: Metadata, progress: Progress, calibrate: Path | None, min_snr: float, symmetric: bool | None
 ) -> Rewritten:
+    photos = calibration_photos(graph, metadata, calibrate, progress)
+    choice = choose(graph, photos.calibrating, min_snr, symmetric, progress)
+    measured = partial(measure, graph, photos, choice, min_snr, progress, partial(_last_layers, graph))
+    return Rewritten(quantized(graph, choice.quantization), quantization=choice.quantization, measure=measured)
+
+
+def calibration_photos(graph: Graph, metadata: Metadata, calibrate: Path | None, progress: Progress) -> Photos:
     if calibrate is None:
         raise ConvchainError(
             "--precision int8 needs --calibrate, with a folder of 32 or more photos like those that the model will see."
@@ -45,18 +55,25 @@ def in_int8(
             "No layer of this model suits int8, which takes fp32 convolutions and dense layers before the last ones. "
             "Use --precision fp32."
         )
-    photos = read_photos(calibrate, metadata, progress)
-    choice = choose(graph, photos.calibrating, min_snr, symmetric, progress)
-    measure = partial(_measure, graph, photos, choice, min_snr, progress)
-    return Rewritten(quantized(graph, choice.quantization), quantization=choice.quantization, measure=measure)
+    return read_photos(calibrate, metadata, progress)
 
 
-def _measure(
-    graph: Graph, photos: Photos, choice: Choice, min_snr: float, progress: Progress, path: Path
-) -> Calibration:
+def _last_layers(graph: Graph, path: Path) -> LastLayers:
     """Runs the file as its users will, with onnxruntime's integer kernels."""
-    tracing, layers, fp32 = Tracing(path), {node.origin.layer for node in last_layers(graph)}, up_to_last_layers(graph)
-    run = tracing.showing(sorted({*tracing.names(layers, _WITH_WEIGHTS), *graph.outputs}), optimised=True)
+    tracing, layers = Tracing(path), {node.origin.layer for node in last_layers(graph)}
+    return tracing.showing(sorted({*tracing.names(layers, _WITH_WEIGHTS), *graph.outputs}), optimised=True)
+
+
+def measure(
+    graph: Graph,
+    photos: Photos,
+    choice: Choice,
+    min_snr: float,
+    progress: Progress,
+    opened: Callable[[Path], LastLayers],
+    path: Path,
+) -> Calibration:
+    run, fp32 = opened(path), up_to_last_layers(graph)
     spreads, errors = [], []
     for done, inputs in enumerate(photos.held_out):
         progress("Comparing with fp32", done, len(photos.held_out))
@@ -67,11 +84,10 @@ def _measure(
     snr = decibels(
         float(np.nan_to_num(np.mean(np.mean(errors, axis=0) / variances(spreads)), nan=np.inf, posinf=np.inf))
     )
-    in_fp32 = tuple(dict.fromkeys(node.origin.layer for node in choice.in_fp32))
     return Calibration(
         int8_layers=len(choice.quantization.layers),
-        layers=len(choice.quantization.layers) + len(choice.in_fp32),
-        in_fp32=in_fp32,
+        layers=len(choice.quantization.layers) + len(choice.others),
+        others=tuple(dict.fromkeys(node.origin.layer for node in choice.others)),
         share_of_work=choice.share_of_work,
         snr=snr,
         min_snr=min_snr,
@@ -117,7 +133,11 @@ def _as_recorded(graph: Graph, metadata: Metadata, path: Path) -> Graph:
             return quantized(graph, chosen)
     except KeyError:  # a tensor without a scale
         pass
-    raise ConvchainError(
+    raise other_layers(path)
+
+
+def other_layers(path: Path) -> ConvchainError:
+    return ConvchainError(
         f"{path} has int8 scales for other layers than this model's. Verify it against the source that it was "
         "converted from, or compare their accuracy with `convchain eval`."
     )

@@ -40,7 +40,7 @@ class Calibration:
 
     int8_layers: int
     layers: int  # with weights
-    in_fp32: tuple[str, ...]
+    others: tuple[str, ...]  # the layers that are not: in fp32, or in a module also in int16
     share_of_work: float  # of the multiply-adds, in int8
     snr: float  # in dB: the last layers' variance over their squared error against fp32
     min_snr: float  # the budget

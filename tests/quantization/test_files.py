@@ -142,7 +142,7 @@ def test_the_commands(command, workspace, photos):
         ("--calibrate PHOTOS", "--calibrate applies only with --precision int8"),
         ("--precision fp16 --min-snr 30", "--min-snr applies only with --precision int8"),
         ("--precision int8 --calibrate PHOTOS --min-snr nan", "--min-snr must be a number of dB"),
-        ("--precision int8 --calibrate PHOTOS --to tvm", "For --to tvm, leave out --precision and --calibrate"),
+        ("--precision int8 --calibrate PHOTOS --to caffe", "For --to caffe, leave out --precision and --calibrate"),
         ("--precision int8 --calibrate PHOTOS --opset 11", "needs --opset 13"),
         ("--precision int8 --calibrate sample.png", "at least 8 different photos, and sample.png has 1"),
         ("--precision int8 --calibrate nowhere", "nowhere"),

@@ -23,12 +23,12 @@ type Option = str | Mapping[str, Any] | Target
 
 
 def parse(option: Option, in_integers: bool = False) -> Target:
-    """The result has a host: the processor that will load the module. `in_integers` lets `llvm` use VNNI."""
+    """The result has a host: the processor that will load the module. `in_integers` lets `llvm` use dot products."""
     try:
         config = _config(option)
         host = _config(config.pop("host", None) or "llvm")
         if config.get("kind") == "llvm":
-            cpu = _with_vnni(_completed(config)) if in_integers else _completed(config)
+            cpu = _with_dot_products(_completed(config)) if in_integers else _completed(config)
             return Target(cpu, host=cpu)
         if config.get("kind") == "cuda":
             _check_board(str(config.get("tag") or option))
@@ -124,14 +124,14 @@ def _completed(cpu: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _with_vnni(cpu: dict[str, Any]) -> dict[str, Any]:
-    """No x86-64 level includes it. Only modules that use it ask for it, so that others run on more processors."""
-    extension = "avx512vnni" if cpu.get("mcpu") == _X86_LEVELS[0] else "avxvnni"
-    is_here = cpu.get("model") == THIS_MACHINE and extension in processor.extensions()
-    if not (is_here or features(Target(cpu)) & {"avx512vnni", "avxvnni"}):
-        return cpu
-    # Without the second, LLVM splits half of the dot products in two, to shorten a latency that our tiles hide.
-    return cpu | {"mattr": [*cpu.get("mattr", ()), *[f"+{extension}"] * is_here, "+fast-dpwssd"]}
+def _with_dot_products(cpu: dict[str, Any]) -> dict[str, Any]:
+    """Only modules that use VNNI or Arm's `sdot` ask for them, so that others run on more processors."""
+    here = processor.extensions() if cpu.get("model") == THIS_MACHINE else frozenset()
+    wanted = {"dotprod", "avx512vnni" if cpu.get("mcpu") == _X86_LEVELS[0] else "avxvnni"} & here
+    # Without this, LLVM splits half of VNNI's dot products in two, to shorten a latency that our tiles hide.
+    if (wanted | features(Target(cpu))) & {"avx512vnni", "avxvnni"}:
+        wanted |= {"fast-dpwssd"}
+    return cpu | {"mattr": [*cpu.get("mattr", ()), *(f"+{name}" for name in sorted(wanted))]} if wanted else cpu
 
 
 def _runs_here(cpu: Target) -> bool:

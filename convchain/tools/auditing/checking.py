@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from convchain.artifact.formats import format_name
 from convchain.artifact.heads import DARKNET_HEADS, HEADS
 from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError, MissingWeights
@@ -146,7 +147,8 @@ def _as_deployed(model: Model, artifact: Artifact) -> Model:
 def _verified(
     model: Model, artifact: Artifact, samples: list[Sample], extremes: list[Sample], progress: Progress
 ) -> Verification:
-    graph, metadata, precision = model.graph, model.metadata, PRECISIONS[model.metadata.precision]
+    graph, metadata = model.graph, model.metadata
+    precision = PRECISIONS[metadata.precision].in_format(format_name(artifact.path))
     expected = {id(sample.inputs): sample.expected for sample in samples + extremes}
 
     def under_our_names(run: Run, inputs: Arrays) -> Arrays:

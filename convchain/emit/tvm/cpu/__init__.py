@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import tvm
 
+from convchain.artifact.quantization import Patch
 from convchain.emit.tvm import targets
 from convchain.emit.tvm.cpu import dot_products, module
 from convchain.emit.tvm.cpu.machine import Machine
@@ -15,12 +16,16 @@ from convchain.system.progress import Progress
 
 
 def build(
-    graph: Graph, typical_sizes: Mapping[str, int], target: tvm.target.Target, progress: Progress, in_integers: bool
+    graph: Graph,
+    typical_sizes: Mapping[str, int],
+    target: tvm.target.Target,
+    progress: Progress,
+    in_integers: bool,
+    int8_patches: Mapping[str, Patch],
 ) -> Compiled:
-    machine = machine_of(target)
-    if in_integers:
-        machine = replace(machine, dot=dot_products.fastest(targets.features(target), machine.lanes))
-    program = CpuProgram(graph, typical_sizes, machine, progress)
+    """`int8_patches` are by the names of the layers that are to be in int8."""
+    machine = integer_machine_of(target) if in_integers else machine_of(target)
+    program = CpuProgram(graph, typical_sizes, machine, progress, int8_patches)
     progress("Compiling", 0, 0)
     return module.build(program, target)
 
@@ -31,3 +36,10 @@ def machine_of(target: tvm.target.Target) -> Machine:
         machine = machine.as_here()
     cores = max(int(target.attrs.get("num-cores", machine.cores)), 1)
     return replace(machine, is_x86=targets.architecture(target) == "x86_64", cores=cores)
+
+
+def integer_machine_of(target: tvm.target.Target) -> Machine:
+    """With its dot products."""
+    machine, features = machine_of(target), targets.features(target) if targets.has_own_kernels(target) else ()
+    dot, byte_dot = (dot_products.fastest(features, machine.lanes, bits) for bits in (16, 8))
+    return replace(machine, dot=dot, byte_dot=byte_dot)

@@ -9,6 +9,7 @@ from itertools import chain, combinations_with_replacement, islice, product
 from convchain.emit.tvm.codegen.winograd_transforms import MAX_POINTS, Algorithm, algorithm
 from convchain.emit.tvm.cpu import quantising, work
 from convchain.emit.tvm.cpu.blocks import Blocking
+from convchain.emit.tvm.cpu.dot_products import DotProduct
 from convchain.emit.tvm.cpu.gemm import Tile, tiles
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.winograd import Winograd
@@ -19,6 +20,8 @@ from convchain.ir.window import Window
 
 type Method = Blocking | Winograd
 
+# By the bits. Each further point of a transform doubles the rounding error, and more than these measure no faster.
+_MOST_INTEGER_POINTS = {16: 7, 8: 6}
 _UNBOUNDED = 1 << 40
 _BOUND_SLACK = 1.05  # no method comes closer than this to its family's lower bound
 
@@ -69,8 +72,10 @@ class Choice:
     extra_weights: int  # how many more floats it stores than the layer has
 
     @property
-    def is_in_integers(self) -> bool:
-        return isinstance(self.method, Winograd) and self.method.blocking.tile.dot is not None
+    def bits(self) -> int:
+        """Of the numbers that it multiplies."""
+        dot = self.method.blocking.tile.dot if isinstance(self.method, Winograd) else None
+        return dot.bits if dot else 32
 
 
 def choose(problems: Sequence[Problem], machine: Machine, budget: int) -> list[Choice]:
@@ -133,6 +138,10 @@ def work_of(problem: Problem, method: Method, machine: Machine) -> Work:
 
 def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterator[Method]]]:
     """Methods that differ only in their blocking, each family with its extra weights."""
+    if problem.int8_patch and machine.byte_dot:
+        down, across = map(algorithm, problem.int8_patch, problem.window.kernel, problem.window.strides, strict=True)
+        yield from _in_integers(problem, machine, machine.byte_dot, down, across)
+        return
     filters = problem.filters
     useful = [tile for tile in tiles(machine) if tile.panel - machine.lanes < filters]
     for tile in (tile for tile in useful if tile.rows % math.prod(problem.pool) == 0):
@@ -144,18 +153,34 @@ def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterato
             yield extra, _winograds(problem, machine, down, across, tile, [None])
             yield 0, _winograds(problem, machine, down, across, tile, _chunks(problem.channels, machine))
     if machine.dot:
-        useful = [tile for tile in tiles(machine, machine.dot) if tile.panel - machine.lanes < filters]
-        share = (quantising.words(problem.channels, machine.lanes) + 1) / problem.channels  # of a float, for a weight
-        small = [pair for pair in pairs if all(map(_suits_integers, pair, problem.window.strides, strict=True))]
-        for down, across in small + _pointwise_pairs(problem):
-            extra = int((down.weights * across.weights * share - problem.window.taps) * weights)
-            for tile in _for_patches(useful, problem.patches(down, across), machine):
-                yield extra, _winograds(problem, machine, down, across, tile, [None])
+        for down, across in _integer_pairs(problem, machine.dot):
+            yield from _in_integers(problem, machine, machine.dot, down, across)
 
 
-def _suits_integers(axis: Algorithm, stride: int) -> bool:
-    """The largest patches would double the rounding error, and measure no faster."""
-    return axis.weights < MAX_POINTS * stride
+def int8_patches(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
+    """The values that the problem's `int8_patch` may have."""
+    if not machine.byte_dot or problem.channels > quantising.MOST_INT8_CHANNELS:
+        return []
+    return [(down.outputs, across.outputs) for down, across in _integer_pairs(problem, machine.byte_dot)]
+
+
+def _in_integers(
+    problem: Problem, machine: Machine, dot: DotProduct, down: Algorithm, across: Algorithm
+) -> Iterator[tuple[int, Iterator[Method]]]:
+    words = down.weights * across.weights * quantising.column_words(problem.channels, dot)
+    extra = (words - problem.window.taps * problem.channels) * problem.groups * problem.filters
+    useful = [tile for tile in tiles(machine, dot) if tile.panel - machine.lanes < problem.filters]
+    for tile in _for_patches(useful, problem.patches(down, across), machine):
+        yield extra, _winograds(problem, machine, down, across, tile, [None])
+
+
+def _integer_pairs(problem: Problem, dot: DotProduct) -> list[tuple[Algorithm, Algorithm]]:
+    def is_small(axis: Algorithm, taps: int, stride: int) -> bool:
+        return axis.outputs + ceil_div(taps, stride) - 1 <= _MOST_INTEGER_POINTS[dot.bits]
+
+    kernel, strides = problem.window.kernel, problem.window.strides
+    small = [pair for pair in _algorithm_pairs(problem) if all(map(is_small, pair, kernel, strides, strict=True))]
+    return small + _pointwise_pairs(problem)
 
 
 def _for_patches(candidates: Sequence[Tile], patches: int, machine: Machine) -> Iterator[Tile]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+from tvm import tirx
 
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Value
@@ -35,7 +36,8 @@ class Tile:
     @property
     def registers(self) -> int:
         """For the accumulators, all vectors of the smaller operand, and one of the other."""
-        for_products = 2 if self.dot and not self.dot.accumulates else 0  # with only one, LLVM spills
+        for_products = 0 if not self.dot or self.dot.accumulates else 2  # with only one, LLVM spills
+        for_products += bool(self.dot and self.dot.saturates)  # the ones that widen its pairs
         return self.rows * self.vectors + min(self.rows, self.vectors) + 1 + for_products
 
     def panels(self, filters: int) -> int:
@@ -104,12 +106,26 @@ class Accumulators:
         for row, column in self._vectors:
             (destination + row * row_stride + column).store(self[row, column])
 
-    def store_scaled(self, destination: Pointer, row_stride: int, row_scales: Pointer, column_scales: Pointer) -> None:
-        """Integer sums, as the floats that they stand for."""
+    def add_integer_products(
+        self, rows: Sequence[Pointer], weights: Pointer, words: int, prefetcher: Prefetcher | None
+    ) -> None:
+        """The whole reduction over rows and columns as quantising.py packs them."""
+        if self.tile.dot and self.tile.dot.offset:
+            for (_, column), total in self._vectors.items():
+                start = (weights + (words + 1) * self.tile.panel + column).load(self.tile.lanes)
+                total.store(tirx.reinterpret(tir.vector_type("int32", self.tile.lanes), start))
+        self.add_products(rows, 1, weights, words, prefetcher)
+
+    def scaled(self, row: int, column: int, row_scales: Pointer, column_scales: Pointer) -> Value:
+        """An integer sum, as the floats that it stands for."""
         lanes = self.tile.lanes
+        # The product of the two scales alone could underflow.
+        by_column = tir.cast(self[row, column], "float32") * (column_scales + column).load(lanes)
+        return by_column * (row_scales + row).load(lanes, stride=0)
+
+    def store_scaled(self, destination: Pointer, row_stride: int, row_scales: Pointer, column_scales: Pointer) -> None:
         for row, column in self._vectors:
-            scale = (row_scales + row).load(lanes, stride=0) * (column_scales + column).load(lanes)
-            (destination + row * row_stride + column).store(tir.cast(self[row, column], "float32") * scale)
+            (destination + row * row_stride + column).store(self.scaled(row, column, row_scales, column_scales))
 
     def __getitem__(self, place: tuple[int, int]) -> Value:
         return self._vectors[place].load(self.tile.lanes)

@@ -21,7 +21,9 @@ class Machine:
     l2: int = 512 * KIB
     is_x86: bool = False
     cores: int = 4  # to tune for; a module runs on any number
-    dot: DotProduct | None = None  # if the precision allows integer products, and they are faster
+    # Each is set if the precision allows such products, and they are faster.
+    dot: DotProduct | None = None  # of int16
+    byte_dot: DotProduct | None = None
 
     @classmethod
     def with_features(cls, features: Collection[str]) -> Machine:

@@ -1,11 +1,12 @@
 """Writes a graph's CPU kernels, and lists the calls that run them."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 
+from convchain.artifact.quantization import Patch
 from convchain.emit.tvm import internals
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cpu import costs
@@ -49,7 +50,14 @@ class Call:
 class CpuProgram:
     """The kernels, their calls and their memory. entry.py writes the function that makes those calls."""
 
-    def __init__(self, graph: Graph, typical_sizes: Mapping[str, int], machine: Machine, progress: Progress) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        typical_sizes: Mapping[str, int],
+        machine: Machine,
+        progress: Progress,
+        int8_patches: Mapping[str, Patch] | None = None,
+    ) -> None:
         lowered = prepared(in_kernel_ops(graph), machine)
         self.storage = Storage(planned(lowered, machine), graph.size_rules, typical_sizes)
         self.calls: list[Call] = []
@@ -57,7 +65,9 @@ class CpuProgram:
         self._machine, self._kernels = machine, Functions()
 
         steps = self.storage.plan.steps
-        choices = self._choose_methods(steps, before_thresholds(lowered), _weight_budget(graph))
+        choices = self._choose_methods(
+            steps, before_thresholds(lowered), int8_patches or {}, _weight_budget(graph, int8_patches or {})
+        )
         self.integer_share = _integer_share(steps, choices, typical_sizes)
         for number, step in enumerate(steps):
             progress("Writing kernels", number, len(steps))
@@ -71,12 +81,14 @@ class CpuProgram:
     def is_parallel(self, call: Call) -> bool:
         return self._is_threaded and call.cycles > _WORTH_SHARING
 
-    def _choose_methods(self, steps: Sequence[Step], exact: set[Node], budget: int) -> dict[int, costs.Choice]:
+    def _choose_methods(
+        self, steps: Sequence[Step], exact: set[Node], int8_patches: Mapping[str, Patch], budget: int
+    ) -> dict[int, costs.Choice]:
         """By the number of the step, for each convolution that can be computed in several ways."""
         problems = {
-            number: problem
+            number: replace(problem, int8_patch=int8_patches.get(first.origin.layer))
             for number, step in enumerate(steps)
-            if (problem := problem_of(step, self.storage.typical_sizes, step.group.first in exact))
+            if (first := step.group.first) and (problem := problem_of(step, self.storage.typical_sizes, first in exact))
         }
         return dict(zip(problems, costs.choose(list(problems.values()), self._machine, budget), strict=True))
 
@@ -107,12 +119,14 @@ def _integer_share(steps: Sequence[Step], choices: Mapping[int, costs.Choice], s
         for number, step in enumerate(steps)
         if isinstance(step.op, ops.Conv)
     }
-    in_integers = sum(counts[number] for number, choice in choices.items() if choice.is_in_integers)
+    in_integers = sum(counts[number] for number, choice in choices.items() if choice.bits < 32)
     return in_integers / max(sum(counts.values()), 1)
 
 
-def _weight_budget(graph: Graph) -> int:
+def _weight_budget(graph: Graph, int8_layers: Collection[str]) -> int:
     weights = sum(node.op.weight.size for node in graph.nodes if isinstance(node.op, ops.Conv))
+    if int8_layers:  # a large module then stays below the size of its weights in fp32, with room for its code
+        return _EXTRA_FLOATS - weights // 32
     return max(int(weights * _EXTRA_WEIGHTS), _EXTRA_FLOATS)
 
 

@@ -1,74 +1,120 @@
-"""Turns both operands of a matrix product into int16, with a scale for each row and each column.
+"""Turns both operands of a matrix product into integers, with a scale for each row of inputs and column of weights.
 
-Each is scaled to a fixed Euclidean length. By the Cauchy-Schwarz inequality no sum can then leave 32 bits, whatever
-the input. A 32-bit word holds two channels that lie one vector apart, so that packing moves no lane.
+In int16, each is scaled to a fixed Euclidean length. By the Cauchy-Schwarz inequality no sum can then leave 32 bits,
+whatever the input. In int8, each is scaled by its largest magnitude, and a limit on the channels bounds the sums.
+A 32-bit word holds channels that lie one vector apart, so that packing moves no lane.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 from tvm import tirx
 
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Pointer, Value
+from convchain.emit.tvm.cpu.dot_products import DotProduct
 from convchain.ir.dims import ceil_div
 
-ROW_LENGTH = 32700  # a little below the largest int16, since float32 measures the length only roughly
-LEAST_SQUARE = 1e-30  # is added to a row's squared length, so that a row of zeros has a scale too
-_LARGEST = np.iinfo(np.int16).max
+# What a row's norm becomes, by the bits. float32 measures a length only roughly, so int16 stays below its largest.
+ROW_NORM = {16: 32700, 8: 127}
+# The least that a row's squared length or largest magnitude counts as, so that a row of zeros has a scale too.
+LEAST_NORM = 1e-30
+MOST_INT8_CHANNELS = np.iinfo(np.int32).max // (255 * 127)
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float32's nearest integer in its low bits
+_BYTE_ROUNDER = 2.0**23 + 128  # the same plus 128, and with zeros in the 16 bits above that byte
 
 
-def words(channels: int, lanes: int) -> int:
+def words(channels: int, dot: DotProduct) -> int:
     """How many hold a row. Zeros fill the last vector."""
-    return ceil_div(channels, 2 * lanes) * lanes
+    return ceil_div(channels, dot.terms * dot.lanes) * dot.lanes
 
 
-def quantise_columns(weights: np.ndarray, lanes: int) -> np.ndarray:
-    """From [..., channels, filters] to [..., words + 1, filters] of float32: the packed bits, and then the scales."""
+def column_words(channels: int, dot: DotProduct) -> int:
+    """How many hold a column of weights: its integers, its scale, and with an offset the start of its sum."""
+    return words(channels, dot) + 1 + bool(dot.offset)
+
+
+def column_levels(weights: np.ndarray, dot: DotProduct) -> tuple[np.ndarray, np.ndarray]:
+    """Of [..., channels, filters]: the integers, filled up to whole vectors of words, and each filter's scale."""
     *outer, channels, filters = weights.shape
-    rounding = math.sqrt(channels) / 2  # the most that it adds to a length
-    length = np.iinfo(np.int32).max / (_LARGEST + rounding) - rounding - 1
-    lengths = np.sqrt(np.einsum("...cf,...cf->...f", weights, weights, dtype="f8"))
-    scales = np.maximum(lengths / length, np.abs(weights).max(axis=-2) / (_LARGEST - 1)).astype("f4")[..., None, :]
+    padded = np.pad(weights, [*[(0, 0)] * len(outer), (0, dot.terms * words(channels, dot) - channels), (0, 0)])
+    largest = 2 ** (dot.bits - 1) - 1
+    scales = np.abs(weights).max(axis=-2) / largest
+    if dot.bits == 16:
+        rounding = math.sqrt(channels) / 2  # the most that it adds to a length
+        length = np.iinfo(np.int32).max / (largest + rounding) - rounding - 1
+        scales = np.maximum(scales, np.sqrt(np.einsum("...cf,...cf->...f", weights, weights, dtype="f8")) / length)
+    if dot.saturates:  # a pair's sum may round up to 128, and 255 times that still fits
+        pairs = padded.reshape(*outer, -1, 2, dot.lanes, filters).sum(axis=-3)
+        scales = np.maximum(scales, np.abs(pairs).max(axis=(-3, -2)) / largest)
+    scales = np.maximum(scales.astype("f4"), np.finfo("f4").tiny)[..., None, :]
+    return np.rint(padded / scales).astype(f"int{dot.bits}"), scales
 
-    count = words(channels, lanes)
-    integers = np.zeros((*outer, 2 * count, filters), np.int16)
-    integers[..., :channels, :] = np.rint(weights / np.where(scales > 0, scales, 1))
-    pairs = np.moveaxis(integers.reshape(*outer, -1, 2, lanes, filters), -3, -1)
-    return np.concatenate([np.ascontiguousarray(pairs).view("f4").reshape(*outer, count, filters), scales], axis=-2)
+
+def quantise_columns(weights: np.ndarray, dot: DotProduct) -> np.ndarray:
+    """From [..., channels, filters] to [..., `column_words`, filters], whose bits pass for float32."""
+    (levels, scales), (*outer, _, filters) = column_levels(weights, dot), weights.shape
+    in_words = np.moveaxis(levels.reshape(*outer, -1, dot.terms, dot.lanes, filters), -3, -1)
+    parts = [np.ascontiguousarray(in_words).view("f4").reshape(*outer, -1, filters), scales]
+    if dot.offset:
+        parts.append((-dot.offset * levels.sum(axis=-2, keepdims=True, dtype="i4")).view("f4"))
+    return np.concatenate(parts, axis=-2)
 
 
-def quantise_rows(rows: Sequence[Pointer], targets: Sequence[Pointer], count: int, lanes: int) -> list[Value]:
-    """Packs `2 * count` floats of each row into `count` words, and gives the scales. Rows together hide latency."""
-    squares = [Pointer.filled(LEAST_SQUARE / lanes, lanes) for _ in rows]
-    for at in tir.loop(0, 2 * count, lanes):
-        for row, total in zip(rows, squares, strict=True):
-            values = (row + at).load(lanes)
-            total.store(values * values + total.load(lanes))
-    lengths = tir.let(tirx.sqrt(_sums_of_lanes([total.load(lanes) for total in squares])))
-    factors = tir.let(tir.opaque(tir.splat(float(ROW_LENGTH), lanes)) / lengths)
-    scales = tir.let(lengths * (1 / ROW_LENGTH))
-
+def quantise_rows(rows: Sequence[Pointer], targets: Sequence[Pointer], count: int, dot: DotProduct) -> list[Value]:
+    """Packs each row of floats into `count` words, and gives the scales. Rows together hide latency."""
+    lanes, wanted = dot.lanes, float(ROW_NORM[dot.bits])
+    norms = tir.let((_lengths if dot.bits == 16 else _magnitudes)(rows, dot.terms * count, lanes))
+    factors, scales = tir.let(tir.opaque(tir.splat(wanted, lanes)) / norms), tir.let(norms * (1 / wanted))
     own_factors = [tir.let(tir.lanes(factors, [number] * lanes)) for number in range(len(rows))]
     for at in tir.loop(0, count, lanes):
         for row, target, factor in zip(rows, targets, own_factors, strict=True):
-            low, high = (_rounded((row + 2 * at + half * lanes).load(lanes) * factor) for half in range(2))
-            (target + at).store(tirx.reinterpret(factor.ty, (low & 0xFFFF) | (high << 16)))
+            terms = [(row + dot.terms * at + term * lanes).load(lanes) * factor for term in range(dot.terms)]
+            (target + at).store(tirx.reinterpret(factor.ty, _packed(terms, dot)))
     return [tir.lanes(scales, [number]) for number in range(len(rows))]
 
 
-def _rounded(values: Value) -> Value:
-    """In the low 16 bits of each lane."""
-    return tirx.reinterpret(tir.vector_type("int32", tir.lanes_of(values)), values + _ROUNDER)
+def _lengths(rows: Sequence[Pointer], count: int, lanes: int) -> Value:
+    """One vector with that of each row."""
+    squares = [Pointer.filled(LEAST_NORM / lanes, lanes) for _ in rows]
+    for at in tir.loop(0, count, lanes):
+        for row, total in zip(rows, squares, strict=True):
+            values = (row + at).load(lanes)
+            total.store(values * values + total.load(lanes))
+    return tirx.sqrt(_across_lanes([total.load(lanes) for total in squares], operator.add))
 
 
-def _sums_of_lanes(vectors: list[Value]) -> Value:
-    """One vector with the sum of each of these, which are at most as many as their lanes."""
+def _magnitudes(rows: Sequence[Pointer], count: int, lanes: int) -> Value:
+    """One vector with the largest of each row. They are compared as integers, among which a NaN is the largest."""
+    least = int(np.float32(LEAST_NORM).view("i4"))
+    peaks = [Pointer.filled(least, lanes, "int32") for _ in rows]
+    for at in tir.loop(0, count, lanes):
+        for row, peak in zip(rows, peaks, strict=True):
+            peak.store(tirx.Max(peak.load(lanes), _bits((row + at).load(lanes)) & 0x7FFFFFFF))
+    largest = _across_lanes([peak.load(lanes) for peak in peaks], tirx.Max)
+    return tirx.reinterpret(tir.vector_type("float32", lanes), largest)
+
+
+def _packed(terms: Sequence[Value], dot: DotProduct) -> Value:
+    """Their nearest integers, side by side in each lane."""
+    first, *others = (_bits(term + (_ROUNDER if dot.bits == 16 else _BYTE_ROUNDER)) for term in terms)
+    shifted = (term << dot.bits * place for place, term in enumerate(others, 1))
+    word = reduce(operator.or_, shifted, first & (1 << dot.bits) - 1)
+    return word ^ -0x7F7F7F80 if dot.bits == 8 and not dot.offset else word  # 0x80808080 takes out the 128
+
+
+def _bits(values: Value) -> Value:
+    return tirx.reinterpret(tir.vector_type("int32", tir.lanes_of(values)), values)
+
+
+def _across_lanes(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """One vector with the reduction of each of these, which are at most as many as their lanes."""
     lanes = tir.lanes_of(vectors[0])
     for _ in range(lanes.bit_length() - 1):
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         halves = ([tirx.Shuffle(pair, list(range(odd, 2 * lanes, 2))) for odd in range(2)] for pair in pairs)
-        vectors = [tir.let(even + odd) for even, odd in halves]
+        vectors = [tir.let(combine(even, odd)) for even, odd in halves]
     return vectors[0]

@@ -2,7 +2,7 @@
 
 The output is cut into patches. For a block of patches a thread transforms the input, then for each panel of
 filters it runs one matrix product for each point of a patch, and transforms the results back.
-Only the products may be in int16. A 1x1 layer takes this way too for those, with transforms that change nothing.
+Only the products may be in integers. A 1x1 layer takes this way too for those, with transforms that change nothing.
 """
 
 import math
@@ -17,6 +17,7 @@ from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.codegen.winograd_transforms import Algorithm, transformed
 from convchain.emit.tvm.cpu import quantising
 from convchain.emit.tvm.cpu.blocks import Block, Blocking, Blocks
+from convchain.emit.tvm.cpu.dot_products import DotProduct
 from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.gemm import Accumulators, Prefetcher, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel, prefetch
@@ -39,7 +40,7 @@ class Winograd:
     def __str__(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
         phases = ", in two phases" if self.shares_inputs else ""
-        integers = "int16 " * bool(self.blocking.tile.dot)
+        integers = f"int{dot.bits} " if (dot := self.blocking.tile.dot) else ""
         return f"{integers}Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}{phases}"
 
 
@@ -67,7 +68,7 @@ class _WinogradWriter:
         self.filters, self.channels = conv.filters // conv.groups, conv.weight.shape[1]
         self.depth = method.chunk or self.channels
         self.chunks = self.channels // self.depth
-        self.steps = quantising.words(self.depth, self.lanes) if self.tile.dot else self.depth  # of one product
+        self.steps = quantising.words(self.depth, dot) if (dot := self.tile.dot) else self.depth  # of one product
 
         self.x = kernel.tensor(kernel.step.main_inputs[0].channels_last())
         self.epilogue = kernel.epilogue([view.channels_last() for view in kernel.step.results])
@@ -96,9 +97,9 @@ class _WinogradWriter:
         self.products = _scratch(kernel, points, [rows, panel])
         widest = max(self.across.inputs, self.across.products)
         self.half_transformed = _scratch(kernel, [self.down.products, widest], [max(self.depth, panel)])
-        if self.tile.dot:
-            self.unquantised = _scratch(kernel, [self.across.products], [2 * self.steps])
-            for j, c in tir.grid([self.across.products, 2 * self.steps - self.depth]):
+        if dot:
+            self.unquantised = _scratch(kernel, [self.across.products], [dot.terms * self.steps])
+            for j, c in tir.grid([self.across.products, dot.terms * self.steps - self.depth]):
                 self.unquantised.store([j, self.depth + c], 0.0)
         if method.chunk:
             self.line_weights = _scratch(kernel, [self.across.weights], [self.depth, panel])
@@ -113,7 +114,7 @@ class _WinogradWriter:
         if not self.tile.dot:
             return at_points
         groups_and_panels = at_points.reshape(-1, len(both_axes), self.channels, self.tile.panel)
-        return np.stack([quantising.quantise_columns(panel, self.lanes) for panel in groups_and_panels])
+        return np.stack([quantising.quantise_columns(panel, self.tile.dot) for panel in groups_and_panels])
 
     def _patch(self, block: Block, row: Index) -> list[Index]:
         """Rows past the last patch repeat it, so that the products never read uninitialised memory."""
@@ -149,13 +150,13 @@ class _WinogradWriter:
                     else:
                         self.inputs.store([block.number, chunk, i, j, row, c], value)
             if self.tile.dot:
-                self._quantise_line(block, i, row)
+                self._quantise_line(block, i, row, self.tile.dot)
 
-    def _quantise_line(self, block: Block, i: Index, row: Index) -> None:
+    def _quantise_line(self, block: Block, i: Index, row: Index, dot: DotProduct) -> None:
         for points in batched(range(self.across.products), self.lanes, strict=False):
             sources = [self.unquantised.at([j, 0]) for j in points]
             targets = [self.inputs.at([block.number, 0, i, j, row, 0]) for j in points]
-            scales = quantising.quantise_rows(sources, targets, self.steps, self.lanes)
+            scales = quantising.quantise_rows(sources, targets, self.steps, dot)
             for j, scale in zip(points, scales, strict=True):
                 self.inputs.store([block.number, 0, i, j, self.scale_row, row], scale)
 
@@ -169,7 +170,7 @@ class _WinogradWriter:
 
     def _multiply(self, block: Block, panel: Index, count: int, chunk: Index) -> None:
         tile, points = self.tile, self.down.products * self.across.products
-        slab = (self.steps + bool(tile.dot)) * tile.panel  # integer weights are followed by their scales
+        slab = (quantising.column_words(self.depth, tile.dot) if tile.dot else self.depth) * tile.panel
         size = slab * (self.conv.window.taps if self.method.chunk else self.down.weights * self.across.weights)
         stored = self.weights + tir.let((panel * self.chunks + chunk) * size)
         # Plain weights are prefetched a chunk ahead, and transformed ones a point ahead.
@@ -194,11 +195,13 @@ class _WinogradWriter:
                     for _ in tir.when(chunk > 0):
                         acc.load(products, tile.panel)
                     rows = [self.inputs.at([block.number, chunk, i, j, first + row, 0]) for row in range(tile.rows)]
-                    acc.add_products(rows, 1, weights, self.steps, prefetcher.after((done + number) * self.steps))
+                    ahead = prefetcher.after((done + number) * self.steps)
                     if tile.dot:
+                        acc.add_integer_products(rows, weights, self.steps, ahead)
                         row_scales = self.inputs.at([block.number, 0, i, j, self.scale_row, first])
                         acc.store_scaled(products, tile.panel, row_scales, weights + self.steps * tile.panel)
                     else:
+                        acc.add_products(rows, 1, weights, self.steps, ahead)
                         acc.store(products, tile.panel)
 
     def _transform_weights(self, stored: Pointer, wanted: Index, count: int) -> None:

@@ -38,6 +38,7 @@ class Problem:
     line: int  # how many output pixels lie evenly spaced in every tensor
     is_fixed: bool  # whether that number holds at run time
     exact: bool  # a threshold or a sign follows, whose result Winograd's rounding could flip
+    int8_patch: tuple[int, int] | None = None  # if calibration chose int8: Winograd's outputs, down and across
 
     def tiles(self, tile: Tile) -> int:
         """For direct convolution."""
@@ -153,7 +154,7 @@ def winograd(problem: Problem, method: Winograd, machine: Machine) -> Work:
     tiles = ceil_div(problem.patches(down, across), tile.rows)
     share = _busiest(method.blocking, tiles, problem.groups, problem.filters, machine.cores)
     points, transformed = down.products * across.products, down.weights * across.weights
-    steps = quantising.words(channels, lanes) if tile.dot else channels  # and so the floats in a row of inputs
+    steps = quantising.words(channels, tile.dot) if tile.dot else channels  # and so the floats in a row of inputs
     depth = method.chunk or steps
     chunks, slab = steps // depth, depth * tile.panel
 
@@ -197,7 +198,7 @@ def winograd(problem: Problem, method: Winograd, machine: Machine) -> Work:
     else:
         work["slab from L2"] = share.weights * steps * points
     if tile.dot:
-        work["quantised vector"] = patches_in * points * 2 * steps / lanes
+        work["quantised vector"] = patches_in * points * tile.dot.terms * steps / lanes
         # A direct 1x1 layer prefetches its input while it multiplies. This way has no arithmetic to hide it behind.
         cold = _miss_rate(problem.batch * math.prod(problem.size) * channels, machine.l2) * (problem.window.taps == 1)
         work["wait for input"] = work["input"] * cold

@@ -9,40 +9,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from tvm import tirx
 
 import convchain
-from convchain.emit.tvm.codegen import tir
-from convchain.emit.tvm.cpu import costs, dot_products, quantising
-from convchain.emit.tvm.cpu.dispatch import problem_of
-from convchain.emit.tvm.cpu.prepare import planned, prepared
-from convchain.emit.tvm.cpu.winograd import Winograd
+from convchain.emit.tvm.cpu import dot_products, quantising
 from convchain.ir import Origin, Window, at, ops
 from convchain.ir.dims import ceil_div, symbol
 from convchain.system import processor
-from tests.emit.tvm.cpu.support import MACHINES, Compiled, seeds
+from tests.emit.tvm.cpu.integers import integer_methods, machine_with
+from tests.emit.tvm.cpu.support import Compiled, seeds
 from tests.support import SAMPLE, SHAPES, model_of, normal, placeholder
 
 needs_avx2 = pytest.mark.skipif("avx2" not in processor.extensions(), reason="no layer would be in int16")
-
-
-class PlainDot(dot_products.DotProduct):
-    """What the instructions compute, for a vector width that this processor lacks."""
-
-    def add(self, total, a, b):
-        a, b = (tir.let(tirx.reinterpret(total.ty, x)) for x in (a, b))
-        return total + (a >> 16) * (b >> 16) + ((a << 16) >> 16) * ((b << 16) >> 16)
-
-
-def machine_with(lanes):
-    dot = dot_products.fastest(processor.extensions() & {"avx2"}, lanes) or PlainDot("", lanes, "", True, 1)
-    return replace(MACHINES["avx2" if lanes == 8 else "avx512"], dot=dot, cores=8)
-
-
-def integer_methods(model, machine):
-    steps = planned(prepared(model.graph, machine), machine).steps
-    (problem,) = filter(None, (problem_of(step, model.metadata.default_sizes, exact=False) for step in steps))
-    return [x for x in costs.methods(problem, machine) if isinstance(x, Winograd) and x.blocking.tile.dot]
 
 
 def in_integers(conv, x, method):
@@ -60,7 +37,7 @@ def in_integers(conv, x, method):
     row_scales = np.sqrt(np.square(rows).sum(-1, keepdims=True) + 1e-30) / 32700
     half = np.sqrt(x.shape[1]) / 2
     lengths = np.linalg.norm(columns, axis=-1, keepdims=True) / ((2**31 - 1) / (32767 + half) - half - 1)
-    column_scales = np.maximum(lengths, np.abs(columns).max(-1, keepdims=True) / 32766)
+    column_scales = np.maximum(lengths, np.abs(columns).max(-1, keepdims=True) / 32767)
     sums = np.einsum("nyxijc,ijfc->nyxijf", np.rint(rows / row_scales), np.rint(columns / column_scales))
     assert np.abs(sums).max() < 2**31
     y = np.einsum("ai,nyxijf,bj->nfyaxb", down.a, sums * row_scales * column_scales[..., 0], across.a)
@@ -70,7 +47,7 @@ def in_integers(conv, x, method):
 @seeds(2)
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (3, 2), (5, 1)])
 def test_kernels_do_the_integer_arithmetic(kernel, stride, seed):
-    rng, machine = random.Random(f"{kernel} {stride} {seed}"), machine_with([8, 16][seed % 2])
+    rng, machine = random.Random(f"{kernel} {stride} {seed}"), machine_with(["avx2", "avx512vnni"][seed % 2])
     channels, filters = rng.choice([7, 16, 19, 40, 64]), rng.choice([7, 16, 33])
     conv = ops.Conv(
         normal(filters, channels, kernel, kernel), normal(filters), Window.square(kernel, stride, kernel // 2)
@@ -88,15 +65,15 @@ def test_kernels_do_the_integer_arithmetic(kernel, stride, seed):
         np.testing.assert_array_equal(compiled({"x": inputs["x"][-1:]})[0], got[-1:])
 
 
-@pytest.mark.parametrize("lanes", [8, 16])
-def test_no_input_overflows_a_sum_or_breaks_a_scale(lanes):
+@pytest.mark.parametrize("extension", ["avx2", "avx512vnni"])
+def test_no_input_overflows_a_sum_or_breaks_a_scale(extension):
     """A pixel along a filter's own weights gives the largest sum, and a lone channel the largest integer."""
     weight = np.stack([np.ones(2048), np.eye(2048)[5], np.zeros(2048), normal(2048)]).astype("f4")
     pixels = np.concatenate([weight * scale for scale in (1, -1, 1e-12, 1e15)] + [np.full((1, 2048), np.nan, "f4")])
     x = placeholder(1, 2048, 1, len(pixels))
     model, machine = (
         model_of([x], [ops.Conv(weight[..., None, None], np.zeros(4, "f4"), Window.square(1))(x)]),
-        machine_with(lanes),
+        machine_with(extension),
     )
     (got,) = Compiled(model, machine, integer_methods(model, machine)[0])({"x": pixels.T[None, :, None].copy()})
     limits = 1e-3 * np.outer(*(np.linalg.norm(x.astype("f8"), axis=1) for x in (weight, pixels[:-1])))
@@ -106,7 +83,7 @@ def test_no_input_overflows_a_sum_or_breaks_a_scale(lanes):
 
 @needs_avx2
 def test_a_detector_finds_the_same_objects(tmp_path, monkeypatch):
-    free = replace(dot_products.fastest({"avx2"}, 8), cycles=0)  # or so narrow a network would stay in fp32
+    free = replace(dot_products.fastest({"avx2"}, 8, 16), cycles=0)  # or so narrow a network would stay in fp32
     monkeypatch.setattr(dot_products, "fastest", lambda *_: free)
     model = convchain.load(SHAPES / "shapes.cfg")
     conversion = model.save(tmp_path / "m.so", target="x86-64-v3", precision="int16")
@@ -123,10 +100,10 @@ def test_a_small_fault_in_a_kernel_stops_the_conversion(tmp_path, monkeypatch, f
     """Neither moves the outputs beyond their limit."""
     quantise = quantising.quantise_columns
 
-    def faulty(weights, lanes):
+    def faulty(weights, dot):
         if fault == "a lost channel":
-            return quantise(weights * (np.arange(weights.shape[-2]) != 3)[:, None], lanes)
-        return quantise(weights * np.float32(1.02), lanes)
+            return quantise(weights * (np.arange(weights.shape[-2]) != 3)[:, None], dot)
+        return quantise(weights * np.float32(1.02), dot)
 
     monkeypatch.setattr(quantising, "quantise_columns", faulty)
     x = placeholder(1, 128, 16, 16)

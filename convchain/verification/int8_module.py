@@ -1,0 +1,85 @@
+"""The two checks of a CPU module in int8: its arithmetic, layer by layer, and its accuracy against fp32."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import INT8_MODULE_RMS, PRECISIONS
+from convchain.artifact.quantization import Quantization
+from convchain.emit.tvm import cpu, parsed_target, targets
+from convchain.emit.tvm.cpu.dot_products import of_bytes
+from convchain.errors import CannotRunHere
+from convchain.ir import Graph, ops, reference
+from convchain.ir.layers import layer_results
+from convchain.ir.signature import Arrays, Trace
+from convchain.quantization.layers import last_layers, up_to_last_layers
+from convchain.quantization.module_choice import choose
+from convchain.quantization.winograd import with_int8_winograd
+from convchain.runtime.runner import Runner
+from convchain.system.progress import Progress
+from convchain.verification.checking import verify
+from convchain.verification.heads import fed_at
+from convchain.verification.int8 import LastLayers, calibration_photos, measure, other_layers
+from convchain.verification.layers import LayerCheck
+from convchain.verification.results import Verification
+from convchain.verification.samples import Rewritten, Sample
+
+
+def in_int8(
+    graph: Graph, metadata: Metadata, progress: Progress, calibrate: Path | None, min_snr: float, target: targets.Option
+) -> Rewritten:
+    """The graph stays as it is, and the kernels follow the metadata."""
+    machine = cpu.integer_machine_of(parsed_target(target, metadata.precision))
+    photos = calibration_photos(graph, metadata, calibrate, progress)
+    choice = choose(graph, photos.calibrating, min_snr, machine, progress)
+    opened = partial(_last_layers, graph, choice.quantization)
+    measured = partial(measure, graph, photos, choice, min_snr, progress, opened)
+    return Rewritten(graph, quantization=choice.quantization, measure=measured)
+
+
+def _last_layers(graph: Graph, chosen: Quantization, path: Path) -> LastLayers:
+    """From the module. The model of its arithmetic stands in where it cannot run here, or has fused them away."""
+    lasts, model = last_layers(graph), up_to_last_layers(_model(graph, chosen))
+    names = {node.origin.layer for node in lasts}
+    try:
+        runner = Runner(path) if set(layer_results(graph)).issuperset(lasts) else None
+    except CannotRunHere:
+        runner = None
+
+    def run(inputs: Arrays) -> Trace:
+        shown = (runner and runner.trace(inputs, names)) or []
+        return shown if names == dict(shown).keys() else list(reference.run(model, inputs).items())
+
+    return run
+
+
+def _model(graph: Graph, chosen: Quantization) -> Graph:
+    return with_int8_winograd(graph, chosen.patches, of_bytes(chosen.dot_product)) if chosen.patches else graph
+
+
+def check_arithmetic(graph: Graph, metadata: Metadata, path: Path, samples: Sequence[Sample]) -> Verification:
+    """Raises Mismatch unless the module computes `graph` with the int8 layers that its metadata records."""
+    chosen, names = metadata.quantization, {x.origin.layer for x in graph.nodes if isinstance(x.op, ops.Linear)}
+    if not (chosen and names.issuperset(chosen.patches)):
+        raise other_layers(path)
+    model, runner = _model(graph, chosen), Runner(path)
+    check = LayerCheck(model, PRECISIONS["int16"].tolerance, INT8_MODULE_RMS)
+    # Rounding adds up from layer to layer, so the outputs are judged from the last results that the module shows.
+    tails = []
+    for sample in samples:
+        if sample.mild_inputs:
+            check.run(sample.mild_inputs, runner.trace(sample.mild_inputs))
+        tail, fed = fed_at(model, check.run(sample.inputs, runner.trace(sample.inputs)))
+        tails.append(sample.inputs | fed)
+
+    def own(inputs: Arrays) -> Arrays:
+        return {name: inputs[name] for name in graph.inputs}
+
+    def trace(inputs: Arrays, layers: Collection[str]) -> Trace | None:
+        return runner.trace(own(inputs), layers)
+
+    in_int16, tail_samples = replace(metadata, precision="int16"), [Sample.of(tail, x) for x in tails]
+    found = verify(tail, in_int16, lambda inputs: runner.run(own(inputs)), tail_samples, trace, by_layer=False)
+    return replace(check.coverage.added_to(found), reference="a model of its int8 arithmetic")
