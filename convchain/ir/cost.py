@@ -6,7 +6,7 @@ from convchain.ir.graph import Node
 
 
 def multiply_adds(node: Node) -> Dim:
-    """For convolutions and matrix products, by the direct algorithm. Other ops count as 0."""
+    """For convolutions, matrix products and recurrences, by the direct algorithm. Other ops count as 0."""
     match node:
         case Node(ops.ConvTranspose() as op, [x]):
             return volume((x.shape[0], *x.shape[2:])) * op.weight.size
@@ -14,6 +14,8 @@ def multiply_adds(node: Node) -> Dim:
             return volume(node.shape) * op.weight[0].size
         case Node(ops.MatMul(), [a, _]):
             return volume(node.shape) * a.shape[-1]
+        case Node(ops.Recurrence() as op, [x, *_]):
+            return volume(x.shape[:2]) * (parameters(node) - op.bias.size)
     return 0
 
 
@@ -22,6 +24,8 @@ def parameters(node: Node) -> int:
     match node.op:
         case ops.Linear(weight, bias):
             return weight.size + bias.size
+        case ops.Recurrence(weight=weight, bias=bias, feedback=feedback):
+            return sum(array.size for array in (weight, bias, feedback) if array is not None)
         case ops.Constant(value) if value.dtype.kind == "f" and value.size > 1:
             return value.size
     return 0

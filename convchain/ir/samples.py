@@ -67,6 +67,9 @@ def _last_indices(graph: Graph, sizes: Mapping[str, int]) -> dict[Node, int]:
         if isinstance(node.op, ops.Gather | ops.GatherElements):
             table, indices = node.inputs
             limit(indices, substitute(table.shape[node.op.axis], sizes) - 1)
+        match node:  # the lengths of padded sequences
+            case Node(ops.Recurrence(marks="is_valid"), [x, *_, Node(ops.Cast(), [Node(ops.Greater(), [lengths, _])])]):
+                limit(lengths, substitute(x.shape[0], sizes))
         keeps_indices = isinstance(node.op, _KEEPING_INDICES) or "int" in node.dtype
         if node in last and keeps_indices and not isinstance(node.op, ops.TopK):
             for x in node.inputs:

@@ -110,6 +110,22 @@ def resampling():
     ]
 
 
+def recurrences():
+    x, markers = placeholder(3, 2, 4), placeholder(3, 2, name="markers")
+    state = ops.Expand((2, 2, 4))(narrow(x, 0, 0, 1))
+
+    def weights(gates, directions=2):
+        shapes = {"weight": (4 * gates, 4), "feedback": (4 * gates, 4), "bias": (4 * gates,)}
+        arrays = {name: normal(directions, *shape, seed=len(name)) / 3 for name, shape in shapes.items()}
+        return {**arrays, "backward": (False, True)[:directions]}
+
+    return [x, markers], [
+        ops.Lstm(**weights(4), gives_states=True)(x, state, state),
+        ops.Gru(**weights(3))(x, state),
+        ops.Rnn(**weights(1, directions=1), marks="continues")(x, narrow(x, 0, 1, 1), markers),
+    ]
+
+
 def nms(distance_power=None):
     boxes, scores = placeholder(2, 30, 4), placeholder(2, 30, 3, name="scores")
     rule = NmsRule(conf=0.4, iou=0.3, max_det=100, distance_power=distance_power)
@@ -135,6 +151,7 @@ SAMPLES = {
     "sums": sums,
     "movement": movement,
     "resampling": resampling,
+    "recurrences": recurrences,
     "nms": nms,
 }
 # Those, and graphs that strain the syntax of a text format.

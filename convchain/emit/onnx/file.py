@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from convchain.artifact import ultralytics
 from convchain.artifact.metadata import ONNX_KEY, Metadata
-from convchain.emit.onnx import nms, qdq  # noqa: F401  (they register emitters)
+from convchain.emit.onnx import nms, qdq, recurrent  # noqa: F401  (they register emitters)
 from convchain.emit.onnx.operators import emit_nodes, lowest_opset
 from convchain.emit.onnx.size_check import check_sizes
 from convchain.emit.onnx.writer import Writer, element_type, value_info

@@ -12,6 +12,7 @@ from convchain.emit.onnx.writer import Writer, element_type
 from convchain.ir import Node, Op, Window, ops
 from convchain.ir.graph import ancestors
 from convchain.ir.ops.linear import swap_filters_and_channels
+from convchain.ir.unrolling import can_unroll
 from convchain.ir.window import flat_pads
 
 _BEFORE_THE_START = -(2**63) + 1
@@ -43,6 +44,8 @@ def lowest_opset(node: Node) -> float:
             return math.inf
         case Node(ops.AvgPool(window)) if max(window.dilations) > 1:
             return 19
+        case Node(ops.Recurrence(marks="continues"), [x, *_]) if can_unroll(x):  # few runtimes have Scan
+            return math.inf
         case Node(ops.GridSample(mode)):
             return 16 if node.rank == 4 else 20 if node.rank == 5 and mode != "cubic" else math.inf
         case Node(ops.Resize() as op, [x]):

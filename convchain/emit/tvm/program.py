@@ -25,9 +25,9 @@ ENTRY = "network"  # the TIR function that calls the kernels in order
 _KERNEL_OPS = {*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.MaxPool, ops.AvgPool, ops.TopK, ops.Nms}
 
 
-def in_kernel_ops(graph: Graph) -> Graph:
-    """Decomposes every op that has no kernel."""
-    return decompose(graph, lambda node: type(node.op) not in _KERNEL_OPS)
+def in_kernel_ops(graph: Graph, *own_ops: type) -> Graph:
+    """Decomposes every op that has no kernel. `own_ops` have one on this target alone."""
+    return decompose(graph, lambda node: type(node.op) not in _KERNEL_OPS and type(node.op) not in own_ops)
 
 
 class Functions(dict[ir.GlobalVar, tirx.PrimFunc]):

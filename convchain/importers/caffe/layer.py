@@ -27,6 +27,8 @@ class Context:
     coordinates: Coordinates = field(default_factory=Coordinates)
     # For each mask of a max pooling: its window, and the height and width that it pooled.
     masks: dict[Node, tuple[Window, Shape]] = field(default_factory=dict)
+    # The results of ContinuationIndicator layers.
+    single_starts: set[Node] = field(default_factory=set)
     # For each result of a DetectionOutput: how many classes it has, and the limits that the layer itself applies.
     detectors: dict[Node, tuple[int, NmsRule]] = field(default_factory=dict)
 

@@ -59,6 +59,7 @@ from convchain.ir.ops.pooling import (
     Softmax,
 )
 from convchain.ir.ops.quantized import Quantize, QuantizedConv, QuantizedDense, QuantizedLinear
+from convchain.ir.ops.recurrent import Gru, Lstm, Recurrence, Rnn
 from convchain.ir.ops.resampling import GridSample, Resampling, Resize
 from convchain.ir.ops.selection import Nms, TopK
 
@@ -90,11 +91,13 @@ __all__ = [
     "GatherElements",
     "Greater",
     "GridSample",
+    "Gru",
     "Input",
     "LeakyRelu",
     "Linear",
     "Log",
     "Lrn",
+    "Lstm",
     "MatMul",
     "Max",
     "MaxPool",
@@ -111,6 +114,7 @@ __all__ = [
     "QuantizedDense",
     "QuantizedLinear",
     "Range",
+    "Recurrence",
     "Reduce",
     "ReduceMax",
     "ReduceMean",
@@ -118,6 +122,7 @@ __all__ = [
     "Resampling",
     "Reshape",
     "Resize",
+    "Rnn",
     "Sigmoid",
     "Slice",
     "Softmax",

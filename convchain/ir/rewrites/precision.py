@@ -28,6 +28,7 @@ _ALWAYS_SINGLE = (
     ops.ReduceSum,
     ops.Pow,
     ops.GridSample,
+    ops.Recurrence,
 )
 
 

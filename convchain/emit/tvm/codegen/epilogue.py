@@ -51,7 +51,7 @@ class Epilogue:
         """Compute and store `width` results, given the main op's."""
         values = {self.group.main: main}
         for node, tensor in zip(self.group.operands, self.operands, strict=True):
-            number = _number(node)
+            number = scalar_of(node)
             values[node] = (
                 tensor.load(coordinates, width)
                 if number is None
@@ -63,14 +63,14 @@ class Epilogue:
 
     def apply(self, node: Node, *inputs: Value) -> Value:
         """One elementwise node. A target with instructions of its own for some overrides this."""
-        return _apply(node, *inputs)
+        return elementwise(node, *inputs)
 
 
-def _number(node: Node) -> float | None:
+def scalar_of(node: Node) -> float | None:
     return node.op.value.item() if isinstance(node.op, ops.Constant) and node.op.value.size == 1 else None
 
 
-def _apply(node: Node, x: Value, *others: Value) -> Value:
+def elementwise(node: Node, x: Value, *others: Value) -> Value:
     match node.op:
         case ops.LeakyRelu(0):
             return at_least(x, 0)
@@ -80,8 +80,8 @@ def _apply(node: Node, x: Value, *others: Value) -> Value:
             return at_most(at_least(x, low), high)
         case ops.Cast(dtype):
             return tir.cast(tir.cast(x, dtype), tir.computed_as(dtype))
-        case ops.Mul() if 0 in map(_number, node.inputs):  # TVM would fold 0 * x to 0, even where x is infinite
+        case ops.Mul() if 0 in map(scalar_of, node.inputs):  # TVM would fold 0 * x to 0, even where x is infinite
             return tir.opaque(x) * tir.opaque(*others)
-        case ops.Pow() if (exponent := _number(node.inputs[1])) is not None and np.isfinite(exponent):
+        case ops.Pow() if (exponent := scalar_of(node.inputs[1])) is not None and np.isfinite(exponent):
             return vector_math.power(x, exponent)
     return _FUNCTIONS[type(node.op)](x, *others)

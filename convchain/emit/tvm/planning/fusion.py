@@ -9,7 +9,7 @@ from convchain.ir import Graph, Node, ops
 WINDOW_OPS = (ops.Conv, ops.Pool)
 # These need no kernel of their own: they name memory, or say where in it other kernels write.
 PLACED_OPS = (ops.Input, ops.Constant, ops.Concat, *VIEW_OPS)
-_UNFUSED_OPS = (ops.TopK, ops.Nms)
+_UNFUSED_OPS = (ops.Recurrence, ops.TopK, ops.Nms)
 # Kernels repeat their elementwise code for each register of a tile, so its length is bounded.
 _MAX_ELEMENTWISE = 24
 

@@ -10,6 +10,7 @@ from convchain.importers.onnx.operators import (  # noqa: F401
     nms,
     normalisation,
     pooling,
+    recurrent,
     reductions,
     resampling,
 )
