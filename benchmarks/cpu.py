@@ -30,7 +30,7 @@ import convchain
 from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import MissingWeights
 from convchain.ir.samples import sample_arrays
-from convchain.runtime.tvm_engine import read_metadata
+from convchain.runtime.module_file import read_metadata
 from convchain.verification.comparison import output_errors
 
 FEWEST_RUNS = 5

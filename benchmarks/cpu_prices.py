@@ -16,9 +16,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import tvm
 from scipy.optimize import nnls
 
+from convchain import Runner
 from convchain.artifact.metadata import Metadata
 from convchain.emit.tvm import cpu, targets, write
 from convchain.emit.tvm.codegen.winograd_transforms import algorithm
@@ -30,7 +30,7 @@ from convchain.emit.tvm.cpu.work import Problem
 from convchain.ir import Graph, TensorType, ops
 from convchain.ir.dims import ceil_div
 from convchain.ir.window import Window
-from convchain.runtime.tvm_threads import Threads
+from convchain.system.processor import default_threads
 from convchain.system.progress import silent
 
 VARIANTS, SECONDS = 10, 8
@@ -96,28 +96,27 @@ def event_counts(problem, methods, machine):
 
 def seconds(problems, methods, target):
     """For each layer, the time of each of its methods. Each variant of the network has one of them."""
-    graph, threads, profiles = graph_of(problems), Threads(None), []
+    graph, runners = graph_of(problems), []
     for variant in zip(*methods, strict=True):
         choices = [costs.Choice(method, np.inf, 0) for method in variant]
         with mock.patch.object(costs, "choose", return_value=choices), tempfile.TemporaryDirectory() as folder:
-            write(graph, Metadata("benchmark"), path := Path(folder, "m.so"), target, silent)
-            profiles.append(tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["profile"])
-    x = tvm.runtime.tensor(np.ones(graph.inputs["x"].shape, np.float32))
+            write(graph, Metadata("benchmark").describing(graph), path := Path(folder, "m.so"), target, silent)
+            runners.append(Runner(path))
+    inputs = {"x": np.ones(graph.inputs["x"].shape, np.float32)}
 
-    def once(profile):
-        threads.call(profile, x)  # leaves the caches as they are in a loop of inferences
-        return np.diff(threads.call(profile, x)[0].numpy(), axis=0)[: len(problems)] @ [1, 1e-9]
+    def once(runner):
+        return [seconds for _, seconds in runner.time_layers(inputs)[: len(problems)]]
 
     # Variants take turns, and are compared within each round, so that slow spells of the machine cancel.
-    times = rounds(once, profiles)
+    times = rounds(once, runners)
     level = np.exp(np.log(times).mean(axis=1, keepdims=True))
     return (np.median(times / level, axis=0) * np.percentile(level, 25, axis=0)).T.tolist()
 
 
-def rounds(once, profiles):
+def rounds(once, runners):
     times, end = [], time.monotonic() + SECONDS
     while time.monotonic() < end:
-        times.append([once(profile) for profile in profiles])
+        times.append([once(runner) for runner in runners])
     return np.array(times)
 
 
@@ -145,7 +144,7 @@ def main():
     parser.add_argument("--target", default="llvm")
     arguments = parser.parse_args()
     target = targets.parse(arguments.target)
-    machine = replace(cpu.machine_of(target).as_here(), cores=Threads(None).count)
+    machine = replace(cpu.machine_of(target).as_here(), cores=default_threads())
     records = json.loads(arguments.file.read_text()) if arguments.file.exists() else []
     for _ in range(arguments.networks):
         layers = random_layers()

@@ -66,7 +66,7 @@ def test_a_conversion_says_what_it_wrote(command, workspace):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs a linker for x86")
 def test_a_module_for_another_machine_says_how_to_verify_it(command, workspace, monkeypatch):
-    monkeypatch.setattr("convchain.runtime.tvm_engine.processor.extensions", frozenset)
+    monkeypatch.setattr("convchain.system.processor.extensions", frozenset)
     ending = command("darknet", "shapes.cfg", "--outputs", "conv_0", "--to", "tvm", "--target", "x86-64-v3")
     assert "target  x86-64-v3 (x86_64)\nNot verified: " in ending.out
     assert ending.out.endswith(": convchain verify shapes.cfg --against shapes.so\n")

@@ -53,7 +53,7 @@ FORMATS = {
         (".so",),
         write="convchain.emit.tvm:write",
         engine="convchain.runtime.runner:open_module",
-        describe="convchain.runtime.tvm_engine:read_metadata",
+        describe="convchain.runtime.module_file:read_metadata",
         options={
             "target": Option(
                 "Output",
@@ -62,7 +62,7 @@ FORMATS = {
             )
         },
         reports_progress=True,
-        preload=("tvm.relax", "convchain.runtime.tvm_engine"),
+        preload=("tvm.relax", "convchain.runtime.c_engine"),
     ),
     "relay": Format(
         (".relay", ".params.npz"),

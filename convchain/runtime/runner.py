@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Mapping, 
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from itertools import batched
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,9 +16,10 @@ from typing import Any, Protocol, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from convchain.artifact import c_interface
 from convchain.artifact.formats import format_of, runnable_suffixes
 from convchain.artifact.metadata import Described, Metadata, check_within_graph_nms
-from convchain.errors import ConvchainError, file_errors
+from convchain.errors import CannotRunHere, ConvchainError, file_errors
 from convchain.ir import Shape
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
@@ -31,7 +33,6 @@ from convchain.runtime.results import Candidates, Detection, Detections, Predict
 from convchain.system import processor
 from convchain.system.parallel import parallel_map
 
-_MAX_THREADS = 1024
 _PHOTO_SIZES = 16  # for which a Runner remembers how to fit them
 _FEW_BATCHES = 4  # for each thread. Shorter jobs end sooner with all threads on one batch at a time
 # A small network's photos go through each stage several in a row, which finds that stage's code in the caches.
@@ -73,15 +74,15 @@ class _Waiting:
 
 
 class Runner(Described):
-    """An `.onnx` file in onnxruntime, or a `.so` in TVM. One Runner may be called from several threads.
+    """An `.onnx` file in onnxruntime, or a compiled `.so`. One Runner may be called from several threads.
 
     A `.so` is code, and opening it runs that code. `threads` is by default one for each usable core. `device` is the
     number of the GPU, for a module that needs one, and by default 0.
     """
 
     def __init__(self, path: StrPath, threads: int | None = None, device: int | None = None) -> None:
-        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
-            raise ConvchainError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads!r}.")
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= processor.MAX_THREADS):
+            raise ConvchainError(f"--threads must be from 1 to {processor.MAX_THREADS}, not {threads!r}.")
         if device is not None and not (type(device) is int and device >= 0):
             raise ConvchainError(f"--device must be the number of a GPU, counted from 0, not {device!r}.")
         self.path, self._threads = Path(path), threads
@@ -416,6 +417,12 @@ def open_module(path: Path, threads: int | None, device: int | None) -> Engine:
     metadata = read_metadata(path)
     if metadata.target["kind"] == "llvm":
         _refuse_device(path, device)
+    if c_interface.VERSION_KEY in metadata.target:
+        from convchain.runtime.c_engine import CEngine
+
+        return CEngine(path, metadata, threads)
+    if not find_spec("tvm"):
+        raise CannotRunHere(path, "it needs TVM. Install all of convchain, or for a CPU convert the model again")
     if metadata.target["kind"] == "cuda":
         from convchain.runtime.cuda_engine import CudaEngine
 

@@ -1,9 +1,7 @@
 """Runs a compiled module in TVM's virtual machine."""
 
 import copy
-import ctypes
 import json
-import mmap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,22 +11,21 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from convchain.artifact.metadata import MODULE_MARKER, Metadata
+from convchain.artifact.metadata import Metadata
 from convchain.artifact.module_functions import MAIN, PROFILE, RESIZE_PHOTO, TRACE
-from convchain.errors import CannotRunHere, ConvchainError, file_errors
+from convchain.errors import CannotRunHere, ConvchainError
 from convchain.ir.dims import is_static
 from convchain.ir.signature import Trace
 from convchain.runtime import tvm_internals
+from convchain.runtime.layer_results import PROFILE_RUNS, read_in_place
+from convchain.runtime.module_file import check_processor, read_metadata
 from convchain.runtime.photos import Resize, Taps
 from convchain.runtime.tvm_threads import CallingThread, Threads
 from convchain.runtime.tvm_tracing import traced
-from convchain.system import processor
-
-_PROFILE_RUNS = 9
 
 
 class TvmEngine:
-    """For the CPU, and for devices of TVM's stock pipeline. NVIDIA's have `CudaEngine`."""
+    """For modules of TVM's stock pipeline, and CPU modules from before the C interface. See also `CudaEngine`."""
 
     def __init__(self, path: Path, threads: int | None, device: int = 0) -> None:
         self._path, self.metadata = path, read_metadata(path)
@@ -79,7 +76,7 @@ class TvmEngine:
         """What each kernel computes, and the median of its seconds."""
         if not self._machine.implements_function(PROFILE):
             raise ConvchainError(f"{self._path} was built by TVM's stock pipeline, which does not time layers.")
-        clocks, labels = self._profile(arrays, _PROFILE_RUNS)
+        clocks, labels = self._profile(arrays, PROFILE_RUNS)
         seconds = np.diff(clocks, axis=1) @ [1, 1e-9]
         return list(zip(json.loads(labels), np.median(seconds, axis=0).tolist(), strict=True))
 
@@ -96,7 +93,7 @@ class TvmEngine:
 
     def _read(self, address: int, size: int) -> np.ndarray:
         """A view of bytes in the device's memory."""
-        return np.ctypeslib.as_array((ctypes.c_byte * size).from_address(address))
+        return read_in_place(address, size)
 
     def _call(self, function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Any:
         try:
@@ -112,19 +109,6 @@ class TvmEngine:
         return tvm.runtime.tensor(array, self._device)
 
 
-def read_metadata(path: Path) -> Metadata:
-    """Without loading the module, which would run its code."""
-    marker = f"\0{MODULE_MARKER}".encode()
-    with file_errors("read", path), path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-        start = content.find(marker)
-        if start < 0:
-            raise ConvchainError(f"{path} is not a module that convchain compiled.")
-        _check_not_truncated(path, content[:64], len(content))
-        text = content[start + len(marker) : content.find(b"\0", start + 1)]
-    return Metadata.from_json(text.decode(errors="replace"), str(path))
-
-
 def _compiled_resize(library: tvm_internals.Library) -> Resize | None:
     """Modules from TVM's stock pipeline have none."""
     if not (function := library.tir_function(RESIZE_PHOTO)):
@@ -135,20 +119,6 @@ def _compiled_resize(library: tvm_internals.Library) -> Resize | None:
         function(lines.ctypes.data, lines.strides[0], lines.shape[1], step, *tensors)
 
     return resize
-
-
-def _check_not_truncated(path: Path, header: bytes, size: int) -> None:
-    """The system's loader crashes on a truncated file. An ELF file ends with its table of sections."""
-    if header.startswith(b"\x7fELF\x02\x01") and int.from_bytes(header[40:48], "little") > size:
-        raise ConvchainError(f"{path} is cut short, at {size} bytes. Copy or convert it again.")
-
-
-def check_processor(path: Path, metadata: Metadata) -> None:
-    target = metadata.target
-    if target["machine"] != processor.architecture():
-        raise CannotRunHere(path, f"it is built for {target['machine']}, and this is {processor.architecture()}")
-    if missing := sorted(set(target["extensions"]) - processor.extensions()):
-        raise CannotRunHere(path, f"it is built for {target['cpu']}, and this CPU lacks {', '.join(missing)}")
 
 
 def _device(path: Path, metadata: Metadata, index: int) -> Any:

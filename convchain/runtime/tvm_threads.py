@@ -21,8 +21,7 @@ class Threads:
     """One call runs at a time: in place if the main thread makes it and has a large enough pool, else on a worker."""
 
     def __init__(self, count: int | None) -> None:
-        setting = os.environ.get("TVM_NUM_THREADS", "")
-        self.count = count or (int(setting) if setting.isdecimal() else 0) or processor.usable_cores()
+        self.count = count or processor.default_threads()
         # By process, since a fork may leave a lock held, and leaves a worker without its thread.
         self._locks: dict[int, threading.Lock] = {}
         self._workers: dict[int, _Worker] = {}

@@ -3,13 +3,14 @@
 import math
 import os
 import platform
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 # The extensions that LLVM may use in our kernels, and what Linux calls those that it names otherwise.
 _SAME = "ssse3 sse4a popcnt movbe avx avx2 fma fma4 xop f16c bmi2 gfni sve sve2"
 _AVX512 = "avx512f avx512bw avx512cd avx512dq avx512vl avx512vbmi avx512ifma"
-_LINUX_NAMES = {name: name for name in f"{_SAME} {_AVX512}".split()} | {
+LINUX_NAMES = {name: name for name in f"{_SAME} {_AVX512}".split()} | {
     "sse3": "pni",
     "sse4.1": "sse4_1",
     "sse4.2": "sse4_2",
@@ -21,9 +22,12 @@ _LINUX_NAMES = {name: name for name in f"{_SAME} {_AVX512}".split()} | {
     "fullfp16": "asimdhp",
     "dotprod": "asimddp",
 }
-EXTENSIONS = frozenset(_LINUX_NAMES)
+EXTENSIONS = frozenset(LINUX_NAMES)
+
+MAX_THREADS = 1024
 
 _CPUS = Path("/sys/devices/system/cpu")
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def architecture(triple: str | None = None) -> str:
@@ -37,7 +41,7 @@ def extensions() -> frozenset[str]:
     """Those of EXTENSIONS that this machine has."""
     lines = _text(Path("/proc/cpuinfo")).splitlines()
     flags = next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
-    return frozenset(name for name, flag in _LINUX_NAMES.items() if flag in flags)
+    return frozenset(name for name, flag in LINUX_NAMES.items() if flag in flags)
 
 
 def cache_bytes(level: int) -> int | None:
@@ -55,9 +59,30 @@ def usable_cpus() -> list[int]:
 def usable_cores() -> int:
     """Hardware threads of one core count once, and a container's quota is the limit."""
     cores = len({_text(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in usable_cpus()})
-    quota, _, period = _text(Path("/sys/fs/cgroup/cpu.max")).partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+    return min([cores, *_quotas()])
+
+
+def default_threads() -> int:
+    """Those of a compiled module. Its runtime.c has the same rule."""
+    setting = os.environ.get("TVM_NUM_THREADS", "")
+    return min(int(setting) if setting.isdecimal() else 0, MAX_THREADS) or usable_cores()
+
+
+def _quotas() -> Iterator[int]:
+    """In cores, of this process's cgroups and of those above them, in either version."""
+    for line in _text(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount, files = ("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")) if controllers else ("", ("cpu.max",))
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            match " ".join(_text(_CGROUPS / mount / group / name) for name in files).split():
+                case [quota, period] if quota.isdigit():
+                    yield math.ceil(int(quota) / int(period))
 
 
 def _text(path: Path) -> str:
-    return path.read_text().strip() if path.exists() else ""
+    try:
+        return path.read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""

@@ -6,7 +6,7 @@ from convchain import ConvchainError
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.runtime.photos import prepare, read_photo
 from convchain.runtime.tvm_engine import TvmEngine
-from tests.support import before_a_gap
+from tests.support import ROOT, before_a_gap
 
 PIXELS = np.random.default_rng(0).integers(256, size=(23, 37, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0]
@@ -118,7 +118,7 @@ def resize(request):
     if request.param == "numpy":
         yield None
     else:
-        engine = TvmEngine(request.getfixturevalue("shapes_so"), threads=1)
+        engine = TvmEngine(ROOT / "tests/released/0.1.0/artifacts/tvm/model.so", threads=1)
         assert engine.resize
         yield engine.resize
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import tvm
 
+from convchain.artifact import c_interface
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.precisions import PRECISIONS
-from convchain.artifact.quantization import Patch
 from convchain.emit.tvm import cpu, cuda, library, relax, stock, targets
 from convchain.emit.tvm.library import Compiled
 from convchain.errors import ConvchainError
@@ -33,10 +33,10 @@ def write(graph: Graph, metadata: Metadata, path: Path, target_option: targets.O
     in_integers = PRECISIONS[metadata.precision].in_format("tvm").integer_products
     linker = library.find_linker(target.host.attrs["mtriple"])
     sizes = {name: metadata.default_sizes[name] for name in graph.symbols}
-    patches = metadata.quantization.patches if metadata.quantization else {}
-    compiled = _build(graph, sizes, target, progress, in_integers, patches)
+    compiled = _build(graph, sizes, target, progress, metadata)
     progress("Linking", 0, 0)
     described = targets.describe(target) | ({"integer_share": compiled.integer_share} if in_integers else {})
+    described |= {c_interface.VERSION_KEY: c_interface.VERSION} if compiled.description else {}
     library.export(compiled, replace(metadata, target=described), path, linker)
 
 
@@ -45,12 +45,11 @@ def _build(
     typical_sizes: Mapping[str, int],
     target: tvm.target.Target,
     progress: Progress,
-    in_integers: bool,
-    int8_patches: Mapping[str, Patch],
+    metadata: Metadata,
 ) -> Compiled:
     if not targets.has_own_kernels(target):
         progress("Compiling with TVM's stock pipeline", 0, 0)
         return Compiled(stock.build(relax.lower(graph), target))
     if target.kind.name == "cuda":
         return cuda.build(graph, typical_sizes, target, progress)
-    return cpu.build(graph, typical_sizes, target, progress, in_integers, int8_patches)
+    return cpu.build(graph, typical_sizes, target, progress, metadata)

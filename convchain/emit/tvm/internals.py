@@ -16,7 +16,6 @@ from tvm.tirx.script.builder import ir as T
 from convchain.system.environment import environment
 
 # Functions of TVM's runtime that our Relax code calls.
-NUM_THREADS = "runtime.NumThreads"
 TO_DEVICE = "vm.builtin.to_device"
 CACHED_ALLOCATION = "vm.builtin.cuda_graph.get_cached_alloc"
 RUN_OR_CAPTURE = "vm.builtin.cuda_graph.run_or_capture"
@@ -25,7 +24,7 @@ RUN_OR_CAPTURE = "vm.builtin.cuda_graph.run_or_capture"
 ON_STACK = {"disable_lower_builtin": True}
 
 _OUTLINE = "compute_scope"  # LLVM gets the body of this attribute as a separate function, which it never inlines
-_DEVICE_KERNEL_LAUNCH = 2  # a calling convention
+_ALREADY_LOWERED, _DEVICE_KERNEL_LAUNCH = 1, 2  # calling conventions
 _LAUNCH_PARAMETERS = ["blockIdx.x", "threadIdx.x", "tirx.use_dyn_shared_memory"]
 _DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # the typo is TVM's
 
@@ -38,6 +37,11 @@ def outlining(name: str) -> AbstractContextManager[Any]:
 def outlined(name: str, body: tirx.Stmt) -> tirx.Stmt:
     """The same for TIR that is already written."""
     return tirx.AttrStmt(0, _OUTLINE, ir.StringImm(name), body)
+
+
+def as_c_function(function: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
+    """C calls it by `name`, with its parameters as they are. It returns 0, since TVM allows nothing else."""
+    return function.with_attr({"global_symbol": name, "calling_conv": _ALREADY_LOWERED})
 
 
 def as_cuda_kernel(function: tirx.PrimFunc, name: str, arch: int, dependent_launch: bool) -> tirx.PrimFunc:

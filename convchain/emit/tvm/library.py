@@ -1,19 +1,21 @@
 """Links a compiled module, its weights and its metadata into one shared library."""
 
 import shutil
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
 import tvm
-from tvm import tirx
 from tvm.support import cc
 
+from convchain.artifact.c_interface import HEADER
 from convchain.artifact.metadata import MODULE_MARKER, Metadata
 from convchain.emit.tvm import internals
-from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.planning.memory import ALIGNMENT, Constants
 from convchain.errors import ConvchainError
 from convchain.system import processor
@@ -34,16 +36,10 @@ _DATA = """\
 .balign {alignment}
 NAME: .incbin "{symbol}"
 """
-# TIR can call a function, but cannot name data. `volatile` forces a 64-bit address, since the weights may be far away.
-_WEIGHTS_FINDER = """\
-#pragma GCC visibility push(hidden)
-extern const char convchain_weights[];
-static const char *const volatile start = convchain_weights;
-#ifdef __cplusplus
-extern "C"
-#endif
-const char *convchain_find_weights(void) { return start; }
-"""
+_RUNTIME = Path(__file__).parent / "cpu/runtime.c"
+_AS_C = ["-x", "c", "-std=gnu11", "-fPIC", "-fvisibility=hidden", f"-I{HEADER.parent}", f"-I{_RUNTIME.parent}"]
+# A module calls its own functions, though others in the program have the same names, and needs no C++ library.
+_ELF_OPTIONS = ["-Wl,-Bsymbolic", "-Wl,--as-needed"] * (sys.platform != "darwin")
 
 
 @dataclass(frozen=True)
@@ -52,11 +48,7 @@ class Compiled:
     # For kernels that read them in the mapped file. TVM's own constants are copied three times on loading.
     weights: Constants | None = None
     integer_share: float = 0.0  # of the convolutions' multiply-adds, how many are in integers
-
-
-def weights_address() -> tir.Value:
-    """For code that is linked with its `Compiled.weights`."""
-    return tirx.call_extern("handle", "convchain_find_weights")
+    description: str | None = None  # the C source that runtime.c needs of a CPU module
 
 
 def find_linker(triple: str) -> str:
@@ -89,20 +81,39 @@ def export(compiled: Compiled, metadata: Metadata, path: Path, linker: str) -> N
             return as_assembly(symbol, lambda file: file.write(blob.data))
 
         def link(output: str, inputs: list[str]) -> None:
-            try:
-                cc.create_shared(output, [*inputs, "-lm"], cc=linker, cwd=str(folder))
-            except RuntimeError as error:
-                complaint = str(error).partition("\n")[2].partition("\nCommand line")[0].strip()
-                raise ConvchainError(f"{linker} could not link {path.name}: {complaint}") from error
+            with _linking(linker, path.name):
+                cc.create_shared(output, [*inputs, *c_parts, "-lm"], cc=linker, cwd=str(folder))
 
         description = f"\0{MODULE_MARKER}{metadata.to_json()}\0".encode()
         addons = [as_assembly("convchain_metadata", lambda file: file.write(description))]
         if compiled.weights:
-            (folder / "finder.c").write_text(_WEIGHTS_FINDER)
-            addons += [as_assembly("convchain_weights", compiled.weights.write), str(folder / "finder.c")]
+            addons.append(as_assembly("convchain_weights", compiled.weights.write))
+        c_parts: list[str] = []
+        if compiled.description:
+            (folder / "model.c").write_text(compiled.description)
+            with _linking(linker, path.name):
+                (folder / "runtime.o").write_bytes(_runtime_object(linker))
+            c_parts = [*_ELF_OPTIONS, "runtime.o", *_AS_C, "model.c", "-pthread", "-ldl"]
         # LLVM ends the process if the disk fills while it writes, so we find out first.
         (folder / "room").write_bytes(bytes(_ROOM_FOR_CODE))
         (folder / "room").unlink()
         compiled.executable.export_library(
             str(path.resolve()), fcompile=link, fpack_imports=pack_imports, addons=addons, workspace_dir=folder
         )
+
+
+@cache
+def _runtime_object(compiler: str) -> bytes:
+    """It is the same for every model."""
+    with tempfile.TemporaryDirectory() as folder:
+        cc.create_executable(f"{folder}/runtime.o", [str(_RUNTIME)], ["-c", "-O1", *_AS_C], cc=compiler)
+        return Path(folder, "runtime.o").read_bytes()
+
+
+@contextmanager
+def _linking(linker: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        complaint = str(error).partition("\n")[2].partition("\nCommand line")[0].strip()
+        raise ConvchainError(f"{linker} could not link {name}: {complaint}") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
@@ -21,6 +22,7 @@ from convchain.ir.graph import SizeRules
 from convchain.ir.rewrites import decompose
 
 ENTRY = "network"  # the TIR function that calls the kernels in order
+WRONG_SIZE = "The network cannot take this size: its maps would be empty or not line up."
 
 _KERNEL_OPS = {*PLACED_OPS, *ELEMENTWISE_OPS, *POINTWISE_OPS, ops.Conv, ops.MaxPool, ops.AvgPool, ops.TopK, ops.Nms}
 
@@ -53,7 +55,7 @@ class Storage:
     def __init__(self, plan: Plan, rules: SizeRules, typical_sizes: Mapping[str, int]) -> None:
         self.plan, self._rules, self.typical_sizes = plan, rules, typical_sizes
         self.constants = Constants()
-        self._passed = [*plan.inputs.values(), *plan.outputs.values()]
+        self.passed = [*plan.inputs.values(), *plan.outputs.values()]
         self._uses: list[list[Buffer]] = []
         self.labels: list[str] = []
 
@@ -64,38 +66,48 @@ class Storage:
         for buffer in buffers:
             if buffer.value is not None:
                 self.constants.offset(buffer)
-        passed = {view.buffer for view in self._passed}
+        passed = {view.buffer for view in self.passed}
         self._uses.append([buffer for buffer in buffers if buffer.value is None and buffer not in passed])
+
+    def offsets(self, sizes: Mapping[str, Index]) -> tuple[dict[Buffer, Index], Index]:
+        """Where each buffer lies in the workspace, and the bytes of the whole."""
+        return Arena(self._uses, self.typical_sizes).offsets(sizes)
 
     def fixed_workspace(self) -> View:
         """For a graph without symbolic sizes, whose caller may allocate it."""
-        _, size = Arena(self._uses, {}).offsets({})
-        return View.dense((size + 1,), "uint8")  # never empty
+        return View.dense((self.offsets({})[1] + 1,), "uint8")  # never empty
 
-    def enter(self, weights: tir.Value, extra_bytes: Index = 0, workspace: tir.Value = None) -> Frame:
-        """Writes the entry function's prologue.
+    def conditions(self, sizes: Mapping[str, Index]) -> list[tir.Condition]:
+        """What the sizes must satisfy."""
+        holds = [substitute(dim, sizes) > 0 for dim in self._rules.positive]
+        return holds + [tirx.EQ(*(tir.index(substitute(dim, sizes)) for dim in pair)) for pair in self._rules.equal]
+
+    def declare_tensors(self) -> tuple[dict[str, ir.Var], dict[Buffer, tir.Value]]:
+        """The inputs and outputs, as parameters of a function that TVM calls. Gives the sizes and the addresses."""
+        sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
+        bases = {}
+        for number, view in enumerate(self.passed):
+            shape = [tir.index(substitute(dim, sizes)) for dim in view.shape]
+            bases[view.buffer] = T.arg(f"tensor_{number}", T.buffer(shape, view.dtype, align=1, layout=None)).data
+        return sizes, bases
+
+    def enter(self, weights: tir.Value, workspace: tir.Value = None) -> Frame:
+        """Writes the prologue of a GPU's entry function.
 
         It declares the last parameters (inputs, outputs, clock), checks the sizes, and allocates the workspace
         unless one is given.
         """
-        sizes = {name: ir.Var(f"size_{number}", "int64") for number, name in enumerate(self.typical_sizes)}
-        bases = {}
-        for number, view in enumerate(self._passed):
-            shape = [tir.index(substitute(dim, sizes)) for dim in view.shape]
-            bases[view.buffer] = T.arg(f"tensor_{number}", T.buffer(shape, view.dtype, align=1, layout=None)).data
+        sizes, bases = self.declare_tensors()
         timestamps = ir.Var("timestamps", "int64")
         clock = tir.Pointer.to(T.arg("clock", T.buffer([timestamps, tir.index(2)], "int64", layout=None)).data, "int64")
-
-        holds = [substitute(dim, sizes) > 0 for dim in self._rules.positive]
-        holds += [tirx.EQ(*(tir.index(substitute(dim, sizes)) for dim in pair)) for pair in self._rules.equal]
-        for condition in holds:
-            with T.Assert(condition, "The network cannot take this size: its maps would be empty or not line up."):
+        for condition in self.conditions(sizes):
+            with T.Assert(condition, WRONG_SIZE):
                 T.evaluate(0)
 
-        offsets, size = Arena(self._uses, self.typical_sizes).offsets(sizes)
+        offsets, size = self.offsets(sizes)
         if workspace is None:
-            workspace = T.alloc_buffer([tir.index(size + extra_bytes + 1)], "uint8", layout=None).data
-        return Frame(sizes, bases, tir.let(weights), self.constants, workspace, offsets, size, clock, timestamps > 0)
+            workspace = T.alloc_buffer([tir.index(size + 1)], "uint8", layout=None).data
+        return Frame(sizes, bases, tir.let(weights), self.constants, workspace, offsets, clock, timestamps > 0)
 
 
 @dataclass(frozen=True)
@@ -108,9 +120,8 @@ class Frame:
     constants: Constants
     workspace: tir.Value
     offsets: Mapping[Buffer, Index]
-    end: Index  # where the extra bytes of the workspace begin
-    clock: tir.Pointer  # seconds and nanoseconds, before each kernel and after the last
-    is_profiled: tir.Value
+    clock: Any = None  # a GPU's pointer to seconds and nanoseconds, before each kernel and after the last
+    is_profiled: tir.Value = False
 
     def address(self, view: View) -> tir.Value:
         buffer = view.buffer

@@ -7,7 +7,7 @@ from tvm.target import Target, list_tags
 
 import convchain
 from convchain.emit.tvm import cpu, targets
-from convchain.runtime.tvm_engine import read_metadata
+from convchain.runtime.module_file import read_metadata
 from convchain.system import processor
 from tests.support import TWO_HEADS
 

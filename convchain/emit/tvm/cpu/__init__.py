@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import tvm
 
-from convchain.artifact.quantization import Patch
+from convchain.artifact.metadata import Metadata
+from convchain.artifact.precisions import PRECISIONS
 from convchain.emit.tvm import targets
 from convchain.emit.tvm.cpu import dot_products, module
 from convchain.emit.tvm.cpu.machine import Machine
@@ -20,14 +21,14 @@ def build(
     typical_sizes: Mapping[str, int],
     target: tvm.target.Target,
     progress: Progress,
-    in_integers: bool,
-    int8_patches: Mapping[str, Patch],
+    metadata: Metadata,
 ) -> Compiled:
-    """`int8_patches` are by the names of the layers that are to be in int8."""
+    in_integers = PRECISIONS[metadata.precision].in_format("tvm").integer_products
     machine = integer_machine_of(target) if in_integers else machine_of(target)
+    int8_patches = metadata.quantization.patches if metadata.quantization else {}
     program = CpuProgram(graph, typical_sizes, machine, progress, int8_patches)
     progress("Compiling", 0, 0)
-    return module.build(program, target)
+    return module.build(program, metadata, target)
 
 
 def machine_of(target: tvm.target.Target) -> Machine:

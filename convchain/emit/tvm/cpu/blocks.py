@@ -46,7 +46,10 @@ class Blocks:
         first, stop = (tir.let(tir.quotient(self._tiles * edge, self._per_group)) for edge in (place, place + 1))
         return Block(number, group, first, tir.let(stop - first))
 
-    def of_thread(self, filters: int) -> Iterator[tuple[Block, Iterator[tuple[Index, int]]]]:
-        """This thread's blocks, each with a loop over (panel, its filters). `filters` is the count in one group."""
-        for number, begin, end in self._kernel.thread_rows(self.count, self._tile.panels(filters)):
+    def of_thread(self, filters: int, whole: bool = True) -> Iterator[tuple[Block, Iterator[tuple[Index, int]]]]:
+        """This piece's blocks, each with a loop over (panel, its filters). `filters` is the count in one group.
+
+        A kernel that prepares each block anew needs them `whole`, or it would do that for each piece.
+        """
+        for number, begin, end in self._kernel.thread_rows(self.count, self._tile.panels(filters), whole):
             yield self[number], panel_range(begin, end, filters, self._tile)

@@ -56,7 +56,7 @@ def write(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     def run(blocking: Blocking, along_lines: bool) -> None:
         tile, per_tile = blocking.tile, pixels_per_tile(kernel.step, blocking.tile.rows)
         pixels = _Pixels(x.shape[:-1], per_tile, along_lines)
-        for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).of_thread(filters):
+        for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).of_thread(filters, whole=False):
             for panel, count in panels:
                 panel_number = tir.let(block.group * tile.panels(filters) + panel)
                 panel_weights = weights + panel_number * panel_size

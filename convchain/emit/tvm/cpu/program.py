@@ -27,6 +27,7 @@ from convchain.ir.rewrites import rewrite
 from convchain.system.progress import Progress
 
 _WORTH_SHARING = 6000  # cycles; waking the other threads takes about as long
+_PIECE = 50_000  # cycles; taking one costs about a hundredth of that
 _SMALLEST_THREADED = 20  # times that work; a smaller network is better off in one core's cache
 _ROOM_TO_GROW = 16  # a dynamic size may bring this many times the typical work
 # The budget for storing weights in Winograd's larger form, which keeps a module under twice the size of its weights.
@@ -39,7 +40,7 @@ class Call:
     """One step's kernel.
 
     The function takes the views' addresses, the symbolic sizes, the address of the thread's scratch memory,
-    the phase, the thread's number and the number of threads.
+    the phase, the piece's number, and the numbers of pieces and of threads.
     """
 
     function: ir.GlobalVar
@@ -80,8 +81,10 @@ class CpuProgram:
         """The kernels, as private functions."""
         return ir.IRModule({name: _never_inlined(name, kernel) for name, kernel in self._kernels.items()})
 
-    def is_parallel(self, call: Call) -> bool:
-        return self._is_threaded and call.cycles > _WORTH_SHARING
+    def pieces(self, call: Call) -> int:
+        """How many its work is worth, or 0 if one thread should do it all."""
+        typical = min(call.cycles / (_ROOM_TO_GROW if self.storage.typical_sizes else 1), 2**62)
+        return math.ceil(typical / call.phases / _PIECE) if self._is_threaded and call.cycles > _WORTH_SHARING else 0
 
     def _choose_methods(
         self, steps: Sequence[Step], exact: set[Node], int8_patches: Mapping[str, Patch], budget: int
@@ -102,7 +105,8 @@ class CpuProgram:
             *kernel.sizes.values(),
             kernel.scratch_address,
             kernel.current_phase,
-            kernel.thread,
+            kernel.piece,
+            kernel.pieces,
             kernel.threads,
         ]
         views = [view for _, view in kernel.arguments]

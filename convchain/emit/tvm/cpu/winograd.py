@@ -54,7 +54,7 @@ def write(kernel: CpuKernel, conv: ops.Conv, method: Winograd) -> None:
             for _ in tir.when(row < block.count * tile.rows):
                 writer.transform_input(block, row, chunk)
     for _ in kernel.phase():
-        for block, panels in blocks.of_thread(writer.filters):
+        for block, panels in blocks.of_thread(writer.filters, whole=not is_shared):
             for row, chunk in () if is_shared else tir.grid([block.count * tile.rows, writer.chunks]):
                 writer.transform_input(block, row, chunk)
             for panel, count in panels:

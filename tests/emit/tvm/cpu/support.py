@@ -6,12 +6,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import tvm
-import tvm_ffi
 
+from convchain import Runner
 from convchain.emit.tvm import cpu
 from convchain.emit.tvm.cpu.machine import Machine
-from convchain.runtime.tvm_threads import Threads
 from tests.support import IS_LONG, before_a_gap
 
 # LLVM splits vectors that are wider than the processor's, so each of these runs anywhere.
@@ -21,8 +19,6 @@ MACHINES = {
     "neon": Machine.with_features({"fp-armv8"}),
 }
 each_machine = pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
-
-_THREADS = {count: Threads(count) for count in (1, 2, 3, 5)}
 
 
 def seeds(quick):
@@ -39,15 +35,15 @@ class Compiled:
             mock.patch.object(cpu, "machine_of", return_value=machine),
             mock.patch.object(cpu.costs, "choose", choose),
             mock.patch.object(cpu.program, "_WORTH_SHARING", -1),
+            mock.patch.object(cpu.program, "_PIECE", 1),
             tempfile.TemporaryDirectory() as folder,
         ):
             path = model.to_tvm(Path(folder, "m.so"), verify=False)
-            self._main = tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())["main"]
+            self._runners = {count: Runner(path, count) for count in (1, 2, 3, 5)}
 
     def __call__(self, inputs, threads=2):
-        self._run([np.full_like(x, np.nan) for x in inputs.values()], threads)
-        return self._run(inputs.values(), threads)
+        self._run({name: np.full_like(x, np.nan) for name, x in inputs.items()}, threads)
+        return self._run(inputs, threads)
 
-    def _run(self, arrays, threads):
-        result = _THREADS[threads].call(self._main, *(tvm_ffi.from_dlpack(before_a_gap(x)) for x in arrays))
-        return [y.numpy() for y in ([result] if hasattr(result, "numpy") else result)]
+    def _run(self, inputs, threads):
+        return list(self._runners[threads].run({name: before_a_gap(x) for name, x in inputs.items()}).values())

@@ -4,7 +4,6 @@ import multiprocessing
 import shutil
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import pytest
 from convchain import ConvchainError, Runner
 from convchain.ir import ops
 from convchain.ir.dims import symbol
-from convchain.runtime import tvm_engine, tvm_internals
+from convchain.runtime import c_library, module_file
 from convchain.system import processor
 from tests.support import SAMPLE, assert_close, model_of, normal, placeholder
 
@@ -39,16 +38,6 @@ def test_results_outlive_later_calls_and_the_runner(shapes, shapes_so):
     del runner
     assert_close(scores, shapes.run(INPUTS)["scores"])
     scores[:] = 0  # they are the caller's
-
-
-def test_a_dropped_runner_leaves_no_thread_behind(shapes_so):
-    runner, before = Runner(shapes_so, threads=2), set(threading.enumerate())
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(runner.run, INPUTS).result()
-    (helper,) = set(threading.enumerate()) - before
-    del runner
-    helper.join(timeout=60)
-    assert not helper.is_alive()
 
 
 def test_a_thread_may_outlive_the_main_one(shapes_so):
@@ -96,7 +85,7 @@ def test_opening_a_module_copies_no_weights(tmp_path):
     x, weight = placeholder(1, 4096), normal(4096, 4096)
     path = model_of([x], [ops.Dense(weight, weight[0])(x)]).to_tvm(tmp_path / "m.so")
     code = """
-import convchain.runtime.tvm_engine, re, sys
+import convchain.runtime.c_engine, re, sys
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1]) * 1024
 before, runner = peak(), convchain.Runner(sys.argv[1])
@@ -123,11 +112,11 @@ def test_running_needs_no_compiler(shapes_so):
 
 
 def test_a_module_that_this_cpu_cannot_execute_is_refused(shapes_so, monkeypatch):
-    needed = tvm_engine.read_metadata(shapes_so).target["extensions"]
+    needed = module_file.read_metadata(shapes_so).target["extensions"]
     if not needed:
         pytest.skip("this machine's modules need no extension")
     monkeypatch.setattr(processor, "extensions", lambda: frozenset(needed[1:]))
-    monkeypatch.setattr(tvm_internals, "load_library", pytest.fail)
+    monkeypatch.setattr(c_library, "Library", pytest.fail)
     with pytest.raises(ConvchainError, match=f"this CPU lacks {needed[0]}"):
         Runner(shapes_so)
 
@@ -147,7 +136,7 @@ def test_another_file_is_refused(content, tmp_path):
 
 
 def test_a_profile_names_the_layers(shapes_so):
-    layers = tvm_engine.TvmEngine(shapes_so, threads=1).time_layers(list(INPUTS.values()))
+    layers = Runner(shapes_so, threads=1).time_layers(INPUTS)
     assert any(label.startswith("conv_2 Conv [1, 32, 20, 20]") for label, _ in layers)
     assert all(seconds >= 0 for _, seconds in layers)
 

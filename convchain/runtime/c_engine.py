@@ -1,0 +1,87 @@
+"""Runs a CPU module through its C interface, with no TVM."""
+
+import copy
+import json
+from collections.abc import Collection, Sequence
+from ctypes import c_int64, c_size_t
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convchain.artifact.metadata import Metadata
+from convchain.ir.dims import substitute
+from convchain.ir.signature import Trace
+from convchain.runtime import c_library
+from convchain.runtime.layer_results import PROFILE_RUNS, copied_result
+from convchain.runtime.module_file import check_processor
+from convchain.runtime.photos import Resize
+from convchain.system import processor
+
+_REMEMBERED_SHAPES = 16
+
+
+class CEngine:
+    resize: Resize | None = None
+
+    def __init__(self, path: Path, metadata: Metadata, threads: int | None) -> None:
+        check_processor(path, metadata)
+        self.metadata, self._threads, self._library = metadata, threads, c_library.Library(path)
+        self._context = c_library.Context(self._library, threads or 0)
+        model = self._library.functions["describe"]().contents
+        symbols = [name.decode() for name in model.size_names[: model.size_count]]
+        self._measure = lru_cache(_REMEMBERED_SHAPES)(partial(_measure, metadata, symbols))
+
+    def run(self, arrays: Sequence[np.ndarray], clock: int | None = None, viewer: Any = None) -> list[np.ndarray]:
+        inputs = [x if (flags := x.flags).c_contiguous and flags.aligned else x.copy() for x in arrays]
+        sizes, output_types = self._measure(*[x.shape for x in inputs])
+        outputs = [np.empty(shape, dtype) for shape, dtype in output_types]
+        self._library.check(
+            self._context.call("run_observed", sizes, _buffers(inputs), _buffers(outputs), clock, viewer)
+        )
+        return outputs
+
+    def for_threads(self, count: int) -> Sequence[CEngine]:
+        """A context runs one call at a time, so each thread gets its own."""
+        engines = [copy.copy(self) for _ in range(min(count, self._threads or processor.default_threads()))]
+        for engine in engines:
+            engine._context = c_library.Context(self._library, threads=1)
+        return engines
+
+    def time_layers(self, arrays: Sequence[np.ndarray]) -> list[tuple[str, float]]:
+        """What each kernel computes, and the median of its seconds."""
+        labels = json.loads(self._library.functions["kernel_labels"]())
+        clocks = np.empty((PROFILE_RUNS, len(labels) + 1))
+        for clock in clocks:
+            self.run(arrays, clock=clock.ctypes.data)
+        return list(zip(labels, np.median(np.diff(clocks), axis=0).tolist(), strict=True))
+
+    def trace(self, arrays: Sequence[np.ndarray], layers: Collection[str]) -> Trace:
+        """The layers' results that reach memory."""
+        results: Trace = []
+        failures: list[BaseException] = []
+
+        def keep(quoted_layer: bytes, dtype: bytes, address: int, rank: int, layout: Any) -> None:
+            try:
+                if (layer := json.loads(quoted_layer)) in layers or not layers:
+                    results.append((layer, copied_result(dtype.decode(), address, layout[: 2 * rank])))
+            except BaseException as error:  # ctypes would print it, and go on
+                failures.append(error)
+
+        self.run(arrays, viewer=c_library.Viewer(keep))
+        if failures:
+            raise failures[0]
+        return results
+
+
+def _measure(metadata: Metadata, symbols: Sequence[str], *shapes: tuple[int, ...]) -> tuple[Any, list[tuple[Any, Any]]]:
+    """For inputs of these shapes: the array of sizes, and each output's shape and data type."""
+    pairs = zip(metadata.inputs.values(), shapes, strict=True)
+    sizes = {str(dim): extent for x, shape in pairs for dim, extent in zip(x.shape, shape, strict=True)}
+    outputs = [(tuple(substitute(dim, sizes) for dim in y.shape), np.dtype(y.dtype)) for y in metadata.outputs.values()]
+    return (c_int64 * len(symbols))(*[sizes[name] for name in symbols]), outputs
+
+
+def _buffers(arrays: Sequence[np.ndarray]) -> Any:
+    return (c_size_t * (2 * len(arrays)))(*[field for x in arrays for field in (x.ctypes.data, x.nbytes)])
