@@ -154,7 +154,7 @@ def _preprocessing(metadata: Metadata, options: Options) -> Preprocessing | None
         options.refuse("letterbox", because="the model does not say how to prepare a photo; give --scale too")
         return None
     how = options.applied_to(metadata.preprocessing or Preprocessing(), "scale", "channel_order")
-    shape = next((channels_first(x.shape) for x in metadata.inputs.values() if x.rank > 1), ())
+    shape = next((channels_first(x.shape) for x in metadata.photo_inputs.values() if x.rank > 1), ())
     if isinstance(options.mean, Path):
         how = _with_mean_file(how, read_mean(options.mean), None if options.size else shape[2:])
     elif options.mean:

@@ -32,6 +32,7 @@ class Head:
     has_nms: bool = False
     filler: float = 0  # in every column of the rows that the NMS leaves unused
     has_background: bool = False  # one of the classes stands for "nothing"
+    inclusive: bool = False  # NMS counts the photo's pixel at a box's right and bottom edge as inside it
 
     def columns(self, output: str) -> tuple[Column, ...]:
         """A head's only output may have any name, as in a model that another program composed."""
@@ -68,6 +69,14 @@ _OTHER_HEADS = {
         has_nms=True,
         filler=-1,
         has_background=True,
+    ),
+    # Faster R-CNN and R-FCN. The net's own outputs come first, and have a row for each of the `rois`.
+    "rcnn": Head(
+        {"rois": (), "candidates": ("box", "score", "class")},
+        corners=True,
+        in_pixels=True,
+        has_background=True,
+        inclusive=True,
     ),
     # Ultralytics' detectors that need no NMS, such as YOLOv10 and YOLO26, and those that it exported with one.
     "end2end": Head({"output0": ("box", "score", "class")}, corners=True, in_pixels=True, has_nms=True),

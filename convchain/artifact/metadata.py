@@ -15,8 +15,9 @@ from convchain.artifact.quantization import Quantization
 from convchain.errors import ConvchainError
 from convchain.ir.cost import multiply_adds
 from convchain.ir.detection import NmsRule
-from convchain.ir.dims import Dim, Shape, parse_dim
+from convchain.ir.dims import Dim, Shape, parse_dim, static
 from convchain.ir.graph import Graph, SizeRules, TensorType
+from convchain.ir.images import is_image_info
 from convchain.options import MAX_DETECTIONS, NMS_OPTIONS, Options, flag
 from convchain.version import VERSION
 
@@ -63,6 +64,11 @@ class Metadata:
         return head_named(self.head)
 
     @property
+    def photo_inputs(self) -> Mapping[str, TensorType]:
+        """The inputs but for `im_info`, which follows from a photo's size."""
+        return {name: x for name, x in self.inputs.items() if not is_image_info(name, x.shape)}
+
+    @property
     def class_count(self) -> int | None:
         """How many classes there are, if the one output is a score for each."""
         match [x.shape for x in self.outputs.values()]:
@@ -73,6 +79,9 @@ class Metadata:
     @property
     def known_class_count(self) -> int | None:
         """A detector's or a classifier's. Outputs with one class in each row do not show it, which leaves the names."""
+        if self.head == "rcnn":
+            regions, pairs = static((self.outputs["rois"].shape[0], self.outputs["candidates"].shape[1]))
+            return pairs // regions + 1
         for name, y in self.outputs.items():
             width = y.shape[1 if self.layout.transposed else 2] if "scores" in self.layout.columns(name) else None
             if isinstance(width, int):

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 MID_GREY = 127.5
+# For the fit `short_side`, as in py-faster-rcnn: the pixels of a photo's shorter side, and the most for the other.
+SHORT_SIDE, LONG_SIDE = 600, 1000
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class Preprocessing:
     `mean` and `scale` hold one value, or one for each channel in the model's channel order.
     """
 
-    fit: Literal["stretch", "letterbox", "crop"] = "stretch"
+    # `short_side` stretches too, but where the input's size is open, it follows the photo's proportions.
+    fit: Literal["stretch", "letterbox", "crop", "short_side"] = "stretch"
     sampling: Literal["darknet", "half_pixel", "antialias"] = "half_pixel"
     channel_order: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, ...] = (0.0,)
@@ -54,7 +57,12 @@ class Preprocessing:
     def with_letterbox(self, letterbox: bool | None) -> Preprocessing:
         if letterbox:
             return replace(self, fit="letterbox", crop_fraction=(1.0, 1.0))
-        return self if letterbox is None else replace(self, fit="stretch")
+        return self if letterbox is None or self.fit == "short_side" else replace(self, fit="stretch")
+
+    def own_size(self, width: int, height: int) -> tuple[int, int] | None:
+        """The width and height of the input that it chooses for a photo, if it chooses any."""
+        scale = min(SHORT_SIDE / min(width, height), LONG_SIDE / max(width, height))
+        return (round(width * scale) or 1, round(height * scale) or 1) if self.fit == "short_side" else None
 
     def with_mean_image(self, mean: np.ndarray, height: int, width: int) -> Preprocessing:
         """As Caffe's data layer: photos have the size of `mean`, and the centre of both is cut to the given size."""
@@ -80,6 +88,8 @@ class Preprocessing:
         fit = self.fit + {"darknet": " as Darknet resizes", "antialias": " with antialiasing"}.get(self.sampling, "")
         if self.fit == "letterbox" and self.letterbox_grey != MID_GREY:
             fit += f" between bars of {self.letterbox_grey:g}"
+        if self.fit == "short_side":
+            fit = f"stretch, or at a dynamic size scale to a short side of {SHORT_SIDE} within {LONG_SIDE}"
         if self.crop_fraction != (1, 1):
             fit += ", then the central {:.6g} x {:.6g}".format(*self.crop_fraction)
         mean = f"the mean image {self.mean_image.digest}" if self.mean_image else numbers(self.mean)

@@ -1,10 +1,11 @@
 """The graph: immutable nodes, each one op applied to earlier nodes and giving one tensor."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -234,7 +235,7 @@ def _arithmetic(name: str, left: Operand, right: Operand) -> Node:
     return getattr(ops, name)()(left, right)
 
 
-def ancestors(roots: Iterable[Node]) -> list[Node]:
+def ancestors(roots: Iterable[Node], inputs_of: Callable[[Node], Sequence[Node]] = attrgetter("inputs")) -> list[Node]:
     """`roots` and all that they are computed from, each node after its inputs."""
     order: list[Node] = []
     seen: set[Node] = set()
@@ -245,7 +246,7 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
             order.append(node)
         elif node not in seen:
             seen.add(node)
-            stack += [(node, True), *((x, False) for x in reversed(node.inputs))]
+            stack += [(node, True), *((x, False) for x in reversed(inputs_of(node)))]
     return order
 
 

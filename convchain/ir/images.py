@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
-from convchain.ir.dims import Shape
+import numpy as np
+
+from convchain.ir.dims import Shape, is_static, static, static_volume
 
 TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+# The second input of the R-CNN family: the image's height and width, and by how much the photo was enlarged.
+IMAGE_INFO = "im_info"
 
 
 def is_channels_last(shape: Sequence[object]) -> bool:
@@ -14,3 +18,14 @@ def is_channels_last(shape: Sequence[object]) -> bool:
 def channels_first(shape: Shape) -> Shape:
     """The extents as [N, C, H, W], whichever layout they have."""
     return tuple(shape[axis] for axis in TO_CHANNELS_FIRST) if is_channels_last(shape) else shape
+
+
+def is_image_info(name: str, shape: Shape) -> bool:
+    return name == IMAGE_INFO and is_static(shape) and 3 <= static_volume(shape) == max(static(shape), default=0)
+
+
+def image_info(shape: Shape, height: int, width: int, down: float = 1, across: float = 1) -> np.ndarray:
+    """`down` and `across` are the photo's enlargement. py-faster-rcnn takes one number for both, and PVANet pairs."""
+    length = static_volume(shape)
+    scales = [(down * across) ** 0.5] if length == 3 else np.resize([down, across], length - 2)
+    return np.array([height, width, *scales], "f4").reshape(static(shape))

@@ -31,13 +31,21 @@ def layer_results(graph: Graph) -> list[Node]:
 
 
 def backbone(graph: Graph) -> set[Node]:
-    """The layers with weights, and all that they are computed from."""
-    return set(ancestors(node for node in graph.nodes if isinstance(node.op, ops.Linear)))
+    """The layers with weights, and all that they are computed from, but for the choice of regions to pool."""
+    weighted = [node for node in graph.nodes if isinstance(node.op, ops.Linear)]
+    return set(ancestors(weighted, _without_regions))
+
+
+def proposed_regions(graph: Graph) -> list[Node]:
+    """The lists of regions that the network pools over, and has itself chosen with an NMS."""
+    chosen = descendants(graph, [node for node in graph.nodes if isinstance(node.op, ops.Nms)])
+    lists = dict.fromkeys(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.RoiPool))
+    return [rois for rois in lists if rois in chosen]
 
 
 def before_thresholds(graph: Graph) -> set[Node]:
     """The nodes that feed a sign or a threshold inside the backbone, as in an XNOR net."""
-    return set(ancestors(node for node in backbone(graph) if node.op.discontinuous))
+    return set(ancestors([node for node in backbone(graph) if node.op.discontinuous], _without_regions))
 
 
 def head_layers(graph: Graph) -> set[str]:
@@ -61,6 +69,10 @@ def before_nms(graph: Graph) -> list[Node]:
     choosing = descendants(graph, [node for node in graph.nodes if node.op.discontinuous and node not in early])
     from_data = descendants(graph, graph.inputs.values()) - choosing
     return [node for node in graph.nodes if node in from_data and not choosing.isdisjoint(graph.readers[node])]
+
+
+def _without_regions(node: Node) -> Sequence[Node]:
+    return node.inputs[:1] if isinstance(node.op, ops.RoiPool) else node.inputs
 
 
 def _place(layer: Sequence[Node]) -> float:

@@ -7,9 +7,11 @@ import numpy as np
 from convchain.ir import ops
 from convchain.ir.dims import ceil_div, substitute
 from convchain.ir.graph import Graph, Node, TensorType
+from convchain.ir.images import IMAGE_INFO, image_info, is_image_info
 from convchain.ir.signature import Arrays
 
 _PATCH_SIDES = (1, 4, 16, 64)
+_USUAL_STRIDE = 16  # of the map on which regions are proposed
 # Integers of 32 or 64 bits are pixels, counts or extents. They start at 1, since they may be divisors.
 _WIDE_INTEGERS = (1, 255)
 _KEEPING_INDICES = (ops.Cast, ops.Min, ops.Max, ops.Clip, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat)
@@ -27,9 +29,14 @@ def sample_inputs(
     """
     noise = sample_arrays({name: TensorType(node.shape) for name, node in graph.inputs.items()}, sizes, seed)
     last_indices, inputs = _last_indices(graph, sizes), {}
+    pools = {_before_reshaping(node.inputs[1]): node for node in graph.nodes if isinstance(node.op, ops.RoiPool)}
     for name, node in graph.inputs.items():
         dtype = np.dtype(node.dtype)
-        if dtype.kind == "b":
+        if is_image_info(name, node.shape):
+            values = noise[name]
+        elif node in pools:
+            values = _regions(noise[name], pools[node], sizes)
+        elif dtype.kind == "b":
             values = noise[name] > 0.5
         elif node in last_indices:
             last = last_indices[node] if dtype.kind == "f" else min(last_indices[node], np.iinfo(dtype).max)
@@ -44,12 +51,31 @@ def sample_inputs(
 
 
 def sample_arrays(types: Mapping[str, TensorType], sizes: Mapping[str, int], seed: int = 0) -> Arrays:
-    """Floats from 0 to 1. Integers are 0, which is a valid index whatever the graph."""
+    """Floats from 0 to 1. Integers are 0, which is a valid index whatever the graph. `im_info` suits the image."""
     rng = np.random.default_rng(seed)
-    return {
+    arrays = {
         name: _multiscale_noise(rng, tuple(substitute(dim, sizes) for dim in x.shape)).astype(x.dtype)
         for name, x in types.items()
     }
+    image = next((x for name, x in arrays.items() if x.ndim == 4 and name != IMAGE_INFO), None)
+    if image is not None and IMAGE_INFO in types and is_image_info(IMAGE_INFO, types[IMAGE_INFO].shape):
+        stride = 1 if image.shape[1] <= 4 else _USUAL_STRIDE
+        info = image_info(types[IMAGE_INFO].shape, image.shape[2] * stride, image.shape[3] * stride)
+        arrays[IMAGE_INFO] = info.astype(types[IMAGE_INFO].dtype)
+    return arrays
+
+
+def _before_reshaping(node: Node) -> Node:
+    return node.inputs[0] if isinstance(node.op, ops.Reshape) else node
+
+
+def _regions(noise: np.ndarray, pool: Node, sizes: Mapping[str, int]) -> np.ndarray:
+    """Boxes all over the maps that `pool` reads."""
+    assert isinstance(pool.op, ops.RoiPool)
+    batch, _, height, width = (substitute(dim, sizes) for dim in pool.inputs[0].shape)
+    rows = noise.reshape(-1, 5)
+    corners = np.sort(rows[:, 1:].reshape(-1, 2, 2), 1) * (width, height) / pool.op.scale
+    return np.column_stack([_whole(rows[:, 0], 0, batch - 1), corners.reshape(-1, 4)]).reshape(noise.shape)
 
 
 def _whole(shades: np.ndarray, low: int, high: int) -> np.ndarray:

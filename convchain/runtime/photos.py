@@ -202,7 +202,7 @@ def _antialiased(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], how: Preprocessing) -> tuple[int, int]:
     (photo_width, photo_height), (width, height) = photo, target
-    if how.fit == "stretch":
+    if how.fit in ("stretch", "short_side"):
         return target
     is_wider = width * photo_height < height * photo_width
     # Darknet and torchvision's crop round down, and the letterboxes built on OpenCV to the nearest.

@@ -77,7 +77,8 @@ def detections(
         kept = _largest(found.scores, rule.max_det)
         corners = corners_of(kept)
     else:
-        kept, corners = _suppress(found, corners_of, rule)
+        last_pixel = np.array([0, 0, 1, 1], "f4") / np.array(photo_size * 2, "f4") if head.inclusive else 0
+        kept, corners = _suppress(found, corners_of, rule, last_pixel)
     kept, boxes = kept[: rule.max_det], corners[: rule.max_det] * np.array(photo_size * 2)
     return Detections(found.classes[kept], found.scores[kept], boxes, metadata.names)
 
@@ -119,7 +120,7 @@ def _corners(boxes: np.ndarray) -> np.ndarray:
 
 
 def _suppress(
-    found: Candidates, corners_of: Callable[[np.ndarray], np.ndarray], rule: NmsRule
+    found: Candidates, corners_of: Callable[[np.ndarray], np.ndarray], rule: NmsRule, margin: np.ndarray | int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The places and corners of the survivors, best first. As `ir.detection.detections`, but without its cap."""
     nms = ops.Nms(found.class_count, rule.iou, rule.distance_power)
@@ -128,7 +129,7 @@ def _suppress(
     while True:
         best = _largest(found.scores, count)
         corners = corners_of(best)
-        kept = _survivors(nms, corners, found.classes[best])
+        kept = _survivors(nms, corners + margin, found.classes[best])
         if count >= len(found.scores) or np.count_nonzero(kept) >= rule.max_det:
             return best[kept], corners[kept]
         count *= 4

@@ -23,7 +23,7 @@ from convchain.errors import CannotRunHere, ConvchainError, file_errors
 from convchain.ir import Shape
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import substitute
-from convchain.ir.images import TO_CHANNELS_LAST, channels_first, is_channels_last
+from convchain.ir.images import IMAGE_INFO, TO_CHANNELS_LAST, channels_first, image_info, is_channels_last
 from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
 from convchain.options import NMS_OPTIONS, Options, Size, StrPath
 from convchain.runtime import results
@@ -318,7 +318,7 @@ def _traits(arrays: Mapping[str, Any]) -> list[object]:
 
 def photo_pixels(metadata: Metadata, photo: Photo) -> np.ndarray:
     """The photo's pixels, with their alpha plane if the model takes four channels."""
-    return read_photo(photo, alpha=[channels_first(x.shape)[1:2] for x in metadata.inputs.values()] == [(4,)])
+    return read_photo(photo, alpha=[channels_first(x.shape)[1:2] for x in metadata.photo_inputs.values()] == [(4,)])
 
 
 def photo_inputs(
@@ -330,26 +330,30 @@ def photo_inputs(
 
 
 def _fitting(metadata: Metadata, photo_size: tuple[int, ...], size: Size | None, letterbox: bool | None) -> Fitting:
-    if [x.rank for x in metadata.inputs.values()] != [4]:
+    if [x.rank for x in metadata.photo_inputs.values()] != [4]:
         raise ConvchainError("The model does not take one image of [N, C, H, W] or [N, H, W, C]. Give it arrays.")
     if metadata.preprocessing is None:
         raise ConvchainError(
             "The model does not say how to prepare a photo. Convert with --mean, --scale and --channel-order."
         )
-    (declared,) = metadata.inputs.values()
+    (declared,) = metadata.photo_inputs.values()
     shape = _photo_shape(metadata, channels_first(declared.shape), photo_size, size)
     return fitting_of(photo_size, shape, metadata.preprocessing.with_letterbox(letterbox))
 
 
 def _fitted(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Resize | None) -> Arrays:
-    (name,), batch = metadata.inputs, fitting.shape[0]
+    (name,), (batch, _, height, width) = metadata.photo_inputs, fitting.shape
     sample = _sample(metadata, pixels, fitting, resize)
-    return {name: sample if batch == 1 else np.broadcast_to(sample, (batch, *sample.shape[1:]))}
+    arrays = {name: sample if batch == 1 else np.broadcast_to(sample, (batch, *sample.shape[1:]))}
+    if len(metadata.inputs) > 1:
+        scales = fitting.placement.height * height / pixels.shape[0], fitting.placement.width * width / pixels.shape[1]
+        arrays[IMAGE_INFO] = image_info(metadata.inputs[IMAGE_INFO].shape, height, width, *scales)
+    return arrays
 
 
 def _sample(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Resize | None) -> np.ndarray:
     """A batch of one, in the input's layout and data type."""
-    ((name, declared),) = metadata.inputs.items()
+    ((name, declared),) = metadata.photo_inputs.items()
     batch = prepare(pixels, fitting.shape[1:], fitting.how, resize)[0][None]
     if is_channels_last(declared.shape):
         batch = batch.transpose(TO_CHANNELS_LAST)
@@ -368,6 +372,8 @@ def _photo_shape(
         raise ConvchainError("--size must be numbers here, such as 608x352.")
     batch, channels, height, width = map(str, declared)
     sizes = {channels: 3, height: photo_size[1], width: photo_size[0], **metadata.default_sizes, batch: 1}
+    if own := metadata.preprocessing and metadata.preprocessing.own_size(*photo_size):
+        sizes |= zip((width, height), own, strict=True)
     sizes = {str(dim): sizes[str(dim)] for dim in declared if not isinstance(dim, int)}
     if isinstance(size, tuple):
         sizes |= {name: extent for name, extent in zip((width, height), size, strict=True) if name in sizes}

@@ -46,6 +46,13 @@ def overall_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
     return _difference(got, want, magnitudes.max(where=magnitudes < _OVERFLOW, initial=_SMALLEST_SCALE))
 
 
+def unordered_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """The same for rows in any order, of which the unused ones are zeros."""
+    scale = np.abs(want).max(where=np.abs(want) < _OVERFLOW, initial=_SMALLEST_SCALE)
+    got, want = (y.reshape(len(y), -1).astype("f8") / scale for y in (got, want))
+    return _rows(got, want, 0)
+
+
 def own_scale_errors(got: np.ndarray, want: np.ndarray) -> np.ndarray:
     """For boxes, where one huge value must not hide errors in the others."""
     return _difference(got, want, 1 + np.abs(want).clip(0, _OVERFLOW))

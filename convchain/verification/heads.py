@@ -8,11 +8,11 @@ from convchain.artifact.metadata import Metadata
 from convchain.artifact.precisions import DECODING_TOLERANCE, PRECISIONS
 from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.layers import backbone, before_nms, before_thresholds, head_inputs, head_layers
-from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.ir.signature import Arrays, Trace
 from convchain.verification.comparison import overall_errors, own_scale_errors
 from convchain.verification.divergence import closest, first_divergence
-from convchain.verification.outputs import judge
+from convchain.verification.outputs import fed_at, judge
+from convchain.verification.regions import first_stage
 from convchain.verification.results import Coverage, Mismatch, off_by
 from convchain.verification.samples import Sample
 
@@ -27,6 +27,9 @@ def check_head(
     """Raises Mismatch. `outputs` are the artifact's on the sample."""
     if any(isinstance(node.op, ops.Nms) for node in backbone(graph)):
         coverage.unchecked.append("the proposals that an NMS between the layers drops")
+    if not (graph := first_stage(graph)).outputs:
+        coverage.unchecked.append(f"{_BEFORE_NMS}, since its regions are no output")
+        return
     hidden, is_reduced = before_nms(graph), PRECISIONS[metadata.precision].is_reduced
     # Where rounding or a flipped sign moves the last layers, the head is judged on the artifact's own results.
     is_apart = bool(head_inputs(graph) and (is_reduced or (hidden and before_thresholds(graph))))
@@ -94,15 +97,6 @@ def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arra
 def _head_alone(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:
     (cut, fed), early = fed_at(graph, given), backbone(graph)
     return Graph(cut.inputs, {name: x for name, x in cut.outputs.items() if graph.outputs[name] not in early}), fed
-
-
-def fed_at(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:
-    """The graph after the `given` nodes, which become further inputs, and the arrays for those."""
-    names = {node: f"head input {index}" for index, node in enumerate(given)}
-    stand_ins = {node: ops.Input(name, node.type)() for node, name in names.items()}
-    cut = map_nodes(graph, lambda node, inputs: stand_ins.get(node) or with_inputs(node, inputs))
-    head = Graph({**cut.inputs, **{names[node]: x for node, x in stand_ins.items()}}, cut.outputs)
-    return head, {names[node]: value.astype(node.dtype) for node, value in given.items()}
 
 
 def _values(graph: Graph, inputs: Arrays, nodes: list[Node]) -> dict[Node, np.ndarray]:

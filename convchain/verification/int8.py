@@ -26,7 +26,7 @@ from convchain.runtime.onnx_engine import Tracing
 from convchain.system.progress import Progress
 from convchain.verification.checking import verify
 from convchain.verification.divergence import closest
-from convchain.verification.heads import fed_at
+from convchain.verification.outputs import fed_at
 from convchain.verification.results import Calibration, Mismatch, Verification
 from convchain.verification.samples import Rewritten, Sample
 

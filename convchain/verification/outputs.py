@@ -1,6 +1,7 @@
 """Judges an artifact's outputs on one sample, and allows for what rounding alone can change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.precisions import PRECISIONS
 from convchain.ir import Graph, Node, ops, reference
+from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.ir.signature import Arrays
 from convchain.verification.classes import SIGMOID_ERROR, class_choices, with_ties_settled
-from convchain.verification.comparison import output_errors
+from convchain.verification.comparison import output_errors, unordered_errors
+from convchain.verification.regions import first_stage, region_outputs, unordered_outputs
 from convchain.verification.results import Mismatch, Verification, off_by
 from convchain.verification.rounding import explained_by_rounding
 from convchain.verification.samples import Sample, is_informative
@@ -22,7 +25,26 @@ type Run = Callable[[Arrays], Arrays]
 
 
 def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tolerance: float) -> Verification:
-    """Raises Mismatch if `outputs` are not those of the sample.
+    """Raises Mismatch if `outputs` are not those of the sample. A Faster R-CNN is judged in its two stages."""
+    if not (regions := region_outputs(graph)):
+        return _judge_whole(graph, metadata, outputs, sample, tolerance)
+    first = first_stage(graph)
+    proposals = replace(sample, expected={name: sample.expected[name] for name in first.outputs})
+    before = _judge_whole(first, metadata, outputs, proposals, tolerance)
+    later = Graph(graph.inputs, {name: y for name, y in graph.outputs.items() if name not in first.outputs})
+    second, fed = fed_at(later, {rois: outputs[name] for rois, name in regions.items()})
+    try:
+        after = _judge_whole(second, metadata, outputs, Sample.of(second, sample.inputs | fed), tolerance)
+    except Mismatch as mismatch:
+        raise Mismatch(mismatch.finding, list(later.outputs.values()), sample.inputs) from None
+    if unjudged := next((stage for stage in (before, after) if stage.not_run), None):
+        return unjudged
+    errors, unchecked = {**before.errors, **after.errors}, before.unchecked + after.unchecked
+    return replace(after, errors=errors, ties=before.ties + after.ties, unchecked=unchecked)
+
+
+def _judge_whole(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tolerance: float) -> Verification:
+    """Allows for ties.
 
     Rounding can flip an argmax, an NMS or a step. So an output may have as many wrong values as move when the reference
     itself is perturbed like rounding. If most of an output's values move, it is ill-conditioned on this sample: that
@@ -71,16 +93,28 @@ def judge(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Sample, tol
     return Verification(largest, tolerance, ties=sum(wrong.values()), unchecked=tuple(unchecked))
 
 
+def fed_at(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:
+    """The graph after the `given` nodes, which become further inputs, and the arrays for those."""
+    names = {node: f"head input {index}" for index, node in enumerate(given)}
+    stand_ins = {node: ops.Input(name, node.type)() for node, name in names.items()}
+    cut = map_nodes(graph, lambda node, inputs: stand_ins.get(node) or with_inputs(node, inputs))
+    head = Graph({**cut.inputs, **{names[node]: x for node, x in stand_ins.items()}}, cut.outputs)
+    return head, {names[node]: value.astype(node.dtype) for node, value in given.items()}
+
+
 def _errors(graph: Graph, outputs: Arrays, sample: Sample, metadata: Metadata, tolerance: float) -> Arrays:
     outputs = with_ties_settled(graph, metadata.layout, sample.inputs, outputs, sample.expected, tolerance)
-    errors = {}
+    errors, unordered = {}, unordered_outputs(graph)
     for name, want in sample.expected.items():
         got = outputs.get(name)
         if got is None or (got.shape, got.dtype) != (want.shape, want.dtype):
             found = "missing" if got is None else f"{got.dtype}{list(got.shape)}"
             finding = f"output {name!r} is {found}, not {want.dtype}{list(want.shape)}"
             raise Mismatch(finding, [graph.outputs[name]], sample.inputs)
-        errors[name] = output_errors(name, got, want, metadata.head, sample.inputs)
+        if name in unordered:
+            errors[name] = unordered_errors(got, want)
+        else:
+            errors[name] = output_errors(name, got, want, metadata.head, sample.inputs)
     return errors
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.quantization import Quantization
 from convchain.ir import Graph, Node, reference
-from convchain.ir.images import TO_CHANNELS_FIRST, channels_first, is_channels_last
+from convchain.ir.images import IMAGE_INFO, TO_CHANNELS_FIRST, channels_first, is_channels_last
 from convchain.ir.layers import backbone
 from convchain.ir.rewrites.precision import SAFE_HALF, peak
 from convchain.ir.samples import Tone, sample_inputs
@@ -133,7 +133,7 @@ def _inputs(graph: Graph, metadata: Metadata, sizes: Mapping[str, int], tone: To
 def _photo_input(graph: Graph, metadata: Metadata) -> str | None:
     """The input of floats for which the metadata says how photos are prepared."""
     for name, node in graph.inputs.items():
-        if node.rank > 1:
+        if node.rank > 1 and name != IMAGE_INFO:
             is_image = node.rank == 4 and isinstance(channels_first(node.shape)[1], int)
             return name if metadata.preprocessing and is_image and node.dtype.startswith("float") else None
     return None

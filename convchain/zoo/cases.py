@@ -30,6 +30,7 @@ _KEYS: dict[str, Any] = {
     "names": list,
     "run_photo": str,
     SETTINGS: dict,
+    "filler_rows": bool,
     "refuse": list,
     "may_refuse": bool | list,
 }
@@ -103,6 +104,11 @@ class Case:
 
     def load(self, **options: Any) -> Model:
         return load(self.model_file, **self.options | options)
+
+    def without_fillers(self, outputs: Arrays) -> Arrays:
+        """Where the framework's row count depends on the data, an artifact's unused rows follow the recorded ones."""
+        counts = {name: len(y) for name, y in self.expected.items()} if self.info.get("filler_rows") else {}
+        return {name: y[: counts[name]] if name in counts else y for name, y in outputs.items()}
 
     def may_refuse(self, route: str) -> bool:
         allowed = self.info.get("may_refuse", False)

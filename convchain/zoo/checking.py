@@ -60,7 +60,7 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
             runs[f"on {case.photo.name}, "] = _on_photo(converted, case.photo)
         for place, outputs in runs.items():
             settled = with_ties_settled(model.graph, model.metadata.layout, inputs, outputs, expected, limit)
-            verdict = _compared(settled, expected, model.metadata, inputs, limit)
+            verdict = _compared(case.without_fillers(settled), expected, model.metadata, inputs, limit)
             if verdict.error is None:
                 return Verdict("wrong", place + verdict.detail)
             largest = max(largest, verdict.error)

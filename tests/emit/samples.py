@@ -126,6 +126,12 @@ def recurrences():
     ]
 
 
+def regions():
+    """Some lie outside the maps or are inside out. With this scale, the order of the steps decides some cells."""
+    x, rois = placeholder(2, 6 * 70, 5, 7), placeholder(40, 5, name="rois")
+    return [x, rois], [ops.PsRoiPool((2, 3), 0.3)(x, rois * np.array([1, 6, 6, 9, 9]) + np.array([1, 4, 4, 16, 12]))]
+
+
 def nms(distance_power=None):
     boxes, scores = placeholder(2, 30, 4), placeholder(2, 30, 3, name="scores")
     rule = NmsRule(conf=0.4, iou=0.3, max_det=100, distance_power=distance_power)
@@ -152,6 +158,7 @@ SAMPLES = {
     "movement": movement,
     "resampling": resampling,
     "recurrences": recurrences,
+    "regions": regions,
     "nms": nms,
 }
 # Those, and graphs that strain the syntax of a text format.

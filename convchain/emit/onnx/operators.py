@@ -162,6 +162,11 @@ def _avg_pool(op: ops.AvgPool, node: Node, w: Writer, x: str) -> str:
 
 
 @emit.register
+def _roi_max_pool(op: ops.RoiMaxPool, node: Node, w: Writer, x: str, rois: str) -> str:
+    return w.add("MaxRoiPool", x, rois, pooled_shape=op.bins, spatial_scale=float(op.scale))
+
+
+@emit.register
 def _lrn(op: ops.Lrn, node: Node, w: Writer, x: str) -> str:
     return w.add("LRN", x, size=op.size, alpha=float(op.alpha), beta=float(op.beta), bias=float(op.bias))
 

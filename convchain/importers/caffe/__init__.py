@@ -8,6 +8,7 @@ from convchain.importers.caffe import (  # noqa: F401
     movement,
     normalising,
     pooling,
+    rcnn,
     recurrent,
     ssd,
     weighted,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from convchain.importers.caffe.kinds import KINDS
 from convchain.importers.caffe.legacy import upgraded
 from convchain.importers.caffe.message import Message
 from convchain.importers.files import MAX_LAYERS
@@ -66,7 +67,15 @@ def inference_net(net: Message) -> Net:
 def _declared(message: Message) -> Declared:
     name, tops = message.string("name", ""), message.strings("top")
     message = replace(message, origin=replace(message.origin, layer=name or next(iter(tops), "")))
-    return Declared(name, message.string("type"), message.strings("bottom"), tops, message)
+    return Declared(name, _type(message), message.strings("bottom"), tops, message)
+
+
+def _type(layer: Message) -> str:
+    """A Python layer whose code is known goes by its module and class."""
+    if (declared := layer.string("type")) != "Python":
+        return declared
+    code = ".".join(layer.child("python_param").string(key, "") for key in ("module", "layer"))
+    return code if code in KINDS else declared
 
 
 def _runs_at_test(layer: Message, stages: set[str]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from convchain.artifact.caffe_schema import METADATA_COMMENT
 from convchain.artifact.metadata import Metadata, check_within_graph_nms
 from convchain.errors import ConvchainError
+from convchain.importers.caffe import rcnn_net
 from convchain.importers.caffe.builder import Builder
 from convchain.importers.caffe.caffemodel import read_caffemodel
 from convchain.importers.caffe.inputs import preprocessing, source_nodes
@@ -33,7 +34,7 @@ def read(path: Path, options: Options) -> Imported:
     net = inference_net(root)
     if not options.outputs and (refusal := unsupported(net.layers)):
         raise refusal
-    sources, sizes = source_nodes(root, net, options)
+    sources, sizes = rcnn_net.without_placeholders(*source_nodes(root, net, options), net.layers, options)
     caffemodel = find_weights(path, SUFFIX, options)
     stored = read_caffemodel(caffemodel) if caffemodel else None
 
@@ -62,11 +63,13 @@ def read(path: Path, options: Options) -> Imported:
             check_within_graph_nms(options, limits, "ssd", str(path))
             usual = NmsRule(max(NmsRule.conf, limits.conf), limits.iou, min(NmsRule.max_det, limits.max_det))
             metadata = replace(metadata, head="ssd", nms=options.applied_to(usual, "conf", "max_det"), graph_nms=limits)
-        case _:
-            options.refuse("conf", "max_det", because="the net's one output is not that of a DetectionOutput")
     tensors = {name: value for name, value in built.tensors.items() if isinstance(value, Node)}
     files = [path, *([caffemodel] if caffemodel else []), *mean_files]
-    return Imported(graph, metadata, files, tensors, list(dict.fromkeys(notes)), classes)
+    imported = Imported(graph, metadata, files, tensors, list(dict.fromkeys(notes)), classes)
+    imported = rcnn_net.completed(imported, net.layers, options)
+    if not imported.metadata.nms:
+        options.refuse("conf", "max_det", because="the net is no Faster R-CNN, and its one output no DetectionOutput")
+    return imported
 
 
 def _by_the_rule_that_works(build: Callable[[bool], Builder], net: Net, sizes: Mapping[str, int]) -> Builder:

@@ -8,13 +8,9 @@ from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.caffe.kinds import KINDS
 from convchain.importers.caffe.net import Declared
 
-_FASTER_RCNN = "the Faster R-CNN family is not supported"
 REFUSED = {
     "Python": "its code is not part of the model",
     "Filter": "the size of its result depends on the data",
-    "Proposal": _FASTER_RCNN,
-    "ROIPooling": _FASTER_RCNN,
-    "PSROIPooling": _FASTER_RCNN,
 }
 _MOST_OUTPUTS = 12
 

@@ -60,6 +60,7 @@ from convchain.ir.ops.pooling import (
 )
 from convchain.ir.ops.quantized import Quantize, QuantizedConv, QuantizedDense, QuantizedLinear
 from convchain.ir.ops.recurrent import Gru, Lstm, Recurrence, Rnn
+from convchain.ir.ops.regions import PsRoiPool, RoiMaxPool, RoiPool
 from convchain.ir.ops.resampling import GridSample, Resampling, Resize
 from convchain.ir.ops.selection import Nms, TopK
 
@@ -109,6 +110,7 @@ __all__ = [
     "Pad",
     "Pool",
     "Pow",
+    "PsRoiPool",
     "Quantize",
     "QuantizedConv",
     "QuantizedDense",
@@ -123,6 +125,8 @@ __all__ = [
     "Reshape",
     "Resize",
     "Rnn",
+    "RoiMaxPool",
+    "RoiPool",
     "Sigmoid",
     "Slice",
     "Softmax",

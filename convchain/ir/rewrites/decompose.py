@@ -6,7 +6,7 @@ from functools import singledispatch
 import numpy as np
 
 from convchain.errors import ConvchainError
-from convchain.ir import ops, sampling, unrolling
+from convchain.ir import ops, regions, sampling, unrolling
 from convchain.ir.build import concat, filled, narrow, pad_spatial, reshape, transpose
 from convchain.ir.dims import ceil_div, volume
 from convchain.ir.graph import Graph, Node, Op
@@ -45,6 +45,8 @@ spelled_out = decomposed  # its name in the first release's manual
 
 decomposed.register(ops.Resize | ops.GridSample, sampling.decomposed)
 decomposed.register(ops.Recurrence, unrolling.unrolled)
+decomposed.register(ops.PsRoiPool, regions.decomposed)
+decomposed.register(ops.RoiMaxPool, regions.refused)
 
 
 @decomposed.register

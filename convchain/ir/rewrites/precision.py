@@ -29,6 +29,7 @@ _ALWAYS_SINGLE = (
     ops.Pow,
     ops.GridSample,
     ops.Recurrence,
+    ops.RoiPool,
 )
 
 

@@ -125,7 +125,7 @@ def wiring():
 
 
 GRAPHS = {
-    **{name: partial(expressible, build) for name, build in samples.SAMPLES.items() if name != "nms"},
+    **{name: partial(expressible, build) for name, build in samples.SAMPLES.items() if name not in ("nms", "regions")},
     "max_windows": partial(every_window, ops.MaxPool),
     "average_windows": partial(every_window, ops.AvgPool),
     "padded_average_windows": partial(every_window, partial(ops.AvgPool, counts_padding=True)),

@@ -2,7 +2,6 @@
 
 import pytest
 
-from convchain import ConvchainError
 from tests.support import ROUTES, assert_as_recorded, cases, opened
 
 # Compiling is slow, so TVM gets the cases whose ops Darknet models lack.
@@ -10,13 +9,9 @@ COMPILED = "argmax_ties conv_3d deconv_group embed fork_ssd_detection fork_upsam
 
 
 def check(case, route, folder, **options):
-    if case.may_refuse(route):  # the Faster R-CNN family
-        with pytest.raises(ConvchainError, match=r"Proposal|ROIPooling"):
-            case.load()
-        return
     outputs = opened(case.load(), route, folder, **options).run(case.inputs)
     assert list(outputs) == sorted(outputs)
-    assert_as_recorded(outputs, case)
+    assert_as_recorded(case.without_fillers(outputs), case)
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])

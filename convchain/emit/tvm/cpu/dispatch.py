@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from convchain.emit.tvm.cpu import depthwise, direct, elementwise, recurrence, selection, winograd
+from convchain.emit.tvm.cpu import depthwise, direct, elementwise, recurrence, regions, selection, winograd
 from convchain.emit.tvm.cpu.costs import Choice
 from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.kernel import CpuKernel
@@ -28,6 +28,8 @@ def write_kernel(kernel: CpuKernel, choice: Choice | None) -> None:
             selection.write(kernel, op)
         case ops.Recurrence():
             recurrence.write(kernel, op)
+        case ops.RoiPool():
+            regions.write(kernel, op)
         case _:
             elementwise.write(kernel)
 

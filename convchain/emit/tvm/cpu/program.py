@@ -26,6 +26,7 @@ from convchain.ir.layers import before_thresholds
 from convchain.ir.rewrites import rewrite
 from convchain.system.progress import Progress
 
+_OWN_OPS = (ops.Lstm, ops.Gru, ops.Rnn, ops.RoiMaxPool, ops.PsRoiPool)
 _WORTH_SHARING = 6000  # cycles; waking the other threads takes about as long
 _PIECE = 50_000  # cycles; taking one costs about a hundredth of that
 _SMALLEST_THREADED = 20  # times that work; a smaller network is better off in one core's cache
@@ -61,7 +62,7 @@ class CpuProgram:
         progress: Progress,
         int8_patches: Mapping[str, Patch] | None = None,
     ) -> None:
-        lowered = prepared(in_kernel_ops(rewrite(graph, [project_first]), ops.Lstm, ops.Gru, ops.Rnn), machine)
+        lowered = prepared(in_kernel_ops(rewrite(graph, [project_first]), *_OWN_OPS), machine)
         self.storage = Storage(planned(lowered, machine), graph.size_rules, typical_sizes)
         self.calls: list[Call] = []
         self.scratch_bytes = 0  # for each thread

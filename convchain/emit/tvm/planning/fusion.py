@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from convchain.emit.tvm.planning.views import VIEW_OPS
 from convchain.ir import Graph, Node, ops
 
-WINDOW_OPS = (ops.Conv, ops.Pool)
+WINDOW_OPS = (ops.Conv, ops.Pool, ops.RoiPool)
 # These need no kernel of their own: they name memory, or say where in it other kernels write.
 PLACED_OPS = (ops.Input, ops.Constant, ops.Concat, *VIEW_OPS)
 _UNFUSED_OPS = (ops.Recurrence, ops.TopK, ops.Nms)
@@ -78,7 +78,7 @@ def _producer(group: Group, groups: dict[Node, Group], graph: Graph) -> Group | 
     """
     if not group.has_window:
         return None
-    (x,) = group.main_inputs
+    x = group.main_inputs[0]
     producer = groups.get(x)
     if producer is None or not producer.has_window or graph.uses(x) > 1:
         return None
