@@ -116,6 +116,19 @@ def _shapes_by_name(texts: list[str]) -> dict[str, str]:
     return shapes
 
 
+def _files_by_layer(texts: list[str]) -> dict[str, str]:
+    files = dict(text.partition("=")[::2] for text in texts)
+    if not all([*files, *files.values()]) or len(files) < len(texts):
+        raise ConvchainError("Give --blob once for each layer, with its name: class8_ab=pts_in_hull.npy.")
+    return files
+
+
+def _blob(value: Any) -> Any:
+    import numpy as np
+
+    return Path(value) if isinstance(value, StrPath) else np.asarray(value)
+
+
 def _one_of(choices: Collection[str]) -> Values:
     expected, metavar = "one of " * (len(choices) > 1) + ", ".join(choices), "|".join(choices)
     return Values(str, lambda value: _require(value.lower() in choices, value.lower()), expected, metavar)
@@ -172,6 +185,19 @@ class Options:
         Values(list[str], _layer_names, "a list of layer names", "LAYERS", merge=",".join),
         default=(),
         shapes_graph=True,
+    )
+    blobs: Mapping[str, Any] = _option(
+        "Network",
+        "A layer's weights that no caffemodel holds. Repeat it for other layers.",
+        Values(
+            list[str],
+            lambda blobs: {name: _blob(value) for name, value in blobs.items()},
+            "a layer's name with a file or an array, such as class8_ab=pts_in_hull.npy",
+            "LAYER=FILE.npy",
+            merge=_files_by_layer,
+        ),
+        default={},
+        flags=("--blob",),
     )
     random_weights: bool = _option(
         "Network", "Use seeded weights instead of a file.", _SWITCH, default=False, shapes_graph=True

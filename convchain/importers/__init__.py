@@ -21,7 +21,7 @@ IMPORTERS = {
     "darknet": Importer(
         "Darknet", ".cfg", (*_SHAPES, *_PHOTOS, *_WEIGHTS, "allow_extra_weights", "dialect", "head", *DETECTION_OPTIONS)
     ),
-    "caffe": Importer("Caffe", ".prototxt", (*_SHAPES, *_PHOTOS, *_WEIGHTS, "conf", "max_det")),
+    "caffe": Importer("Caffe", ".prototxt", (*_SHAPES, *_PHOTOS, *_WEIGHTS, "blobs", "conf", "max_det")),
     "onnx": Importer("ONNX", ".onnx", (*_SHAPES, *_PHOTOS)),
 }
 SOURCE_FORMATS = {importer.suffix: name for name, importer in IMPORTERS.items()}

@@ -48,6 +48,7 @@ def show_conversion(conversion: Conversion, source: Sequence[Path], options: Map
     if remedy := conversion.verification.remedy:
         words = ["convchain", "verify", *source, "--against", conversion.path]
         words += ["--random-weights"] * ("random_weights" in metadata.options)
+        words += [f"--blob={layer}={file}" for layer, file in options.get("blobs", {}).items()]
         where = "the machine that it is for" if remedy == "machine" else "a photo or arrays of yours"
         tell(f"To check it on {where}: {shlex.join(map(str, words))}{' --input FILE' * (remedy == 'input')}")
 

@@ -96,7 +96,7 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         own = Options.parse(**self.info.get("options", {})).given()
-        own = {name: self.folder / value if isinstance(value, Path) else value for name, value in own.items()}
+        own = {name: self._located(value) for name, value in own.items()}
         # Cases of earlier releases hold thresholds that have no NMS to apply to.
         if (own.get("head") == "raw" or "outputs" in own) and "refuse" not in self.info:
             own |= dict.fromkeys(DETECTION_OPTIONS)
@@ -113,6 +113,11 @@ class Case:
     def may_refuse(self, route: str) -> bool:
         allowed = self.info.get("may_refuse", False)
         return route in allowed if isinstance(allowed, list) else allowed
+
+    def _located(self, option: Any) -> Any:
+        if isinstance(option, dict):
+            return {key: self._located(value) for key, value in option.items()}
+        return self.folder / option if isinstance(option, Path) else option
 
     def _baseline(self, name: str) -> Arrays:
         if not is_present(self.folder / name):

@@ -8,10 +8,13 @@ from convchain.importers.caffe import (  # noqa: F401
     movement,
     normalising,
     pooling,
+    priors,
     rcnn,
     recurrent,
+    resizing,
     ssd,
     weighted,
+    yolo,
 )
 from convchain.importers.caffe.reader import read
 

@@ -12,6 +12,9 @@ _BVLC = ("mean", "variance", "factor")
 _NVCAFFE_15 = ("scale", "bias", "mean", "variance", "factor")
 _NVCAFFE_16 = (*_BVLC, "scale", "bias")
 
+# Intel's has the blobs of NVCaffe 0.16, or the first of them, but divides as BVLC does. Only it has these fields.
+_INTEL_FIELDS = ("filler", "use_weight_bias", "bias_term")
+
 _NVCAFFE_LEAST_EPS = 1e-5
 _SEGNET_EPS = 1e-9
 
@@ -19,24 +22,26 @@ _SEGNET_EPS = 1e-9
 @kind(
     "BatchNorm",
     "batch_norm_param",
-    "use_global_stats eps moving_average_fraction scale_bias scale_filler bias_filler",
+    f"use_global_stats eps moving_average_fraction scale_bias scale_filler bias_filler {' '.join(_INTEL_FIELDS)}",
     in_place=True,
 )
 def batch_norm(layer: CaffeLayer, x: Node) -> Node:
-    """With stored statistics or the batch's. NVCaffe's has its own scale and bias."""
+    """With stored statistics or the batch's. NVCaffe's and Intel's may have their own scale and bias."""
     param, eps = layer.param, layer.param.number("eps", 1e-5)
     planes = reshape(x, *x.shape, 1) if x.rank == 1 else x
-    count, roles = channels(planes), _roles(layer)
+    is_intel = any(key in param for key in _INTEL_FIELDS)
+    count, roles = channels(planes), _NVCAFFE_16[: max(len(layer.stored), len(_BVLC))] if is_intel else _roles(layer)
     uses_stored = param.flag("use_global_stats", not layer.declared.is_training)
     has_blobs = uses_stored or roles != _BVLC or "scale_bias" in param or layer.stored
     blobs = {role: _blob(layer, role, count) for role in roles if has_blobs}
 
-    factor = blobs["factor"].item() if blobs and roles == _BVLC else 1
+    factor = blobs["factor"].item() if blobs and (roles == _BVLC or is_intel) else 1
     # BVLC saves a factor of 0 only for a layer that it never trained.
     is_final = factor == 0 and (blobs["mean"].any() or blobs["variance"].any())
     if is_final:
         layer.note("its factor is 0, but its statistics are not", "read as NVCaffe's, which are final")
-    if is_final or roles == _NVCAFFE_16 or "scale_bias" in param:  # from 0.16 on, use_global_stats has no effect
+    # From NVCaffe 0.16 on, use_global_stats has no effect.
+    if is_final or (roles == _NVCAFFE_16 and not is_intel) or "scale_bias" in param:
         factor, eps, uses_stored = 1, max(eps, _NVCAFFE_LEAST_EPS), not layer.declared.is_training
 
     if uses_stored:
@@ -45,7 +50,7 @@ def batch_norm(layer: CaffeLayer, x: Node) -> Node:
     else:
         y = _standardised_by_batch(layer, planes, eps)
     if "scale" in blobs:
-        y = _affine(y, blobs["scale"], blobs["bias"])
+        y = _affine(y, blobs["scale"], blobs.get("bias", np.zeros(count)))
     return reshape(y, *x.shape) if x.rank == 1 else y
 
 
@@ -91,7 +96,8 @@ def _roles(layer: CaffeLayer) -> tuple[str, ...]:
         return _NVCAFFE_16
     raise ShapeError(
         f"{stored[0].file} has 5 blobs for it, and nothing shows which fork's order and meaning they have. "
-        "If NVCaffe 0.16 or later trained it, add scale_bias: true to its batch_norm_param."
+        "If NVCaffe 0.16 or later trained it, add scale_bias: true to its batch_norm_param. If Intel's fork did, "
+        "add use_weight_bias: true."
     )
 
 

@@ -37,6 +37,12 @@ def elu(layer: CaffeLayer, x: Node) -> Node:
     return ops.Elu(layer.param.number("alpha", 1))(x)
 
 
+@kind("SeLu", "selu_param", "alpha lambda", fork="SeLu", in_place=True)
+def selu(layer: CaffeLayer, x: Node) -> Node:
+    """ELU times `lambda`."""
+    return ops.Elu(layer.param.number("alpha", 1.67326324))(x) * layer.param.number("lambda", 1.050700987)
+
+
 @kind("Sigmoid", "sigmoid_param", in_place=True)
 def sigmoid(layer: CaffeLayer, x: Node) -> Node:
     """`1 / (1 + exp(-x))`."""
@@ -93,6 +99,12 @@ def dropout(layer: CaffeLayer, x: Node) -> Node:
     if layer.declared.is_training and ratio:
         raise layer.declared.message.error("phase", "with phase: TRAIN, Dropout is random. Remove that field.")
     return x if layer.param.flag("scale_train", True) else x * (1 - ratio)
+
+
+@kind("SeLuDropout", "selu_dropout_param", "dropout_ratio alpha", fork="SeLu", in_place=True)
+def selu_dropout(layer: CaffeLayer, x: Node) -> Node:
+    """Passes its input on."""
+    return dropout(layer, x)
 
 
 @kind("Power", "power_param", "power scale shift", in_place=True)

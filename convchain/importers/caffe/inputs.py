@@ -7,7 +7,6 @@ from pathlib import Path
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared, Net
-from convchain.importers.caffe.unsupported import unsupported
 from convchain.importers.files import first_file, locate
 from convchain.importers.imported import Note
 from convchain.importers.mean import read_mean
@@ -41,13 +40,12 @@ def source_nodes(root: Message, net: Net, options: Options) -> tuple[dict[str, N
     inputs = [each for each in sources.values() if each.fill is None or each.name in options.input_shapes]
     inputs = inputs or list(sources.values())
     if not inputs:
-        no_input = root.error(None, "the net has no input for the TEST phase. Add an Input layer.")
-        raise unsupported([layer for layer in net.layers if not layer.bottoms]) or no_input
-    for source in inputs:
-        if source.shape is None and source.name not in options.input_shapes:
-            raise source.place.error(
-                None, f"the file does not give the shape of {source.name}. Pass --input-shape {source.name}=NxCxHxW."
-            )
+        raise root.error(None, "the net has no input for the TEST phase. Add an Input layer.")
+    if unknown := [each for each in inputs if each.shape is None and each.name not in options.input_shapes]:
+        first, *others = (each.name for each in unknown)
+        flags = " ".join([f"--input-shape {first}=NxCxHxW", *(f"--input-shape {name}=SHAPE" for name in others)])
+        names = " or ".join([first, *others])
+        raise unknown[0].place.error(None, f"the file does not give the shape of {names}. Pass {flags}.")
 
     shapes, sizes = chosen_shapes({source.name: source.shape or () for source in inputs}, options)
     nodes = {}
@@ -65,6 +63,9 @@ def preprocessing(
 ) -> tuple[Preprocessing | None, list[Path]]:
     """What the first transform_param says, and the mean file if one was read. Caffe reads BGR, from 0 to 255."""
     holder = next((layer for layer in layers if layer.is_data or "transform_param" in layer.message), None)
+    if holder and holder.is_data and not holder.type.endswith("Data"):
+        finding = f"a {holder.type} layer loads the data, by code that is not part of the model"
+        notes.append(Note(str(holder.origin), finding, "its tops are inputs; prepare them as it did"))
     if not holder or not _states_a_transform(holder):
         is_stated = options.mean or options.scale or options.channel_order
         return Preprocessing(channel_order="bgr") if is_stated else None, []
@@ -77,9 +78,10 @@ def preprocessing(
         mean=tuple(transform.numbers("mean_value")) or (0.0,),
         scale=(transform.number("scale", 1.0),),
     )
-    width, height = (_reading(holder).integer(key, 0) for key in ("new_width", "new_height"))
+    height, width = _resized_to(holder)
     if 0 < crop <= min(width, height):
         how = replace(how, fit="stretch", crop_fraction=(crop / width, crop / height))
+    how = _with_resize_mode(how, transform, notes)
     if "mean_file" not in transform or options.mean:
         return how, []
 
@@ -99,6 +101,33 @@ def preprocessing(
             "crop_size", f"{file} is {mean.shape[2]}x{mean.shape[1]}, below the crop. Give the right one with --mean."
         )
     return how.with_mean_image(mean, crop or mean.shape[1], crop or mean.shape[2]), [file]
+
+
+def _with_resize_mode(how: Preprocessing, transform: Message, notes: list[Note]) -> Preprocessing:
+    """SSD's resize_param stretches a photo, unless it says otherwise."""
+    for resize in transform.children("resize_param")[:1]:
+        mode, greys = _resize_mode(resize), set(resize.numbers("pad_value")) or {0.0}
+        is_plain = resize.words("pad_mode") in ([], ["CONSTANT"]) and len(greys) == 1
+        if mode == "FIT_LARGE_SIZE_AND_PAD" and is_plain and "crop_size" not in transform:
+            return replace(how, fit="letterbox", letterbox_grey=greys.pop())
+        if mode != "WARP":
+            notes.append(Note(str(resize.origin), f"convchain has no fit like this {mode}", "photos are stretched"))
+    return how
+
+
+def _resize_mode(resize: Message) -> str:
+    return resize.choice("resize_mode", ("", "WARP", "FIT_SMALL_SIZE", "FIT_LARGE_SIZE_AND_PAD"), "WARP")
+
+
+def _resized_to(layer: Declared) -> tuple[int, int]:
+    """The height and width that photos get before any crop, or zeros. MobileNet-YOLO trains at several sizes."""
+    sizes = {
+        (resize.integer("height", 0), resize.integer("width", 0))
+        if _resize_mode(resize) != "FIT_SMALL_SIZE"
+        else (0, 0)
+        for resize in _transform(layer).children("resize_param")
+    } or {(_reading(layer).integer("new_height", 0), _reading(layer).integer("new_width", 0))}
+    return sizes.pop() if len(sizes) == 1 else (0, 0)
 
 
 def _states_a_transform(layer: Declared) -> bool:
@@ -148,9 +177,7 @@ def _batch_shape(layer: Declared, options: Options) -> tuple[int, ...] | None:
         block = layer.message.child("memory_data_param")
         return tuple(block.integer(key, least=1) for key in ("batch_size", "channels", "height", "width"))
     reading, transform = _reading(layer), _transform(layer)
-    height, width = (
-        transform.integer("crop_size", 0) or reading.integer(key, 0) for key in ("new_height", "new_width")
-    )
+    height, width = (transform.integer("crop_size", 0) or extent for extent in _resized_to(layer))
     if isinstance(options.size, tuple):
         width, height = options.size
     means = len(transform.numbers("mean_value"))

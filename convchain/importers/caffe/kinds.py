@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from convchain.importers.caffe import vendors
 from convchain.ir import Node
 
 # Takes the CaffeLayer and one node for each bottom, and gives one node for each top.
@@ -54,4 +55,5 @@ def kind(
 def layer_fields() -> frozenset[str]:
     """The top-level fields that a layer may have."""
     other_blocks = (f"{name}_param" for name in _OTHER_BLOCKS.split())
-    return frozenset([*_LAYER_FIELDS.split(), *other_blocks, *(each.block for each in KINDS.values() if each.block)])
+    own_blocks = (each.block for each in KINDS.values() if each.block)
+    return frozenset([*_LAYER_FIELDS.split(), *vendors.LAYER_FIELDS, *other_blocks, *own_blocks])

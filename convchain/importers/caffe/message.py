@@ -81,6 +81,10 @@ class Message:
     def string(self, key: str, default: str | None = None) -> str:
         return self._only(key, self.strings(key), default)
 
+    def words(self, key: str) -> list[str]:
+        """Enum values as they are written."""
+        return self._parsed(key, str, str, "a word without quotes")
+
     def choice(self, key: str, names: Sequence[str], default: str | None = None) -> str:
         """An enum, by name or by its number, which is its place in `names`."""
         spellings: Mapping[str, str] = {

@@ -1,7 +1,9 @@
 """From a prototxt's tree to the layers that inference runs."""
 
+import re
 from dataclasses import dataclass, replace
 
+from convchain.importers.caffe import vendors
 from convchain.importers.caffe.kinds import KINDS
 from convchain.importers.caffe.legacy import upgraded
 from convchain.importers.caffe.message import Message
@@ -11,7 +13,7 @@ from convchain.ir import Origin
 _NET_FIELDS = "name layer layers input input_dim input_shape state force_backward debug_info mem_param"
 _SOLVER_FIELDS = ("net", "train_net", "test_net", "net_param", "base_lr", "lr_policy", "max_iter", "solver_mode")
 _PHASES = ("TRAIN", "TEST")
-_TRAINING_TYPES = ("Loss", "Accuracy", "HDF5Output", "DetectionEvaluate")  # by how their names end
+_JUDGING_NAME = re.compile(r"(Loss|Accuracy|Eval|Evaluate|Evaluation|HDF5Output)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,16 @@ class Declared:
 
     @property
     def is_data(self) -> bool:
-        return self.type.endswith("Data") and not self.bottoms
+        """Every fork loads data in its own way, so any unknown layer that reads no blob counts."""
+        return not (self.bottoms or self.type in KINDS or self.type == "Input")
+
+    @property
+    def is_judge(self) -> bool:
+        """Whether it says that it is a loss or an evaluation: by its type, its Python class or a loss_weight."""
+        if self.type in KINDS or not self.bottoms:
+            return False
+        name = self.message.child("python_param").string("layer", self.type)
+        return bool(_JUDGING_NAME.search(name)) or any(self.message.numbers("loss_weight"))
 
     @property
     def is_training(self) -> bool:
@@ -53,7 +64,7 @@ def inference_net(net: Message) -> Net:
     for key in _SOLVER_FIELDS:
         if key in net:
             raise net.error(key, f"{key} belongs in a solver file, not a network. Give the prototxt with the layers.")
-    net.check_fields(_NET_FIELDS.split())
+    net.check_fields([*_NET_FIELDS.split(), *vendors.NET_FIELDS])
     if "layer" in net and "layers" in net:
         raise net.error("layers", "the file mixes `layer` with the older `layers`. Use one of the two throughout.")
     messages = net.children("layer") or net.children("layers")
@@ -61,6 +72,9 @@ def inference_net(net: Message) -> Net:
         raise net.error(None, f"a network must have from 1 to {MAX_LAYERS:,} layers, and this has {len(messages):,}.")
     stages = set(net.child("state").strings("stage"))  # Caffe sets the phase and the level itself, but keeps these
     kept = [message for message in messages if _runs_at_test(message, stages)]
+    if "input" not in net and all("bottom" in message for message in kept):
+        # A net that is only ever trained. Its data layers still say what it takes.
+        kept = [message for message in messages if "bottom" not in message] + kept
     return _without_training([_declared(message) for message in (kept if "layer" in net else upgraded(kept))])
 
 
@@ -95,12 +109,12 @@ def _holds(rule: Message, stages: set[str]) -> bool:
 
 
 def _without_training(layers: list[Declared]) -> Net:
-    """Drops losses and accuracies, what is computed from them, and what only prepares their labels."""
+    """Drops losses and evaluations, what is computed from them, and what only prepares their labels."""
     from_losses: set[str] = set()
     from_labels: set[str] = set()
     judges, others = [], []
     for layer in layers:
-        if layer.type.endswith(_TRAINING_TYPES) or not from_losses.isdisjoint(layer.bottoms):
+        if layer.is_judge or not from_losses.isdisjoint(layer.bottoms):
             from_losses.update(layer.tops)
             judges.append(layer)
             continue
@@ -110,10 +124,16 @@ def _without_training(layers: list[Declared]) -> Net:
             from_labels.update(layer.tops)
         others.append(layer)
 
+    # Labels may also have a data layer of their own, after that of the photos.
+    loaded = [top for layer in others if layer.is_data for top in layer.tops]
+    truths = from_labels.union(loaded[1:])
     needed: set[str] = set()
     kept = []
     for layer in reversed(others):
-        if judges and layer.bottoms and from_labels.issuperset(layer.bottoms) and needed.isdisjoint(layer.tops):
+        prepares_labels = judges and layer.bottoms and from_labels.issuperset(layer.bottoms)
+        # An unknown layer that holds the net's results against labels is a loss, whatever its name.
+        compares = layer.type not in KINDS and not (truths.isdisjoint(layer.bottoms) or set(layer.bottoms) <= {*loaded})
+        if (prepares_labels or compares) and needed.isdisjoint(layer.tops):
             judges.append(layer)
         else:
             needed.update(layer.bottoms)

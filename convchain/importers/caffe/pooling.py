@@ -1,4 +1,4 @@
-"""Layers that shrink or enlarge an image."""
+"""Pooling, and the unpooling that undoes it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import CaffeLayer, image, require_shape
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
+from convchain.importers.caffe.resizing import ASCEND_FIELDS, CAFFE_PLUS_FIELDS, upsampled
 from convchain.ir import Dim, Node, Shape, ShapeError, Window, constant, ops
 from convchain.ir.build import along, concat, extents, flatten, narrow, pad_axis, pad_spatial, reshape
 from convchain.ir.dims import ceil_div, is_static, shape_text, static
@@ -17,6 +18,8 @@ from convchain.ir.graph import LARGEST_FLOAT
 
 # A mask takes a few ops for each cell of the window.
 MAX_MASKED_WINDOW = 1024
+
+_SEGNET_FIELDS = ("scale", "scale_h", "scale_w", "pad_out_h", "pad_out_w", "upsample_h", "upsample_w")
 
 
 @kind(
@@ -68,19 +71,16 @@ def spp(layer: CaffeLayer, x: Node) -> Node:
 @kind(
     "Upsample",
     "upsample_param",
-    "scale scale_h scale_w pad_out_h pad_out_w upsample_h upsample_w",
-    fork="darknet2caffe, SegNet",
+    " ".join([*_SEGNET_FIELDS, *ASCEND_FIELDS, *CAFFE_PLUS_FIELDS]),
+    fork="darknet2caffe, Ascend, caffe_plus, SegNet",
 )
 def upsample(layer: CaffeLayer, x: Node, mask: Node | None = None) -> Node:
-    """With one bottom, nearest neighbour. With two, unpooling by the mask of a Pooling layer."""
+    """Nearest or bilinear, [by its fields](#forks-that-reuse-a-name), or unpooling by the mask of a Pooling layer."""
     param, (batch, channels, *pooled) = layer.param, image(x)
-    if mask is None:
-        param.check_fields(["scale"])
-        scale = param.number("scale", 1)
-        if scale != int(scale):
-            raise param.error("scale", f"scale must be a whole number, not {scale:g}.")
-        return ops.Upsample((int(scale),) * 2)(x)
+    if mask is None or any(key in param for key in CAFFE_PLUS_FIELDS):
+        return upsampled(layer, x, like=mask)
 
+    param.check_fields(_SEGNET_FIELDS)
     if mask not in layer.context.masks:
         raise ShapeError("its second bottom must be the second top of a MAX Pooling layer.")
     require_shape(mask.shape, x.shape)
@@ -101,29 +101,6 @@ def upsample(layer: CaffeLayer, x: Node, mask: Node | None = None) -> Node:
             )
         y = pad_axis(reshape(y, batch, channels, y.shape[2] * y.shape[3]), 2, 0, spare)
     return reshape(y, batch, channels, *size)
-
-
-@kind("Interp", "interp_param", "height width zoom_factor shrink_factor pad_beg pad_end", fork="DeepLab, PSPNet")
-def interp(layer: CaffeLayer, x: Node, like: Node | None = None) -> Node:
-    """Bilinear, with aligned corners. A second bottom gives the size."""
-    param, _ = layer.param, image(x)
-    before, after = (-param.integer(key, 0, least=-(2**31)) for key in ("pad_beg", "pad_end"))
-    if min(before, after) < 0:
-        raise param.error(
-            None, f"pad_beg and pad_end can only crop, so they must not be positive: {-before}, {-after}."
-        )
-    for axis in (2, 3):
-        x = narrow(x, axis, before, x.shape[axis] - before - after)
-    factors = sum(key in param for key in ("shrink_factor", "zoom_factor"))
-    size: Shape
-    if like is not None:
-        size = image(like)[2:]
-    elif factors == 0 or (factors == 2 and "height" in param and "width" in param):
-        size = param.integer("height", least=1), param.integer("width", least=1)
-    else:
-        shrink, zoom = (param.integer(key, 1, least=1) for key in ("shrink_factor", "zoom_factor"))
-        size = tuple((extent - 1) // shrink * zoom + 1 for extent in x.shape[2:])
-    return ops.Resize(size, "linear", "align_corners")(x)
 
 
 def patched_pools(layers: Sequence[Declared]) -> list[Declared]:

@@ -8,6 +8,7 @@ from convchain.artifact.caffe_schema import METADATA_COMMENT
 from convchain.artifact.metadata import Metadata, check_within_graph_nms
 from convchain.errors import ConvchainError
 from convchain.importers.caffe import rcnn_net
+from convchain.importers.caffe.blobs import read_blobs
 from convchain.importers.caffe.builder import Builder
 from convchain.importers.caffe.caffemodel import read_caffemodel
 from convchain.importers.caffe.inputs import preprocessing, source_nodes
@@ -16,6 +17,7 @@ from convchain.importers.caffe.net import Net, inference_net
 from convchain.importers.caffe.pooling import patched_pools
 from convchain.importers.caffe.prototxt import parse
 from convchain.importers.caffe.unsupported import unsupported
+from convchain.importers.caffe.vendors import precision_notes
 from convchain.importers.caffe.weights import SUFFIX, Weights
 from convchain.importers.files import find_weights, read_text
 from convchain.importers.imported import Imported, Note, as_outputs
@@ -37,15 +39,17 @@ def read(path: Path, options: Options) -> Imported:
     sources, sizes = rcnn_net.without_placeholders(*source_nodes(root, net, options), net.layers, options)
     caffemodel = find_weights(path, SUFFIX, options)
     stored = read_caffemodel(caffemodel) if caffemodel else None
+    given = read_blobs(options.blobs, net.layers)
 
     def build(pools_keep_size: bool) -> Builder:
         notes: list[Note] = []
-        weights = Weights(path, net.layers, stored, options.random_weights, notes)
+        weights = Weights(path, net.layers, stored, given, options.random_weights, notes)
         return Builder(sources, net.layers, Context(weights, notes, pools_keep_size))
 
     built = _by_the_rule_that_works(build, net, sizes)
     graph = _graph(built, sources, options)
     notes = built.context.notes
+    notes += precision_notes([root, *(layer.message for layer in net.layers)])
     if net.training_layers:
         names = ", ".join(layer.origin.layer for layer in net.training_layers)
         notes.append(Note(path.name, f"only training needs {names}", "left out"))
@@ -64,7 +68,8 @@ def read(path: Path, options: Options) -> Imported:
             usual = NmsRule(max(NmsRule.conf, limits.conf), limits.iou, min(NmsRule.max_det, limits.max_det))
             metadata = replace(metadata, head="ssd", nms=options.applied_to(usual, "conf", "max_det"), graph_nms=limits)
     tensors = {name: value for name, value in built.tensors.items() if isinstance(value, Node)}
-    files = [path, *([caffemodel] if caffemodel else []), *mean_files]
+    blob_files = [file for file in options.blobs.values() if isinstance(file, Path)]
+    files = [path, *([caffemodel] if caffemodel else []), *blob_files, *mean_files]
     imported = Imported(graph, metadata, files, tensors, list(dict.fromkeys(notes)), classes)
     imported = rcnn_net.completed(imported, net.layers, options)
     if not imported.metadata.nms:

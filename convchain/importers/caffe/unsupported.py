@@ -27,9 +27,7 @@ def unsupported(layers: Sequence[Declared]) -> ConvchainError | None:
         f"{first.origin}{f' (and {len(others)} more)' if others else ''}: {_reason(first)}"
         for first, *others in by_type.values()
     ]
-    feeder = next((layer for layer in refused if not layer.bottoms), None)
-    lines += [_how_to_feed(feeder)] if feeder else _how_to_cut(layers)
-    return ConvchainError("\n".join(lines))
+    return ConvchainError("\n".join(lines + _how_to_cut(layers)))
 
 
 def _is_refused(layer: Declared) -> bool:
@@ -42,13 +40,6 @@ def _reason(layer: Declared) -> str:
         code = f" ({python.string('module', '')}.{python.string('layer', '')})" if python.fields else ""
         return f"a {layer.type} layer{code} cannot be converted: {REFUSED[layer.type]}."
     return f"the layer type {layer.type} is not supported.{did_you_mean(layer.type, KINDS)}"
-
-
-def _how_to_feed(layer: Declared) -> str:
-    return (
-        f"If the layer on line {layer.origin.line} only loads data, put an Input layer with the same tops in its "
-        "place, and prepare the data as it did."
-    )
 
 
 def _how_to_cut(layers: Sequence[Declared]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convchain.importers.caffe import vendors
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import CaffeLayer, channels, image
 from convchain.ir import Node, ShapeError, Window, constant, ops
@@ -13,7 +14,7 @@ _FILLERS = "weight_filler bias_filler"
 _CONVOLUTION = (
     "convolution_param",
     "num_output bias_term kernel_size kernel_h kernel_w stride stride_h stride_w pad pad_h pad_w dilation group axis "
-    f"force_nd_im2col {_FILLERS}",
+    f"force_nd_im2col {_FILLERS} {vendors.CONVOLUTION_FIELDS}",
 )
 
 

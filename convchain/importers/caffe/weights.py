@@ -1,6 +1,7 @@
-"""Finds each layer's weights: stored under its name, shared with another layer, or made by its filler."""
+"""Finds each layer's weights: given by the user, stored under its name, shared, or made by its filler."""
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from convchain.artifact.caffe_schema import MAX_CAFFEMODEL_BYTES
 from convchain.errors import some_of
+from convchain.importers.caffe.blobs import fitted
 from convchain.importers.caffe.caffemodel import Stored, written_blobs
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
@@ -26,17 +28,18 @@ _MISMATCH = "Check bias_term, and that the weights belong to this prototxt."
 
 
 class Weights:
-    """`stored` is None if there is no caffemodel."""
+    """`stored` is None if there is no caffemodel. `given` has the first blob of some layers, and goes before it."""
 
     def __init__(
         self,
         model: Path,
         layers: Sequence[Declared],
         stored: Mapping[str, list[Stored]] | None,
+        given: Mapping[str, np.ndarray],
         random: bool,
         notes: list[Note],
     ) -> None:
-        self._model, self._stored, self._notes = model, stored, notes
+        self._model, self._stored, self._given, self._notes = model, stored, given, notes
         self._random = RandomWeights() if random else None
         self._bytes_made = 0
         self._takers: dict[str, Declared] = {}
@@ -65,7 +68,10 @@ class Weights:
         sharing.check_fields(_SHARING_FIELDS)
         share = sharing.string("name", "")
         any_shape = sharing.choice("share_mode", ("STRICT", "PERMISSIVE"), "STRICT") == "PERMISSIVE"
+        given = self._given.get(layer.name) if index == 0 else None
         if share in self._first_uses:
+            if given is not None:
+                raise ShapeError(f"--blob names it, but it shares {share!r}. Name the first layer that has that.")
             values = self._first_uses[share]
             if values.size != math.prod(shape) or (values.shape != shape and not any_shape):
                 raise ShapeError(f"the shared {share!r} is {shape_text(values.shape)}, but here {shape_text(shape)}.")
@@ -75,15 +81,21 @@ class Weights:
         if own and index >= len(own):
             raise ShapeError(f"{own[0].file} has {len(own)} blobs for it, but it needs a {role} too. {_MISMATCH}")
         blob = self._shared.get(share) or (own[index] if own else None)
-        if blob:
+        if given is not None:
+            values = fitted(given, role, shape)
+            if blob:
+                self._notes.append(Note(str(layer.origin), f"{blob.file} has its {role} too", "--blob's is used"))
+        elif blob:
             values = _checked(blob, role, shape, any_shape=blob not in own)
         else:
-            values = self._made(layer, role, shape, filler, default)
+            values = self._made(layer, role, shape, filler, default, is_first=index == 0)
         if share:
             self._first_uses[share] = values
         return values
 
     def check_all_taken(self, layer: Declared, taken: int) -> None:
+        if layer.name in self._given and not taken:
+            raise ShapeError("--blob names it, but it has no weights.")
         if len(own := self.own(layer)) > taken:
             raise ShapeError(f"{own[0].file} has {len(own)} blobs for it, but it uses {taken}. {_MISMATCH}")
 
@@ -95,7 +107,9 @@ class Weights:
                 f"with its weights of {shape_text(shape)} the net exceeds the limit of {MAX_CAFFEMODEL_BYTES:,} bytes."
             )
 
-    def _made(self, layer: Declared, role: str, shape: tuple[int, ...], filler: Message, default: float) -> np.ndarray:
+    def _made(
+        self, layer: Declared, role: str, shape: tuple[int, ...], filler: Message, default: float, is_first: bool
+    ) -> np.ndarray:
         self.reserve(shape)
         kind = filler.string("type", "constant")
         if self._random and kind != "bilinear":
@@ -115,6 +129,7 @@ class Weights:
                 "the caffemodel has no weights under this name, and Caffe would silently run the layer with "
                 f"{'zeros' if kind == 'constant' else 'random values'}. Was it renamed, or is the file for another net?"
                 + (f" No layer takes the weights of {spare}." if spare else "")
+                + (f" If a script fills it in, pass --blob {shlex.quote(layer.name)}=FILE.npy." if is_first else "")
             )
         self._notes.append(Note(str(layer.origin), "it has no stored weights", "its filler makes them, as in Caffe"))
         return values

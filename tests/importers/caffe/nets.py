@@ -16,8 +16,8 @@ def layer(type, bottoms="data", top="out", rest="", name=None):
     return f'layer {{ name: "{name or top}" type: "{type}" {" ".join(wiring)} {rest} }}'
 
 
-def load(folder, *lines, blobs=None, **options):
-    """`blobs` are the arrays of each layer, by its name."""
+def load(folder, *lines, blobs=None, given=None, **options):
+    """`blobs` are the arrays of each layer, by its name, in the caffemodel. `given` are those of `--blob`."""
     (folder / "net.prototxt").write_text("\n".join(lines), encoding="utf-8")
     if blobs:
         net = net_message()()
@@ -25,7 +25,7 @@ def load(folder, *lines, blobs=None, **options):
             stored = [{"shape": {"dim": np.shape(x)}, "data": [np.asarray(x, "<f4").tobytes()]} for x in arrays]
             net.layer.add(name=name.encode(), blobs=stored)
         (folder / "net.caffemodel").write_bytes(net.SerializeToString())
-    return convchain.load(folder / "net.prototxt", **options)
+    return convchain.load(folder / "net.prototxt", blobs=given, **options)
 
 
 def run(model, values):

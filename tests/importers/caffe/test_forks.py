@@ -5,6 +5,7 @@ import pytest
 
 from convchain import ConvchainError
 from tests.importers.caffe.nets import data, layer, load, run
+from tests.support import normal
 
 MEAN, VARIANCE, SCALE, BIAS = [1, 2], [4, 16], [2, 3], [10, 20]
 X = [[[[5]], [[6]]]]
@@ -27,8 +28,14 @@ def as_planes(*blobs):
         ("scale_filler { value: 1 }", as_planes(SCALE, BIAS, MEAN, VARIANCE, [5]), AFFINE),
         ("", [MEAN, VARIANCE, [1], SCALE, BIAS], AFFINE),
         ("scale_bias: true use_global_stats: false", [MEAN, VARIANCE, [0], SCALE, BIAS], AFFINE),
+        ("filler { value: 1 }", [[2, 4], [8, 32], [2]], STANDARDISED),
+        ("filler { value: 1 } bias_filler { }", [[2, 4], [8, 32], [2], SCALE, BIAS], AFFINE),
+        ("use_weight_bias: true bias_term: false", [[2, 4], [8, 32], [2], SCALE], [4, 3]),
     ],
-    ids=["bvlc", "factor 0", "untrained", "0.16 plain", "0.15", "0.15 in four axes", "0.16", "0.16 ignores the flag"],
+    ids=[
+        *("bvlc", "factor 0", "untrained", "0.16 plain", "0.15", "0.15 in four axes", "0.16", "0.16 ignores the flag"),
+        *("intel", "intel with its Scale merged", "intel without bias"),
+    ],
 )
 def test_each_forks_batch_norm(fields, blobs, expected, tmp_path):
     norm = layer("BatchNorm", rest=f"batch_norm_param {{ {fields} }}")
@@ -73,3 +80,88 @@ def test_a_crop_that_either_fork_could_have_needs_its_offsets(advice, row, tmp_p
         padded(tmp_path, OLD_INPUT, 3)
     assert (block := f"crop_param {{ {advice} }}") in str(refusal.value)
     assert run(padded(tmp_path, OLD_INPUT, 3, rest=block), [[[[3, 4]]]]) == {"out": [[[row]]]}
+
+
+def resized(folder, type, fields, x, **options):
+    block = {"Upsample": "upsample_param", "DeephiResize": "deephi_resize_param"}[type]
+    model = load(folder, data(*x.shape), layer(type, rest=f"{block} {{ {fields} }}"), **options)
+    return model.run({"data": x})["out"][0, 0]
+
+
+@pytest.mark.parametrize(("mode", "flag"), [("NEAREST", "INTER_NEAREST"), ("BILINEAR", "INTER_LINEAR")])
+@pytest.mark.parametrize(
+    ("fields", "size"),
+    [
+        ("scale_h: 2 scale_w: 3", (42, 12)),
+        ("scale_h: 0.5 scale_w: 1.6", (22, 3)),
+        ("new_height: 34 new_width: 46", (46, 34)),
+    ],
+)
+def test_xilinx_resizes_as_opencv_does(mode, flag, fields, size, tmp_path):
+    cv2, x = pytest.importorskip("cv2"), normal(1, 1, 6, 14)
+    got = resized(tmp_path, "DeephiResize", f"{fields} resize_type: {mode}", x)
+    np.testing.assert_allclose(got, cv2.resize(x[0, 0], size, interpolation=getattr(cv2, flag)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ("stride: 2 scale: 1", [[0, 0, 3, 3]] * 2),
+        ("stride_h: 1 stride_w: 3", [[0, 0, 0, 3, 3, 3]]),
+        ("height_scale: 3 width_scale: 2 mode: NEAREST", [[0, 0, 3, 3]] * 3),
+        ("height_scale: 3 width_scale: 2", [[0, 1, 2, 3]] * 3),
+        ("height: 2 width: 5 mode: NEAREST", [[0, 0, 0, 3, 3]] * 2),
+    ],
+)
+def test_each_forks_upsample(fields, expected, tmp_path):
+    np.testing.assert_allclose(resized(tmp_path, "Upsample", fields, np.float32([[[[0, 3]]]])), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("type", "fields", "words"),
+    [
+        ("Upsample", "stride: 2 scale: 2", "some read scale as the size"),
+        ("Upsample", "scale: 2 mode: NEAREST", "unknown field scale"),
+        ("Upsample", "height: 5 width: 5 mode: NEAREST", "cannot be dynamic"),
+        ("DeephiResize", "scale_h: 2 scale_w: 2", "Add resize_type"),
+        ("DeephiResize", "scale_h: 1.5 scale_w: 2 resize_type: BILINEAR", "cannot be dynamic"),
+    ],
+)
+def test_resizes_that_are_refused(type, fields, words, tmp_path):
+    with pytest.raises(ConvchainError, match=words):
+        resized(tmp_path, type, fields, normal(1, 1, 2, 2), size="dynamic")
+
+
+@pytest.mark.parametrize(
+    ("type", "fields"), [("Interp", "interp_param { use_blob_size: true }"), ("Upsample", "upsample_param { mode: 1 }")]
+)
+def test_a_second_bottom_gives_the_size(type, fields, tmp_path):
+    wide = layer("Tile", top="wide", rest="tile_param { axis: 3 tiles: 2 }")
+    model = load(tmp_path, data(1, 1, 1, 2), wide, layer(type, "data wide", rest=fields))
+    np.testing.assert_allclose(np.ravel(run(model, [[[[0, 3]]]])["out"]), [0, 1, 2, 3], atol=1e-6)
+
+
+def test_selu(tmp_path):
+    dropout = layer("SeLuDropout", "a", rest="selu_dropout_param { dropout_ratio: 0.1 }")
+    got = run(load(tmp_path, data(2), layer("SeLu", top="a"), dropout), [-np.log(2), 2])["out"]
+    np.testing.assert_allclose(got, [-0.5 * 1.6732632 * 1.050701, 2 * 1.050701], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("net", "own", "noted"),
+    [
+        ("default_forward_type: FLOAT16 global_grad_scale: 80", "forward_type: FLOAT", "asks for fp16"),
+        ('engine: "MKL2017" multinode { }', "quantization_param { bw_layer_in: 8 }", "asks for Intel's int8"),
+        ("default_forward_type: FLOAT default_backward_type: FLOAT16", 'engine: "MKLDNN"', None),
+    ],
+)
+def test_a_vendors_settings_change_no_result(net, own, noted, tmp_path):
+    model = load(tmp_path, net, data(2), layer("ReLU", rest=own))
+    assert run(model, [-1, 2049]) == {"out": [0, 2049]}
+    assert [noted in str(note) for note in model.notes] == [True] * bool(noted)
+
+
+def test_intels_fused_activation_is_not_passed_over(tmp_path):
+    fused = layer("Convolution", rest="convolution_param { num_output: 1 kernel_size: 1 relu: true }")
+    with pytest.raises(ConvchainError, match="unknown field relu"):
+        load(tmp_path, data(1, 1, 1, 1), fused, random_weights=True)
