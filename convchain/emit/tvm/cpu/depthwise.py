@@ -7,7 +7,8 @@ import numpy as np
 from tvm import tirx
 
 from convchain.emit.tvm.codegen import tir
-from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Value
+from convchain.emit.tvm.codegen.epilogue import Epilogue
+from convchain.emit.tvm.codegen.tir import Condition, Index, Pointer, Tensor, Value
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.planning.prepare import depthwise_table
 from convchain.ir import ops
@@ -19,19 +20,21 @@ _MAX_UNROLLED_TAPS = 16
 
 
 def write(kernel: CpuKernel, op: ops.Conv | ops.Pool) -> None:
-    writer = _WindowWriter(kernel, op)
-    *outer_shape, _, channels = writer.epilogue.out.shape
+    x = kernel.tensor(kernel.step.main_inputs[0].channels_last())
+    epilogue = kernel.epilogue([view.channels_last() for view in kernel.step.results])
+    writer = WindowWriter(kernel, op, kernel.typical(kernel.step.out.shape[-1]))
+    *outer_shape, line, _ = epilogue.out.shape
     for outer in kernel.thread_grid(outer_shape):
-        for start, count, inside in writer.runs():
-            for channel, width in tir.spans(channels, kernel.machine.lanes):
-                writer.compute(outer, start, count, inside, channel, width)
+        for start, count, inside in writer.runs(line, x.shape[-2]):
+            writer.write_run(x, epilogue, outer, start, count, inside)
+    outputs = kernel.typical(math.prod(kernel.step.out.shape))
+    kernel.cycles = outputs * (op.window.taps + 4) / 2 / kernel.machine.lanes
 
 
-class _WindowWriter:
-    def __init__(self, kernel: CpuKernel, op: ops.Conv | ops.Pool) -> None:
-        self.op, self.window = op, op.window
-        self.x = kernel.tensor(kernel.step.main_inputs[0].channels_last())
-        self.epilogue = kernel.epilogue([view.channels_last() for view in kernel.step.results])
+class WindowWriter:
+    def __init__(self, kernel: CpuKernel, op: ops.Conv | ops.Pool, line: int) -> None:
+        """`line` is the typical number of pixels in a line of the output."""
+        self.op, self.window, self.lanes = op, op.window, kernel.machine.lanes
         self.neutral = -math.inf if isinstance(op, ops.MaxPool) else 0.0
         self.unrolled = op.window.kernel[-1] if op.window.kernel[-1] <= _MAX_UNROLLED_TAPS else 1
         if isinstance(op, ops.Conv):
@@ -40,14 +43,11 @@ class _WindowWriter:
 
         # Accumulators, one row of weights and one input share the registers.
         longest = max(min(kernel.machine.registers - self.unrolled - 2, 14), 4)
-        line = kernel.typical(kernel.step.out.shape[-1])
         self.run = ceil_div(line, ceil_div(line, longest)) if self.unrolled == op.window.kernel[-1] else 1
-        outputs = kernel.typical(math.prod(kernel.step.out.shape))
-        kernel.cycles = outputs * (op.window.taps + 4) / 2 / kernel.machine.lanes
 
-    def runs(self) -> Iterator[tuple[Index, int, bool]]:
+    def runs(self, line: Index, size: Index) -> Iterator[tuple[Index, int, bool]]:
         """Runs of pixels that cover a line: the first one, their count, and whether no window meets padding."""
-        line, size, run = self.epilogue.out.shape[-2], self.x.shape[-2], self.run
+        run = self.run
         stride, span, (before, _) = self.window.strides[-1], self.window.spans[-1], self.window.pads[-1]
         first_inside = ceil_div(before, stride)
         inside_end = tir.quotient(tir.larger(size + before - span + stride, 0), stride)
@@ -68,9 +68,22 @@ class _WindowWriter:
         for border in tir.loop(left + line - right):
             yield tir.let(tir.select(border < left, tir.index(border), tir.index(border - left + right))), 1, False
 
-    def compute(
-        self, outer: Sequence[Index], start: Index, count: int, inside: bool, channel: Index, width: int
+    def write_run(
+        self, x: Tensor, epilogue: Epilogue, outer: Sequence[Index], start: Index, count: int, inside: bool
     ) -> None:
+        """All channels of `count` pixels, in the line at `outer`."""
+        for channel, width in tir.spans(x.shape[-1], self.lanes):
+            for offset, total in enumerate(self._accumulate(x, outer, start, count, inside, channel, width)):
+                value = total.load(width)
+                if isinstance(self.op, ops.AvgPool):
+                    value = tir.let(
+                        value * tir.splat(1.0 / self._cells_counted(x, [*outer[1:], start + offset]), width)
+                    )
+                epilogue.finish([*outer, start + offset, channel], width, value)
+
+    def _accumulate(
+        self, x: Tensor, outer: Sequence[Index], start: Index, count: int, inside: bool, channel: Index, width: int
+    ) -> list[Pointer]:
         window = self.window
         accumulators = [Pointer.local(width) for _ in range(count)]
         initial = self._weight(window.taps, channel, width) if isinstance(self.op, ops.Conv) else None
@@ -79,22 +92,16 @@ class _WindowWriter:
 
         for *taps, first_tap in tir.grid([*window.kernel[:-1], window.kernel[-1] // self.unrolled]):
             cells = [tir.let(_cell(window, axis, outer[axis + 1], tap)) for axis, tap in enumerate(taps)]
-            checks = (
-                tir.within(cell, self.x.shape[axis + 1]) for axis, cell in enumerate(cells) if any(window.pads[axis])
-            )
+            checks = (tir.within(cell, x.shape[axis + 1]) for axis, cell in enumerate(cells) if any(window.pads[axis]))
             for _ in tir.when(tir.both(*checks)):
                 number = tir.ravel([*taps, first_tap], window.kernel)
                 first_cell = _cell(window, -1, start, first_tap)
-                self._add_row(accumulators, [outer[0], *cells], first_cell, inside, number, channel, width)
-
-        for offset, total in enumerate(accumulators):
-            value = total.load(width)
-            if isinstance(self.op, ops.AvgPool):
-                value = tir.let(value * tir.splat(1.0 / self._cells_counted([*outer[1:], start + offset]), width))
-            self.epilogue.finish([*outer, start + offset, channel], width, value)
+                self._add_row(x, accumulators, [outer[0], *cells], first_cell, inside, number, channel, width)
+        return accumulators
 
     def _add_row(
         self,
+        x: Tensor,
         accumulators: Sequence[Pointer],
         line: Sequence[Index],
         first_cell: Index,
@@ -112,9 +119,9 @@ class _WindowWriter:
         if isinstance(self.op, ops.Conv):
             weights = [self._weight(first_weight + tap, channel, width) for tap in range(self.unrolled)]
         for distance in sorted(readers):
-            is_inside: Condition = inside or tir.within(first_cell + distance, self.x.shape[-2])
+            is_inside: Condition = inside or tir.within(first_cell + distance, x.shape[-2])
             for _ in tir.when(is_inside):
-                value = self.x.load([*line, first_cell + distance, channel], width)
+                value = x.load([*line, first_cell + distance, channel], width)
                 for total, tap in readers[distance]:
                     if isinstance(self.op, ops.MaxPool):
                         total.store(tirx.Max(total.load(width), value))
@@ -126,13 +133,13 @@ class _WindowWriter:
     def _weight(self, number: Index, channel: Index, width: int) -> Value:
         return (self.weights + number * self.pitch + channel).load(width)
 
-    def _cells_counted(self, place: Sequence[Index]) -> Value:
+    def _cells_counted(self, x: Tensor, place: Sequence[Index]) -> Value:
         window, count = self.window, tir.index(1)
         for axis, at in enumerate(place):
             taps: Index = window.kernel[axis]
             if any(window.pads[axis]) and not getattr(self.op, "counts_padding", False):
                 first, dilation = _cell(window, axis, at, 0), window.dilations[axis]
-                reached = tir.smaller(taps, tir.ceil_quotient(self.x.shape[axis + 1] - first, dilation))
+                reached = tir.smaller(taps, tir.ceil_quotient(x.shape[axis + 1] - first, dilation))
                 taps = reached - tir.ceil_quotient(tir.larger(0 - first, 0), dilation)
             count = count * taps
         return tir.cast(count, "float32")

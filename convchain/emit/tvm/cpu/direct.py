@@ -44,7 +44,7 @@ def write(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     filters, channels = conv.filters // conv.groups, conv.weight.shape[1]
     x_view, *results = loop_views(kernel.step, conv)
     x, epilogue = kernel.tensor(x_view), kernel.epilogue(results)
-    taps = _Taps(kernel, conv, x)
+    taps = Taps(kernel, conv, x)
     weights = kernel.constant(
         in_panels(conv.weight if _uses_offset_table(conv) else np.moveaxis(conv.weight, 1, -1), conv.groups, tile)
     )
@@ -132,7 +132,7 @@ def _distance(start: Sequence[Index], end: Sequence[Index], strides: Sequence[In
     return tir.let(tir.dot(steps, strides[:-1]))
 
 
-class _Taps:
+class Taps:
     """The reduction over a window's taps and channels. A cell in the padding is read from a row of zeros."""
 
     def __init__(self, kernel: CpuKernel, conv: ops.Conv, x: Tensor) -> None:

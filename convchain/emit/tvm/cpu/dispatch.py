@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from convchain.emit.tvm.cpu import depthwise, direct, elementwise, recurrence, regions, selection, winograd
+from convchain.emit.tvm.cpu import chain, depthwise, direct, elementwise, recurrence, regions, selection, winograd
 from convchain.emit.tvm.cpu.costs import Choice
-from convchain.emit.tvm.cpu.fusion import pool_size
+from convchain.emit.tvm.cpu.fusion import is_chain, pool_size
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.work import Problem
 from convchain.emit.tvm.planning.plan import Step
@@ -16,6 +16,8 @@ from convchain.ir.dims import substitute
 def write_kernel(kernel: CpuKernel, choice: Choice | None) -> None:
     """`choice` is needed for the steps to which `problem_of` applies."""
     match op := kernel.step.op:
+        case ops.Conv() if is_chain(kernel.step.group):
+            chain.write(kernel)
         case ops.Conv() if choice:
             kernel.cycles, kernel.method = choice.cycles * kernel.machine.cores, f" ({choice.method})"
             if isinstance(choice.method, winograd.Winograd):
@@ -37,7 +39,7 @@ def write_kernel(kernel: CpuKernel, choice: Choice | None) -> None:
 def problem_of(step: Step, typical_sizes: Mapping[str, int], exact: bool) -> Problem | None:
     """What the cost model needs to know, if the step is a convolution that can be computed in several ways."""
     conv = step.op
-    if not isinstance(conv, ops.Conv) or is_depthwise(conv):
+    if not isinstance(conv, ops.Conv) or is_depthwise(conv) or is_chain(step.group):
         return None
     batch, _, *size = (substitute(dim, typical_sizes) for dim in step.out.shape)
     pool = pool_size(step.group)

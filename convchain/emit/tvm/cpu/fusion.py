@@ -1,20 +1,81 @@
-"""The groups of several window ops that the CPU has one kernel for."""
+"""The groups of several window ops that the CPU has one kernel for, and where such a kernel wins."""
 
+from collections.abc import Mapping, Sequence
+
+from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.planning.fusion import Group
+from convchain.emit.tvm.planning.plan import FEW_CHANNELS
+from convchain.emit.tvm.planning.prepare import is_depthwise
 from convchain.ir import Node, ops
+from convchain.ir.dims import substitute
 from convchain.ir.window import Window
 
 # Direct and Winograd convolution take this maximum in registers, before they store.
 FUSED_POOL = ops.MaxPool(Window.square(2, stride=2))
 
+# What chain.py runs. A chain grows by one stage at a time, so each one's beginnings are here too.
+_CHAINS = {
+    ("pointwise", "depthwise"),
+    ("pointwise", "depthwise", "pointwise"),
+    ("first", "depthwise"),
+    ("first", "depthwise", "pointwise"),
+    ("first", "pointwise"),
+    ("first", "pointwise", "depthwise"),
+    ("first", "pointwise", "depthwise", "pointwise"),
+}
+_WIDEST_WINDOW = 7
+_SHORTEST_LINE = 14  # pixels; shorter ones fill register tiles badly
+_CYCLES_THROUGH_L3 = 0.25  # what it adds to write a float beyond the second-level cache, and to read it back
+_WIDE_ENOUGH_FOR_INTEGERS = 32  # channels and filters; a chain computes in float32
 
-def has_kernel(producer: Group, consumer: Group) -> bool:
+
+def has_kernel(producer: Group, consumer: Group, machine: Machine, typical_sizes: Mapping[str, int]) -> bool:
     match producer, consumer:
-        case Group(main=Node(ops.Conv(groups=1)), elementwise=[], producer=None), Group(main=Node(op)):
+        case Group(main=Node(ops.Conv(groups=1)), elementwise=[], producer=None), Group(main=Node(ops.MaxPool() as op)):
             return op == FUSED_POOL
-    return False
+    stages = [*producer.stages, consumer]
+    return tuple(map(_role, stages)) in _CHAINS and _chain_wins(stages, machine, typical_sizes)
+
+
+def is_chain(group: Group) -> bool:
+    return tuple(map(_role, group.stages)) in _CHAINS
+
+
+def conv_of(stage: Group) -> ops.Conv:
+    """For a stage of a chain."""
+    assert stage.main and isinstance(stage.main.op, ops.Conv)
+    return stage.main.op
 
 
 def pool_size(group: Group) -> tuple[int, ...]:
     """For a convolution's group: how many of its outputs give one result, along each spatial axis."""
-    return FUSED_POOL.window.kernel if group.producer else (1,) * (group.root.rank - 2)
+    return FUSED_POOL.window.kernel if group.producer and not is_chain(group) else (1,) * (group.root.rank - 2)
+
+
+def _chain_wins(stages: Sequence[Group], machine: Machine, sizes: Mapping[str, int]) -> bool:
+    """Whether the last stage is better off in one kernel with those before it."""
+    *earlier, conv = convs = [conv_of(stage) for stage in stages]
+    batch, channels, height, width = (substitute(dim, sizes) for dim in stages[-2].root.shape)
+    between = batch * channels * height * width
+    if (machine.dot or machine.byte_dot) and any(min(c.weight.shape[:2]) >= _WIDE_ENOUGH_FOR_INTEGERS for c in convs):
+        return False
+    stays_in_cache = between // machine.cores <= machine.l2 // 4
+    crowds_cache = sum(c.weight.size for c in convs) > machine.l2 // 8  # every line reads all the weights
+    if stays_in_cache or crowds_cache or width // conv.window.strides[1] < _SHORTEST_LINE:
+        return False
+    # Where two threads' shares meet, both compute the lines that the windows overlap in.
+    repeated = (conv.window.spans[0] - conv.window.strides[0]) * (machine.cores - 1) * width
+    cycles_per_pixel = sum(c.weight.size for c in earlier) / 2 / machine.lanes
+    return repeated * cycles_per_pixel < between * _CYCLES_THROUGH_L3
+
+
+def _role(stage: Group) -> str | None:
+    match stage.main:
+        case Node(ops.Conv(window=window) as conv) if window.rank == 2 and max(window.spans) <= _WIDEST_WINDOW:
+            if is_depthwise(conv):
+                return "depthwise"
+            if conv.groups == 1 and window == Window.square(1):
+                return "pointwise"
+            if conv.groups == 1 and conv.weight.shape[1] <= FEW_CHANNELS and not window.is_padded:
+                return "first"
+    return None

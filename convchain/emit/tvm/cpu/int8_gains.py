@@ -26,7 +26,7 @@ class Gain:
 def int8_gains(graph: Graph, layers: list[Node], sizes: Mapping[str, int], machine: Machine) -> dict[Node, list[Gain]]:
     """For those of the `layers` that gain. Each further entry has larger patches, and so more error, but is faster."""
     steps = defaultdict(list)
-    for step in planned(prepared(in_kernel_ops(graph), machine), machine).steps:
+    for step in planned(prepared(in_kernel_ops(graph), machine), machine, sizes).steps:
         if step.group.first and (problem := problem_of(step, sizes, exact=False)):
             steps[step.group.first.origin.layer].append((step.group.first, problem))
     found = {}

@@ -1,7 +1,9 @@
 """Rewrites that bring a graph to the forms that the CPU kernels run best."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 from convchain.emit.tvm.cpu.fusion import FUSED_POOL, has_kernel
 from convchain.emit.tvm.cpu.machine import Machine
@@ -25,8 +27,8 @@ def prepared(graph: Graph, machine: Machine) -> Graph:
     return rewrite(graph, [partial(merge_groups, lanes=machine.lanes), _pad_first_layer])
 
 
-def planned(graph: Graph, machine: Machine) -> Plan:
-    return plan(graph, machine.pitch, has_kernel)
+def planned(graph: Graph, machine: Machine, typical_sizes: Mapping[str, int] = MappingProxyType({})) -> Plan:
+    return plan(graph, machine.pitch, partial(has_kernel, machine=machine, typical_sizes=typical_sizes))
 
 
 def _pool_before_activation(node: Node, uses: Uses) -> Node | None:

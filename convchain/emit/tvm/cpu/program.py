@@ -1,6 +1,5 @@
 """Writes a graph's CPU kernels, and lists the calls that run them."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +10,6 @@ from convchain.emit.tvm import internals
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
-from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import planned, prepared
@@ -20,7 +18,7 @@ from convchain.emit.tvm.planning.memory import aligned
 from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.views import View
 from convchain.emit.tvm.program import Functions, Storage, in_kernel_ops
-from convchain.ir import Graph, Node, ops
+from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import before_thresholds
 from convchain.ir.rewrites import rewrite
@@ -63,7 +61,7 @@ class CpuProgram:
         int8_patches: Mapping[str, Patch] | None = None,
     ) -> None:
         lowered = prepared(in_kernel_ops(rewrite(graph, [project_first]), *_OWN_OPS), machine)
-        self.storage = Storage(planned(lowered, machine), graph.size_rules, typical_sizes)
+        self.storage = Storage(planned(lowered, machine, typical_sizes), graph.size_rules, typical_sizes)
         self.calls: list[Call] = []
         self.scratch_bytes = 0  # for each thread
         self._machine, self._kernels = machine, Functions()
@@ -121,13 +119,13 @@ class CpuProgram:
 
 def _integer_share(steps: Sequence[Step], choices: Mapping[int, costs.Choice], sizes: Mapping[str, int]) -> float:
     """Of the convolutions' multiply-adds, how many are in integers."""
-    counts = {
-        number: substitute(volume(step.out.shape), sizes) * math.prod(pool_size(step.group)) * step.op.weight[0].size
-        for number, step in enumerate(steps)
-        if isinstance(step.op, ops.Conv)
-    }
+    counts = [sum(substitute(_multiply_adds(stage.main), sizes) for stage in step.group.stages) for step in steps]
     in_integers = sum(counts[number] for number, choice in choices.items() if choice.bits < 32)
-    return in_integers / max(sum(counts.values()), 1)
+    return in_integers / max(sum(counts), 1)
+
+
+def _multiply_adds(node: Node | None) -> Dim:
+    return volume(node.shape) * node.op.weight[0].size if node and isinstance(node.op, ops.Conv) else 0
 
 
 def _weight_budget(graph: Graph, int8_layers: Collection[str]) -> int:

@@ -1,0 +1,134 @@
+"""A chain of convolutions in one kernel, such as an inverted residual's expansion, depthwise layer and projection.
+
+The stages take turns, a line of pixels at a time, so the maps between them never leave the thread's cache. The
+depthwise stage reads a ring of the last few lines. A map that is too wide for the cache is cut into strips of columns.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from convchain.emit.tvm.codegen import tir
+from convchain.emit.tvm.codegen.epilogue import Epilogue
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
+from convchain.emit.tvm.cpu.fusion import conv_of
+from convchain.emit.tvm.cpu.kernel import CpuKernel
+from convchain.emit.tvm.cpu.lines import Columns, DenseLines, DepthwiseLines
+from convchain.emit.tvm.planning.fusion import Group
+from convchain.emit.tvm.planning.prepare import is_depthwise
+from convchain.emit.tvm.planning.views import View
+from convchain.ir import ops
+from convchain.ir.dims import ceil_div, volume
+from convchain.ir.window import Window
+
+_NARROWEST_STRIP = 16  # pixels
+
+
+def write(kernel: CpuKernel) -> None:
+    chain = _Chain(kernel)
+    batch, height, width, _ = chain.epilogue.out.shape
+    strips = tir.let(tir.ceil_quotient(width, chain.widest_strip))
+    count = tir.let(tir.ceil_quotient(width, strips))
+    for job, begin, end in kernel.thread_rows(batch * strips, height):
+        strip, photo = tir.unravel(job, [strips, batch])
+        first = 0 if isinstance(strips, int) and strips == 1 else tir.let(tir.smaller(strip * count, width - count))
+        chain.write_strip(photo, begin, end, Columns(first, count))
+
+    stages = kernel.step.group.stages
+    work = sum(kernel.typical(volume(stage.root.shape)) * (conv_of(stage).weight[0].size + 4) for stage in stages)
+    kernel.cycles = work / 2 / kernel.machine.lanes
+    kernel.method = f" (by lines, in tiles of {', '.join(map(str, chain.writers))})"
+
+
+@dataclass(frozen=True)
+class _Ring(Tensor):
+    """The last `lines` lines of a strip, addressed as if the whole map were there."""
+
+    lines: int
+
+    def at(self, coordinates: Sequence[Index]) -> Pointer:
+        photo, row, *others = coordinates
+        return super().at([photo, row - tir.quotient(row, self.lines) * self.lines, *others])
+
+
+class _Chain:
+    """The stages before the depthwise one are `early`: they compute the pixels that its windows cover."""
+
+    def __init__(self, kernel: CpuKernel) -> None:
+        stages = kernel.step.group.stages
+        convs = [conv_of(stage) for stage in stages]
+        self._kernel, self._early = kernel, next((n for n, conv in enumerate(convs) if is_depthwise(conv)), 0)
+        self._window = convs[self._early].window if self._early else Window.square(1)
+        self._x = kernel.tensor(kernel.step.main_inputs[0].channels_last())
+        self.epilogue = kernel.epilogue([view.channels_last() for view in kernel.step.results])
+
+        def floats_in_rings(columns: int) -> int:
+            return sum(self._lines(n) * self._width(n, columns) * conv.filters for n, conv in enumerate(convs[:-1]))
+
+        width = kernel.step.out.shape[3]
+        fitting = max(_NARROWEST_STRIP * kernel.machine.l2 // 2 // floats_in_rings(_NARROWEST_STRIP), _NARROWEST_STRIP)
+        typical = ceil_div(kernel.typical(width), ceil_div(kernel.typical(width), fitting))
+        self.widest_strip = typical if isinstance(width, int) else fitting
+        self._into_rings = [self._into_ring(number, stage) for number, stage in enumerate(stages[:-1])]
+        self.writers: list[DenseLines | DepthwiseLines] = []
+        for number, (stage, conv) in enumerate(zip(stages, convs, strict=True)):
+            line = min(self._width(number, typical), kernel.typical(stage.root.shape[3]))
+            x = self._into_rings[number - 1].out if number else self._x
+            self.writers.append(
+                DepthwiseLines(kernel, conv, line) if is_depthwise(conv) else DenseLines(kernel, conv, line, x)
+            )
+
+    def write_strip(self, photo: Index, begin: Index, end: Index, outputs: Columns) -> None:
+        """The output's rows from `begin` to `end`."""
+        window, early = self._window, self._early
+        (down, across), (tall, _), ((top, _), (left, _)) = window.strides, window.spans, window.pads
+        covered = Columns(tir.let(outputs.first * across - left), tir.let(self._width(early - 1, outputs.count)))
+        epilogues = [_from_column(into, covered if n < early else outputs) for n, into in enumerate(self._into_rings)]
+        epilogues.append(self.epilogue)
+        sources = [self._x, *(epilogue.out for epilogue in epilogues)]
+
+        def write_lines(numbers: range, row: Index, columns: Columns) -> None:
+            for n in numbers:
+                self.writers[n].write(sources[n], epilogues[n], photo, row, columns)
+
+        if early:
+            _, height, width, _ = sources[early].shape
+            inputs = covered.inside(width)
+            self._clear_padding(sources[early], covered, inputs)
+        for row in tir.loop(begin, end):
+            if early:
+                start = tir.let(row * down - top)
+                kept = tir.select(row > begin, tir.index(max(tall - down, 0)), tir.index(0))
+                for new_row in tir.loop(tir.let(tir.larger(start + kept, 0)), tir.smaller(start + tall, height)):
+                    write_lines(range(early), new_row, inputs)
+            write_lines(range(early, len(self.writers)), row, outputs)
+
+    def _lines(self, stage: int) -> int:
+        """How many lines of the stage's result are kept."""
+        return self._window.spans[0] if stage == self._early - 1 else 1
+
+    def _width(self, stage: int, outputs: Index) -> Index:
+        """How many columns of the stage's result, padding included, go into so many of the output."""
+        return (outputs - 1) * self._window.strides[1] + self._window.spans[1] if stage < self._early else outputs
+
+    def _into_ring(self, number: int, stage: Group) -> Epilogue:
+        kernel, lines = self._kernel, self._lines(number)
+        batch, channels, height, width = map(kernel.dim, stage.root.shape)
+        pitch = kernel.machine.pitch(channels)
+        line = kernel.machine.pitch(self._width(number, self.widest_strip) * pitch)
+        ring = _Ring(kernel.scratch(lines * line), [batch, height, width, channels], [0, line, pitch, 1], lines)
+        constants = [View.of(node.op.value) for node in stage.operands if isinstance(node.op, ops.Constant)]
+        return Epilogue(stage, ring, [kernel.tensor(c.broadcast(stage.root.shape).channels_last()) for c in constants])
+
+    def _clear_padding(self, ring: Tensor, covered: Columns, inputs: Columns) -> None:
+        """With zeros to the left and right of the inputs, the depthwise stage needs no code for the edges."""
+        for line, number in tir.grid([self._window.spans[0], covered.count - inputs.count]):
+            column = covered.first + number
+            column = tir.let(column + tir.select(column < inputs.first, tir.index(0), tir.index(inputs.count)))
+            for channel, width in tir.spans(ring.shape[3], self._kernel.machine.lanes):
+                ring.store([0, line, column, channel], tir.splat(0.0, width))
+
+
+def _from_column(into_ring: Epilogue, columns: Columns) -> Epilogue:
+    """Moves the ring so that its lines begin with the first of `columns`."""
+    ring = into_ring.out
+    return replace(into_ring, out=replace(ring, pointer=ring.pointer + tir.let(-ring.strides[2] * columns.first)))
