@@ -1,5 +1,6 @@
 """Writes a graph's CPU kernels, and lists the calls that run them."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
