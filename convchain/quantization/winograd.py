@@ -58,8 +58,7 @@ class Int8Winograd(ops.Linear):
 
     @property
     def _axes(self) -> list[Algorithm]:
-        patch = self.patch if self._window.taps > 1 else (1, 1)  # a 1x1 layer's patches only group its pixels
-        return list(map(algorithm, patch, self._window.kernel, self._window.strides, strict=True))
+        return list(map(algorithm, self.patch, self._window.kernel, self._window.strides, strict=True))
 
     @cached_property
     def _columns(self) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,8 @@ class Blocking:
     whole_blocks: bool
 
     def __str__(self) -> str:
-        return f"{self.block} tiles of {self.tile.rows}x{self.tile.panel}{'' if self.whole_blocks else ' shared'}"
+        shared, integers = " shared" * (not self.whole_blocks), f", int{self.tile.bits}" * bool(self.tile.dot)
+        return f"{self.block} tiles of {self.tile.rows}x{self.tile.panel}{shared}{integers}"
 
 
 @dataclass(frozen=True)

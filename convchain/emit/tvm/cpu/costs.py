@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, combinations_with_replacement, islice, product
 
+from convchain.artifact.quantization import Patch
 from convchain.emit.tvm.codegen.winograd_transforms import MAX_POINTS, Algorithm, algorithm
 from convchain.emit.tvm.cpu import quantising, work
 from convchain.emit.tvm.cpu.blocks import Blocking
@@ -16,7 +17,6 @@ from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.emit.tvm.cpu.work import Problem, Work
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS
 from convchain.ir.dims import ceil_div
-from convchain.ir.window import Window
 
 type Method = Blocking | Winograd
 
@@ -59,7 +59,6 @@ PRICES = {
     "weight transform from L2": 1.2,
     "slab from L2": 0.43,
     "quantised vector": 2.5,
-    "wait for input": 5.0,
     "quantised line": 40.0,
     "scaled product": 1.0,
 }
@@ -72,10 +71,8 @@ class Choice:
     extra_weights: int  # how many more floats it stores than the layer has
 
     @property
-    def bits(self) -> int:
-        """Of the numbers that it multiplies."""
-        dot = self.method.blocking.tile.dot if isinstance(self.method, Winograd) else None
-        return dot.bits if dot else 32
+    def tile(self) -> Tile:
+        return (self.method.blocking if isinstance(self.method, Winograd) else self.method).tile
 
 
 def choose(problems: Sequence[Problem], machine: Machine, budget: int) -> list[Choice]:
@@ -139,13 +136,12 @@ def work_of(problem: Problem, method: Method, machine: Machine) -> Work:
 def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterator[Method]]]:
     """Methods that differ only in their blocking, each family with its extra weights."""
     if problem.int8_patch and machine.byte_dot:
-        down, across = map(algorithm, problem.int8_patch, problem.window.kernel, problem.window.strides, strict=True)
-        yield from _in_integers(problem, machine, machine.byte_dot, down, across)
+        yield from _in_integers(problem, machine, machine.byte_dot, problem.int8_patch)
         return
-    filters = problem.filters
-    useful = [tile for tile in tiles(machine) if tile.panel - machine.lanes < filters]
-    for tile in (tile for tile in useful if tile.rows % math.prod(problem.pool) == 0):
-        yield 0, _blockings(tile, problem.tiles(tile))
+    filters, useful = problem.filters, _useful_tiles(problem, machine, None)
+    for tile in useful:
+        if tile.rows % math.prod(problem.pool) == 0:
+            yield 0, _blockings(tile, problem.tiles(tile))
     weights, pairs = problem.groups * problem.channels * filters, _algorithm_pairs(problem)
     for down, across in pairs:
         extra = max(down.weights * across.weights - problem.window.taps, 0) * weights
@@ -153,34 +149,48 @@ def _families(problem: Problem, machine: Machine) -> Iterator[tuple[int, Iterato
             yield extra, _winograds(problem, machine, down, across, tile, [None])
             yield 0, _winograds(problem, machine, down, across, tile, _chunks(problem.channels, machine))
     if machine.dot:
-        for down, across in _integer_pairs(problem, machine.dot):
-            yield from _in_integers(problem, machine, machine.dot, down, across)
+        for patch in _integer_patches(problem, machine.dot):
+            yield from _in_integers(problem, machine, machine.dot, patch)
 
 
-def int8_patches(problem: Problem, machine: Machine) -> list[tuple[int, int]]:
+def int8_patches(problem: Problem, machine: Machine) -> list[Patch]:
     """The values that the problem's `int8_patch` may have."""
-    if not machine.byte_dot or problem.channels > quantising.MOST_INT8_CHANNELS:
-        return []
-    return [(down.outputs, across.outputs) for down, across in _integer_pairs(problem, machine.byte_dot)]
+    fits = problem.channels <= quantising.MOST_INT8_CHANNELS
+    return _integer_patches(problem, machine.byte_dot) if machine.byte_dot and fits else []
+
+
+def _useful_tiles(problem: Problem, machine: Machine, dot: DotProduct | None) -> list[Tile]:
+    return [tile for tile in tiles(machine, dot) if tile.panel - machine.lanes < problem.filters]
 
 
 def _in_integers(
-    problem: Problem, machine: Machine, dot: DotProduct, down: Algorithm, across: Algorithm
+    problem: Problem, machine: Machine, dot: DotProduct, patch: Patch
 ) -> Iterator[tuple[int, Iterator[Method]]]:
+    window, useful = problem.window, _useful_tiles(problem, machine, dot)
+    down, across = map(algorithm, patch, window.kernel, window.strides, strict=True)
     words = down.weights * across.weights * quantising.column_words(problem.channels, dot)
-    extra = (words - problem.window.taps * problem.channels) * problem.groups * problem.filters
-    useful = [tile for tile in tiles(machine, dot) if tile.panel - machine.lanes < problem.filters]
+    extra = (words - window.taps * problem.channels) * problem.groups * problem.filters
+    if window.taps == 1:
+        # A block's integers take scratch memory, so they must not grow with the map.
+        most_rows = max(machine.l2 // quantising.words(problem.channels, dot), max(x.rows for x in useful))
+        for tile in (tile for tile in useful if tile.rows % math.prod(problem.pool) == 0):
+            yield extra, _blockings(tile, min(problem.tiles(tile), most_rows // tile.rows))
+        return
     for tile in _for_patches(useful, problem.patches(down, across), machine):
         yield extra, _winograds(problem, machine, down, across, tile, [None])
 
 
-def _integer_pairs(problem: Problem, dot: DotProduct) -> list[tuple[Algorithm, Algorithm]]:
-    def is_small(axis: Algorithm, taps: int, stride: int) -> bool:
-        return axis.outputs + ceil_div(taps, stride) - 1 <= _MOST_INTEGER_POINTS[dot.bits]
+def _integer_patches(problem: Problem, dot: DotProduct) -> list[Patch]:
+    """A 1x1 layer needs no transform, so its patch is one pixel."""
+    window = problem.window
+    if window.kernel == (1, 1):
+        return [] if problem.exact or window.is_padded or problem.channels <= FEW_CHANNELS else [(1, 1)]
 
-    kernel, strides = problem.window.kernel, problem.window.strides
-    small = [pair for pair in _algorithm_pairs(problem) if all(map(is_small, pair, kernel, strides, strict=True))]
-    return small + _pointwise_pairs(problem)
+    def is_small(outputs: int, taps: int, stride: int) -> bool:
+        return outputs + ceil_div(taps, stride) - 1 <= _MOST_INTEGER_POINTS[dot.bits]
+
+    patches = [(down.outputs, across.outputs) for down, across in _algorithm_pairs(problem)]
+    return [patch for patch in patches if all(map(is_small, patch, window.kernel, window.strides, strict=True))]
 
 
 def _for_patches(candidates: Sequence[Tile], patches: int, machine: Machine) -> Iterator[Tile]:
@@ -221,14 +231,6 @@ def _algorithm_pairs(problem: Problem) -> list[tuple[Algorithm, Algorithm]]:
         if downs == acrosses and len(set(problem.size)) == 1
         else product(downs, acrosses)
     )
-
-
-def _pointwise_pairs(problem: Problem) -> list[tuple[Algorithm, Algorithm]]:
-    """For a 1x1 layer, whose patches are runs of pixels that are quantised together."""
-    if problem.exact or problem.window != Window.square(1) or problem.channels <= FEW_CHANNELS:
-        return []
-    down, across = problem.pool
-    return [(algorithm(down, 1), algorithm(run, 1)) for run in range(across, min(problem.size[1], 8) + 1, across)]
 
 
 def _algorithms(problem: Problem, axis: int) -> list[Algorithm]:

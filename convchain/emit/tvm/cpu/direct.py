@@ -1,20 +1,27 @@
-"""Direct convolution, for any window: an implicit matrix product, which reads its rows in the input itself."""
+"""Direct convolution, for any window: an implicit matrix product, which reads its rows in the input itself.
+
+A 1x1 layer may multiply in integers. It then quantises each block's rows first.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from convchain.emit.tvm.codegen import tir
-from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
+from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
+from convchain.emit.tvm.cpu import quantising
 from convchain.emit.tvm.cpu.blocks import Blocking, Blocks
+from convchain.emit.tvm.cpu.dot_products import DotProduct
 from convchain.emit.tvm.cpu.fusion import pool_size
 from convchain.emit.tvm.cpu.gemm import Accumulators, Prefetcher, in_panels
 from convchain.emit.tvm.cpu.kernel import CpuKernel
+from convchain.emit.tvm.cpu.machine import LINE
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Step
 from convchain.emit.tvm.planning.views import View, merged
 from convchain.ir import ops
+from convchain.ir.dims import ceil_div
 from convchain.ir.window import Window
 
 _MAX_TABLE_TAPS = 1024  # in the offset table, which is on the stack
@@ -45,35 +52,48 @@ def write(kernel: CpuKernel, conv: ops.Conv, blocking: Blocking) -> None:
     x_view, *results = loop_views(kernel.step, conv)
     x, epilogue = kernel.tensor(x_view), kernel.epilogue(results)
     taps = Taps(kernel, conv, x)
-    weights = kernel.constant(
-        in_panels(conv.weight if _uses_offset_table(conv) else np.moveaxis(conv.weight, 1, -1), conv.groups, tile)
+    by_panel = in_panels(
+        conv.weight if _uses_offset_table(conv) else np.moveaxis(conv.weight, 1, -1), conv.groups, tile
     )
+    integers = _IntegerRows(kernel, blocking, channels, tile.dot) if tile.dot else None
+    if tile.dot:
+        by_panel = quantising.quantise_columns(by_panel.reshape(-1, channels, tile.panel), tile.dot)
+    weights = kernel.constant(by_panel)
     biases = kernel.constant(in_panels(conv.bias, conv.groups, tile))
-    depth = conv.window.taps * channels
-    panel_size = depth * tile.panel
-    streams_weights = conv.weight.size > kernel.machine.l2 // 8
+    depth = integers.words if integers else conv.window.taps * channels
+    panel_size = by_panel.size // (conv.groups * tile.panels(filters))
+    streams_weights = conv.weight.size * tile.bits // 32 > kernel.machine.l2 // 8
 
     def run(blocking: Blocking, along_lines: bool) -> None:
         tile, per_tile = blocking.tile, pixels_per_tile(kernel.step, blocking.tile.rows)
         pixels = _Pixels(x.shape[:-1], per_tile, along_lines)
-        for block, panels in Blocks(kernel, blocking, pixels.tiles, conv.groups).of_thread(filters, whole=False):
+        blocks = Blocks(kernel, blocking, pixels.tiles, conv.groups)
+        for block, panels in blocks.of_thread(filters, whole=bool(integers)):
+            if integers:
+                for nth in tir.loop(block.count):
+                    integers.fill(nth * tile.rows, taps.rows(pixels.of_tile(block.first + nth), block.group * channels))
             for panel, count in panels:
                 panel_number = tir.let(block.group * tile.panels(filters) + panel)
                 panel_weights = weights + panel_number * panel_size
                 next_panel = Prefetcher.over(panel_weights + panel_size, panel_size, depth, block.count, blocking.block)
                 for nth in tir.loop(block.count):
                     places = pixels.of_tile(block.first + nth)
-                    acc = Accumulators(tile, count)
-                    acc.load(biases + panel_number * tile.panel, row_stride=0)
+                    acc, bias = Accumulators(tile, count), biases + panel_number * tile.panel
                     prefetcher = next_panel.after(nth * depth) if streams_weights else None
                     if span := _input_prefetch_span(kernel, x_view, conv, tile.rows):
-                        prefetcher = Prefetcher.over(x.at([*places[0], 0]) + 2 * span, span, depth, 1, 1)
-                    taps.accumulate(acc, places, block.group * channels, panel_weights, prefetcher)
+                        ahead = block.count if integers else 2  # tiles
+                        prefetcher = Prefetcher.over(x.at([*places[0], 0]) + ahead * span, span, depth, 1, 1)
+                    if integers:
+                        sums = integers.multiply(acc, nth * tile.rows, panel_weights, bias, prefetcher)
+                    else:
+                        acc.load(bias, row_stride=0)
+                        taps.accumulate(acc, places, block.group * channels, panel_weights, prefetcher)
+                        sums = acc.__getitem__
 
                     pooled = tile.rows // per_tile
                     for number, place in enumerate(places):
                         for column in acc.columns:
-                            value = tir.largest([acc[number * pooled + cell, column] for cell in range(pooled)])
+                            value = tir.largest([sums((number * pooled + cell, column)) for cell in range(pooled)])
                             width = min(lanes, count - column)
                             channel = block.group * filters + panel * tile.panel + column
                             epilogue.finish([*place, channel], width, tir.lanes(value, range(width)))
@@ -132,6 +152,33 @@ def _distance(start: Sequence[Index], end: Sequence[Index], strides: Sequence[In
     return tir.let(tir.dot(steps, strides[:-1]))
 
 
+class _IntegerRows:
+    """A block's input pixels as integers, with their scales."""
+
+    def __init__(self, kernel: CpuKernel, blocking: Blocking, channels: int, dot: DotProduct) -> None:
+        self._channels, self._dot, self.words = channels, dot, quantising.words(channels, dot)
+        count, self._pitch = blocking.block * blocking.tile.rows, kernel.machine.pitch(self.words)
+        self._scales = kernel.scratch(count * (self._pitch + 1) + LINE)
+        self._rows = self._scales + ceil_div(count, LINE) * LINE
+
+    def fill(self, first: Index, sources: Sequence[Pointer]) -> None:
+        scales = quantising.quantise_rows(sources, self._of_tile(first, len(sources)), self._channels, self._dot)
+        for number, scale in enumerate(scales):
+            (self._scales + first + number).store(scale)
+
+    def multiply(
+        self, acc: Accumulators, first: Index, weights: Pointer, bias: Pointer, prefetcher: Prefetcher | None
+    ) -> Callable[[tuple[int, int]], Value]:
+        """Gives the floats for each place of the accumulators."""
+        acc.add_integer_products(self._of_tile(first, acc.tile.rows), weights, self.words, prefetcher)
+        scales = self._scales + first, weights + self.words * acc.tile.panel
+        return lambda place: acc.scaled(*place, *scales) + (bias + place[1]).load(acc.tile.lanes)
+
+    def _of_tile(self, first: Index, count: int) -> list[Pointer]:
+        start = self._rows + tir.let(first * self._pitch)
+        return [start + number * self._pitch for number in range(count)]
+
+
 class Taps:
     """The reduction over a window's taps and channels. A cell in the padding is read from a row of zeros."""
 
@@ -147,6 +194,10 @@ class Taps:
         self._zeros = kernel.constant(np.zeros(self._channels, np.float32)) if conv.window.is_padded else None
         self._registers = kernel.machine.registers
         self._offsets = self._offset_table() if _uses_offset_table(conv) else None
+
+    def rows(self, places: Sequence[Sequence[Index]], channel: Index) -> list[Pointer]:
+        """The input at the first cell of each row's window."""
+        return [self._x.at([*place, channel]) + cell for place in places for cell in self._pool_offsets]
 
     def accumulate(
         self,

@@ -34,6 +34,11 @@ class Tile:
         return self.vectors * self.lanes
 
     @property
+    def bits(self) -> int:
+        """Of the numbers that it multiplies."""
+        return self.dot.bits if self.dot else 32
+
+    @property
     def registers(self) -> int:
         """For the accumulators, all vectors of the smaller operand, and one of the other."""
         for_products = 0 if not self.dot or self.dot.accumulates else 2  # with only one, LLVM spills

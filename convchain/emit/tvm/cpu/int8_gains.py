@@ -46,9 +46,9 @@ def _is_unchanged(layer: Node, lowered: Node) -> bool:
 
 def _gains(problem: Problem, machine: Machine) -> list[Gain]:
     without = costs.best_choices(problem, machine)[-1].cycles
-    fastest: dict[int, Gain] = {}  # by the longer side of a patch, which does not matter in a 1x1 layer
+    fastest: dict[int, Gain] = {}  # by the longer side of a patch
     for patch in costs.int8_patches(problem, machine):
-        side = max(patch) * (problem.window.taps > 1)
+        side = max(patch)
         for choice in costs.best_choices(replace(problem, int8_patch=patch), machine)[-1:]:
             if side not in fastest or without - choice.cycles > fastest[side].cycles:
                 fastest[side] = Gain(patch, without - choice.cycles)

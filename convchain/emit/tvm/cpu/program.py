@@ -121,7 +121,7 @@ class CpuProgram:
 def _integer_share(steps: Sequence[Step], choices: Mapping[int, costs.Choice], sizes: Mapping[str, int]) -> float:
     """Of the convolutions' multiply-adds, how many are in integers."""
     counts = [sum(substitute(_multiply_adds(stage.main), sizes) for stage in step.group.stages) for step in steps]
-    in_integers = sum(counts[number] for number, choice in choices.items() if choice.bits < 32)
+    in_integers = sum(counts[number] for number, choice in choices.items() if choice.tile.dot)
     return in_integers / max(sum(counts), 1)
 
 

@@ -64,36 +64,48 @@ def quantise_columns(weights: np.ndarray, dot: DotProduct) -> np.ndarray:
     return np.concatenate(parts, axis=-2)
 
 
-def quantise_rows(rows: Sequence[Pointer], targets: Sequence[Pointer], count: int, dot: DotProduct) -> list[Value]:
-    """Packs each row of floats into `count` words, and gives the scales. Rows together hide latency."""
-    lanes, wanted = dot.lanes, float(ROW_NORM[dot.bits])
-    norms = tir.let((_lengths if dot.bits == 16 else _magnitudes)(rows, dot.terms * count, lanes))
-    factors, scales = tir.let(tir.opaque(tir.splat(wanted, lanes)) / norms), tir.let(norms * (1 / wanted))
-    own_factors = [tir.let(tir.lanes(factors, [number] * lanes)) for number in range(len(rows))]
-    for at in tir.loop(0, count, lanes):
-        for row, target, factor in zip(rows, targets, own_factors, strict=True):
-            terms = [(row + dot.terms * at + term * lanes).load(lanes) * factor for term in range(dot.terms)]
-            (target + at).store(tirx.reinterpret(factor.ty, _packed(terms, dot)))
-    return [tir.lanes(scales, [number]) for number in range(len(rows))]
+def quantise_rows(rows: Sequence[Pointer], targets: Sequence[Pointer], channels: int, dot: DotProduct) -> list[Value]:
+    """Packs each row of floats into words, and gives the scales. As many rows as lanes go together, to hide latency."""
+    lanes, wanted, scales = dot.lanes, float(ROW_NORM[dot.bits]), list[Value]()
+    for first in range(0, len(rows), lanes):
+        sources = rows[first : first + lanes]
+        norms = tir.let((_lengths if dot.bits == 16 else _magnitudes)(sources, channels, lanes))
+        factors, steps = tir.let(tir.opaque(tir.splat(wanted, lanes)) / norms), tir.let(norms * (1 / wanted))
+        own_factors = [tir.let(tir.lanes(factors, [number] * lanes)) for number in range(len(sources))]
+        for at, count in tir.spans(channels, dot.terms * lanes):
+            for row, target, factor in zip(sources, targets[first:], own_factors, strict=False):
+                terms = [_load(row + at + n, count - n, lanes) * factor for n in range(0, dot.terms * lanes, lanes)]
+                (target + tir.quotient(at, dot.terms)).store(tirx.reinterpret(factor.ty, _packed(terms, dot)))
+        scales += [tir.lanes(steps, [number]) for number in range(len(sources))]
+    return scales
 
 
-def _lengths(rows: Sequence[Pointer], count: int, lanes: int) -> Value:
+def _load(start: Pointer, count: int, lanes: int) -> Value:
+    """One vector, with zeros after the first `count` floats."""
+    if count >= lanes:
+        return start.load(lanes)
+    if count <= 0:
+        return tir.opaque(tir.splat(0.0, lanes))
+    return tir.let(tirx.Shuffle([start.load(count), tir.splat(0.0, lanes - count)], list(range(lanes))))
+
+
+def _lengths(rows: Sequence[Pointer], channels: int, lanes: int) -> Value:
     """One vector with that of each row."""
     squares = [Pointer.filled(LEAST_NORM / lanes, lanes) for _ in rows]
-    for at in tir.loop(0, count, lanes):
+    for at, count in tir.spans(channels, lanes):
         for row, total in zip(rows, squares, strict=True):
-            values = (row + at).load(lanes)
+            values = _load(row + at, count, lanes)
             total.store(values * values + total.load(lanes))
     return tirx.sqrt(_across_lanes([total.load(lanes) for total in squares], operator.add))
 
 
-def _magnitudes(rows: Sequence[Pointer], count: int, lanes: int) -> Value:
+def _magnitudes(rows: Sequence[Pointer], channels: int, lanes: int) -> Value:
     """One vector with the largest of each row. They are compared as integers, among which a NaN is the largest."""
     least = int(np.float32(LEAST_NORM).view("i4"))
     peaks = [Pointer.filled(least, lanes, "int32") for _ in rows]
-    for at in tir.loop(0, count, lanes):
+    for at, count in tir.spans(channels, lanes):
         for row, peak in zip(rows, peaks, strict=True):
-            peak.store(tirx.Max(peak.load(lanes), _bits((row + at).load(lanes)) & 0x7FFFFFFF))
+            peak.store(tirx.Max(peak.load(lanes), _bits(_load(row + at, count, lanes)) & 0x7FFFFFFF))
     largest = _across_lanes([peak.load(lanes) for peak in peaks], tirx.Max)
     return tirx.reinterpret(tir.vector_type("float32", lanes), largest)
 

@@ -2,13 +2,12 @@
 
 The output is cut into patches. For a block of patches a thread transforms the input, then for each panel of
 filters it runs one matrix product for each point of a patch, and transforms the results back.
-Only the products may be in integers. A 1x1 layer takes this way too for those, with transforms that change nothing.
+Only the products may be in integers.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import batched
 
 import numpy as np
 
@@ -40,8 +39,7 @@ class Winograd:
     def __str__(self) -> str:
         chunks = f", chunks of {self.chunk}" if self.chunk else ""
         phases = ", in two phases" if self.shares_inputs else ""
-        integers = f"int{dot.bits} " if (dot := self.blocking.tile.dot) else ""
-        return f"{integers}Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}{phases}"
+        return f"Winograd {self.down.outputs}x{self.across.outputs}, {self.blocking}{chunks}{phases}"
 
 
 def write(kernel: CpuKernel, conv: ops.Conv, method: Winograd) -> None:
@@ -98,9 +96,7 @@ class _WinogradWriter:
         widest = max(self.across.inputs, self.across.products)
         self.half_transformed = _scratch(kernel, [self.down.products, widest], [max(self.depth, panel)])
         if dot:
-            self.unquantised = _scratch(kernel, [self.across.products], [dot.terms * self.steps])
-            for j, c in tir.grid([self.across.products, dot.terms * self.steps - self.depth]):
-                self.unquantised.store([j, self.depth + c], 0.0)
+            self.unquantised = _scratch(kernel, [self.across.products], [self.depth])
         if method.chunk:
             self.line_weights = _scratch(kernel, [self.across.weights], [self.depth, panel])
 
@@ -153,12 +149,11 @@ class _WinogradWriter:
                 self._quantise_line(block, i, row, self.tile.dot)
 
     def _quantise_line(self, block: Block, i: Index, row: Index, dot: DotProduct) -> None:
-        for points in batched(range(self.across.products), self.lanes, strict=False):
-            sources = [self.unquantised.at([j, 0]) for j in points]
-            targets = [self.inputs.at([block.number, 0, i, j, row, 0]) for j in points]
-            scales = quantising.quantise_rows(sources, targets, self.steps, dot)
-            for j, scale in zip(points, scales, strict=True):
-                self.inputs.store([block.number, 0, i, j, self.scale_row, row], scale)
+        points = range(self.across.products)
+        sources = [self.unquantised.at([j, 0]) for j in points]
+        targets = [self.inputs.at([block.number, 0, i, j, row, 0]) for j in points]
+        for j, scale in enumerate(quantising.quantise_rows(sources, targets, self.depth, dot)):
+            self.inputs.store([block.number, 0, i, j, self.scale_row, row], scale)
 
     def compute_panel(self, block: Block, panel: Index, count: int) -> None:
         tile = self.tile

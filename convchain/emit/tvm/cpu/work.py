@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from convchain.artifact.quantization import Patch
 from convchain.emit.tvm.codegen.winograd_transforms import Algorithm
 from convchain.emit.tvm.cpu import quantising
 from convchain.emit.tvm.cpu.blocks import Blocking
@@ -38,7 +39,7 @@ class Problem:
     line: int  # how many output pixels lie evenly spaced in every tensor
     is_fixed: bool  # whether that number holds at run time
     exact: bool  # a threshold or a sign follows, whose result Winograd's rounding could flip
-    int8_patch: tuple[int, int] | None = None  # if calibration chose int8: Winograd's outputs, down and across
+    int8_patch: Patch | None = None  # if calibration chose int8
 
     def tiles(self, tile: Tile) -> int:
         """For direct convolution."""
@@ -120,9 +121,10 @@ def _weight_traffic(share: _Share, steps: float, beside: float, machine: Machine
 def direct(problem: Problem, blocking: Blocking, machine: Machine) -> Work:
     tile, window = blocking.tile, problem.window
     share = _busiest(blocking, problem.tiles(tile), problem.groups, problem.filters, machine.cores)
-    depth, rows = window.taps * problem.channels, share.panels * tile.rows
+    steps = quantising.words(problem.channels, tile.dot) if tile.dot else problem.channels  # for each tap
+    depth, rows = window.taps * steps, share.panels * tile.rows
     reach = min(window.taps, math.prod(window.strides) * 2 - 1)  # input pixels that one more row brings in
-    inputs_per_tile = tile.rows * problem.channels * reach
+    inputs_per_tile = tile.rows * steps * reach
     inputs = share.block * inputs_per_tile
     reread = (share.panels - share.tiles) * inputs_per_tile / machine.lanes
     is_scattered = not follows_lines(problem.line, tile.rows // math.prod(problem.pool), problem.is_fixed)
@@ -138,9 +140,21 @@ def direct(problem: Problem, blocking: Blocking, machine: Machine) -> Work:
             "weight from L2": depth * share.vectors * _miss_rate(depth * tile.panel + inputs_per_tile, machine.l1),
             "input from L2": reread * _miss_rate(inputs + depth * tile.panel, machine.l1),
             "input from L3": reread * _miss_rate(inputs + 2 * depth * tile.panel, machine.l2),
-            "input": share.tiles * inputs_per_tile / machine.lanes,
+            "input": share.tiles * tile.rows * problem.channels * reach / machine.lanes,
         }
+        | _quantising(tile, share.tiles * tile.rows * steps, share.tiles, share.vectors * tile.rows)
     )
+
+
+def _quantising(tile: Tile, words: float, lines: float, products: float) -> Work:
+    """A line is the rows that are quantised together."""
+    if not tile.dot:
+        return {}
+    return {
+        "quantised vector": words * tile.dot.terms / tile.lanes,
+        "quantised line": lines,
+        "scaled product": products,
+    }
 
 
 def winograd(problem: Problem, method: Winograd, machine: Machine) -> Work:
@@ -197,14 +211,7 @@ def winograd(problem: Problem, method: Winograd, machine: Machine) -> Work:
         work["weight transform from L2"] = work["weight transform"] * _miss_rate(line, machine.l1)
     else:
         work["slab from L2"] = share.weights * steps * points
-    if tile.dot:
-        work["quantised vector"] = patches_in * points * tile.dot.terms * steps / lanes
-        # A direct 1x1 layer prefetches its input while it multiplies. This way has no arithmetic to hide it behind.
-        cold = _miss_rate(problem.batch * math.prod(problem.size) * channels, machine.l2) * (problem.window.taps == 1)
-        work["wait for input"] = work["input"] * cold
-        work["quantised line"] = patches_in * down.products
-        work["scaled product"] = product_vectors
-    return work
+    return work | _quantising(tile, patches_in * points * steps, patches_in * down.products, product_vectors)
 
 
 def _transform_ops(axis: Algorithm) -> float:

@@ -8,7 +8,6 @@ from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cpu import costs, dot_products
 from convchain.emit.tvm.cpu.dispatch import problem_of
 from convchain.emit.tvm.cpu.prepare import planned, prepared
-from convchain.emit.tvm.cpu.winograd import Winograd
 from convchain.system import processor
 from tests.emit.tvm.cpu.support import MACHINES
 
@@ -45,4 +44,4 @@ def only_problem(model, machine):
 
 def integer_methods(model, machine, int8_patch=None):
     problem = replace(only_problem(model, machine), int8_patch=int8_patch)
-    return [x for x in costs.methods(problem, machine) if isinstance(x, Winograd) and x.blocking.tile.dot]
+    return [x for x in costs.methods(problem, machine) if costs.Choice(x, 0, 0).tile.dot]

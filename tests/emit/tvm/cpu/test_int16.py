@@ -11,6 +11,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import convchain
+from convchain.emit.tvm.codegen.winograd_transforms import algorithm
 from convchain.emit.tvm.cpu import dot_products, quantising
 from convchain.ir import Origin, Window, at, ops
 from convchain.ir.dims import ceil_div, symbol
@@ -24,7 +25,8 @@ needs_avx2 = pytest.mark.skipif("avx2" not in processor.extensions(), reason="no
 
 def in_integers(conv, x, method):
     """The same arithmetic in NumPy, with sums that cannot overflow."""
-    (down, across), window = (method.down, method.across), conv.window
+    window = conv.window
+    down, across = (method.down, method.across) if window.taps > 1 else [algorithm(1, 1)] * 2
     height, width = window.output_size(x.shape[2:])
     patches = ceil_div(height, down.outputs), ceil_div(width, across.outputs)
     padded = np.pad(x, [(0, 0), (0, 0), *((before, 64) for before, _ in window.pads)])
@@ -45,7 +47,7 @@ def in_integers(conv, x, method):
 
 
 @seeds(2)
-@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (3, 2), (5, 1)])
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (5, 1)])
 def test_kernels_do_the_integer_arithmetic(kernel, stride, seed):
     rng, machine = random.Random(f"{kernel} {stride} {seed}"), machine_with(["avx2", "avx512vnni"][seed % 2])
     channels, filters = rng.choice([7, 16, 19, 40, 64]), rng.choice([7, 16, 33])
