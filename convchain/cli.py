@@ -7,6 +7,7 @@ import typer
 
 import convchain
 from convchain.artifact.formats import FORMATS, format_options, runnable_suffixes
+from convchain.artifact.precisions import precision_options
 from convchain.importers import IMPORTERS
 from convchain.options import EVALUATION_OPTIONS, NMS_OPTIONS, OPTIONS, PHOTO_OPTIONS, Options
 from convchain.terminal import accuracy, display, reports
@@ -185,7 +186,7 @@ def bench(
 
 
 @app.command(cls=Command)
-@taking(*format_options(), "device")
+@taking(*format_options(), "precision", *precision_options(), "device")
 def zoo(
     folder: Annotated[Path, argument("It has a folder for each model, at any depth.")],
     to: Annotated[

@@ -1,7 +1,7 @@
 """A loaded model, and its way out to each format."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from convchain.artifact.formats import FORMATS, check_format_options, format_name
 from convchain.artifact.metadata import Described, Metadata
-from convchain.artifact.precisions import PRECISIONS, parsed_precision_options, precision_options
+from convchain.artifact.precisions import PRECISIONS, check_is_held, parsed_precision_options, precision_options
 from convchain.errors import CannotRunHere, ConvchainError
 from convchain.importers.files import without_txt
 from convchain.importers.imported import Note
@@ -24,11 +24,9 @@ from convchain.runtime.runner import read_metadata
 from convchain.system.progress import Progress, silent
 from convchain.system.staging import is_among, staged
 from convchain.verification import Mismatch, Rewritten, Sample, Verification, seeded_samples
-from convchain.verification import verify as verify_artifact
-from convchain.verification.half import check_range, with_true_rounding
-from convchain.verification.reading_back import read_back
 from convchain.verification.results import Calibration
 from convchain.verification.source import check_import, check_import_as_declared
+from convchain.verification.written import verify_written
 
 if TYPE_CHECKING:
     from convchain.emit.tvm.targets import Option as Target
@@ -157,7 +155,7 @@ class Model(Described):
         return f"<Model {self.files[0].name}: {inputs} -> {outputs}>"
 
     def _check_can_be_written(self, path: Path, to: str, precision: str) -> None:
-        format, holders = FORMATS[to], PRECISIONS[precision].formats
+        format = FORMATS[to]
         if format.engine and re.search(r"[\ud800-\udfff]", str(path.absolute())):
             raise ConvchainError(f"{path.absolute()} is no UTF-8 path, so runtimes cannot open it. Choose one with -o.")
         if not format.decodes_boxes and (unused := [x for x in DETECTION_OPTIONS if x in self.metadata.options]):
@@ -165,12 +163,7 @@ class Model(Described):
                 f"{flag(unused[0])} does not apply with --to {to}, which writes no NMS. "
                 "Leave it out, or use --to onnx or --to tvm."
             )
-        if holders and to not in holders:
-            dropped = " and ".join(["--precision", *map(flag, list(PRECISIONS[precision].options)[:1])])
-            raise ConvchainError(
-                f"--precision {precision} applies only with --to {' or --to '.join(holders)}. "
-                f"For --to {to}, leave out {dropped}."
-            )
+        check_is_held(precision, to)
         for name, node in self.graph.inputs.items():
             if format.fixed_shapes and not is_static(node.shape):
                 raise ConvchainError(
@@ -181,7 +174,7 @@ class Model(Described):
     def _verify(self, artifact: Path, metadata: Metadata, extremes: Sequence[Sample]) -> Verification:
         samples = cache(partial(seeded_samples, self.graph, metadata))
         try:
-            verification = self._verify_artifact(artifact, metadata, samples, extremes)
+            verification = verify_written(self.graph, metadata, artifact, samples, extremes)
         except CannotRunHere as error:
             verification = Verification(not_run=error.reason, remedy="machine")
         except Mismatch as mismatch:
@@ -197,17 +190,6 @@ class Model(Described):
                 f"Verification failed: onnxruntime reads {self.files[0]} differently: {mismatch.finding}. "
                 "Nothing was written. Please report this model."
             ) from mismatch
-
-    def _verify_artifact(
-        self, artifact: Path, metadata: Metadata, samples: Callable[[], list[Sample]], extremes: Sequence[Sample]
-    ) -> Verification:
-        if check := PRECISIONS[metadata.precision].in_format(format_name(artifact)).check:
-            return resolve_name(check)(self.graph, metadata, artifact, samples())
-        opened = read_back(artifact)
-        rounding = with_true_rounding(artifact) if PRECISIONS[metadata.precision].is_reduced else None
-        exact, rounded = rounding or opened, rounding.run if rounding else None
-        coverage = check_range(self.graph, metadata, exact.run, exact.trace, extremes)
-        return coverage.added_to(verify_artifact(self.graph, metadata, opened.run, samples(), exact.trace, rounded))
 
     def _destination(self, path: StrPath | None, to: str | None) -> tuple[str, Path]:
         implied = format_name(Path(path)) if path else None

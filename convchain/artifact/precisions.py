@@ -90,6 +90,17 @@ def precision_options() -> dict[str, Option]:
     return {name: option for precision in PRECISIONS.values() for name, option in precision.options.items()}
 
 
+def check_is_held(precision: str, to: str) -> None:
+    """Refuses a format that cannot hold the precision."""
+    record = PRECISIONS[precision]
+    if record.formats and to not in record.formats:
+        dropped = " and ".join(["--precision", *map(flag, list(record.options)[:1])])
+        raise ConvchainError(
+            f"--precision {precision} applies only with --to {' or --to '.join(record.formats)}. "
+            f"For --to {to}, leave out {dropped}."
+        )
+
+
 def parsed_precision_options(given: Mapping[str, Any], precision: str, to: str) -> dict[str, Any]:
     """The keywords for its rewrite. Refuses those of another precision or format, and an opset that cannot hold it."""
     own, lowest = PRECISIONS[precision].in_format(to).options, PRECISIONS[precision].lowest_opset

@@ -10,8 +10,9 @@ import numpy as np
 from convchain.artifact.formats import FORMATS
 from convchain.artifact.heads import HEADS
 from convchain.artifact.metadata import Metadata
-from convchain.artifact.precisions import BASELINE_SLACK, BASELINE_TOLERANCE
+from convchain.artifact.precisions import BASELINE_SLACK, BASELINE_TOLERANCE, PRECISIONS
 from convchain.errors import ConvchainError
+from convchain.ir import reference
 from convchain.ir.signature import Arrays
 from convchain.loading import source_format
 from convchain.model import Model
@@ -20,11 +21,12 @@ from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
 from convchain.system.arrays import write_arrays
 from convchain.system.paths import is_present
 from convchain.system.staging import staged
-from convchain.verification import Mismatch, seeded_samples
+from convchain.verification import Mismatch, Sample, seeded_samples
 from convchain.verification.classes import with_ties_settled
 from convchain.verification.comparison import output_errors, squeezed
 from convchain.verification.reading_back import Interpreted, read_back
 from convchain.verification.settings import differences, settings_of
+from convchain.verification.written import verify_written
 from convchain.version import VERSION
 from convchain.zoo.cases import CASE_VERSION, EXPECTED, INFO, INPUTS, SETTINGS, Case
 from convchain.zoo.report import Verdict
@@ -52,7 +54,7 @@ def check(case: Case, route: str, saving: dict[str, Any], scratch: Path) -> Verd
         if "names" in case.info and list(model.names) != case.info["names"]:
             return Verdict("wrong", f"the class names are {list(model.names)}, not {case.info['names']}")
         try:
-            converted = _converted(model, route, scratch / f"model_{index}", saving)
+            converted = _converted(model, route, scratch / f"model_{index}", saving, inputs)
             runs = {"": converted.run(inputs)}
         except ConvchainError as error:
             return _refused(case, route, error)
@@ -142,10 +144,23 @@ def _views(case: Case, only_raw: bool) -> Iterator[tuple[dict[str, Any], Arrays]
         yield {}, rest
 
 
-def _converted(model: Model, route: str, stem: Path, saving: dict[str, Any]) -> Model | Runner | Interpreted:
+def _converted(
+    model: Model, route: str, stem: Path, saving: dict[str, Any], inputs: Arrays
+) -> Model | Runner | Interpreted:
+    """What must give the baseline.
+
+    In a reduced precision no limit on that could tell rounding from a fault. The artifact is then verified on the
+    case's inputs, against the reference, which must give the baseline.
+    """
     if route == "reference":
         return model
-    return read_back(model.save(stem.with_suffix(FORMATS[route].suffix), **saving).path)
+    conversion = model.save(stem.with_suffix(FORMATS[route].suffix), **saving)
+    if not PRECISIONS[conversion.metadata.precision].is_reduced:
+        return read_back(conversion.path)
+    sample = Sample.of(model.graph, reference.checked(model.graph, inputs)[0])
+    if (found := verify_written(model.graph, conversion.metadata, conversion.path, lambda: [sample])).not_run:
+        raise ConvchainError(str(found))
+    return model
 
 
 def _on_photo(converted: Model | Runner | Interpreted, photo: Path) -> Arrays:
@@ -160,7 +175,7 @@ def _photo_inputs(metadata: Metadata, photo: Path) -> Arrays:
 
 def _refused(case: Case, route: str, error: ConvchainError) -> Verdict:
     """Wrong numbers are never excused, though verification reports them as a refusal."""
-    if isinstance(error.__cause__, Mismatch):
+    if isinstance(error.__cause__, Mismatch) or isinstance(error, Mismatch):
         return Verdict("wrong", str(error))
     return Verdict("excused" if case.may_refuse(route) else "refused", str(error))
 

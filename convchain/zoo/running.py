@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convchain.artifact.formats import FORMATS, check_format_options
+from convchain.artifact.precisions import PRECISIONS, check_is_held, parsed_precision_options, precision_options
 from convchain.errors import ConvchainError
 from convchain.importers import IMPORTERS
 from convchain.options import StrPath, checked_choice
@@ -31,19 +32,24 @@ def run(
     timeout: float = 600,
     json: StrPath | None = None,
     junit: StrPath | None = None,
+    precision: str = "fp32",
     progress: Progress = silent,
     **options: Any,
 ) -> Report:
     """Check each case under `folder` whose path holds `only` on each route, or with `record` write its baseline.
 
-    `options` are those of the formats, such as `opset` or `target`. Each check has a process of its own, so a calling
-    script needs `if __name__ == "__main__":`.
+    `options` are those of the formats and the precision, such as `target` or `calibrate`. Each check has a process of
+    its own, so a calling script needs `if __name__ == "__main__":`.
     """
-    if record and to is not None:
-        raise ConvchainError("--to does not apply with --record, which writes the reference's results. Leave it out.")
-    folder, routes = Path(folder), _routes(DEFAULT_ROUTES if to is None else to)
-    check_format_options(options, () if record else routes, "when checking with")
-    saving = {name: {key: options.get(key) for key in format.options} for name, format in FORMATS.items()}
+    holders = PRECISIONS[checked_choice("precision", precision, PRECISIONS)].formats
+    if record and (to is not None or precision != "fp32"):
+        unused = "--precision" if to is None else "--to"
+        raise ConvchainError(
+            f"{unused} does not apply with --record, which writes the reference's results. Leave it out."
+        )
+    usual = ("reference", holders[0]) if holders else DEFAULT_ROUTES
+    folder, routes = Path(folder), _routes(usual if to is None else to)
+    saving = _saving([] if record else routes, precision, options)
     if (jobs is not None and jobs < 1) or not 0 < timeout <= 1e6:
         raise ConvchainError("--jobs must be at least 1, and --timeout from 0 to a million seconds.")
     if json and junit and Path(json).resolve() == Path(junit).resolve():
@@ -69,6 +75,21 @@ def run(
             if file:
                 Path(file).write_text(text_of() + "\n", encoding="utf-8")
     return report
+
+
+def _saving(routes: list[str], precision: str, options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The keywords of `Model.save` for each format among the routes. Refuses what one of them cannot take."""
+    own = {name: value for name, value in options.items() if name in precision_options()}
+    check_format_options({name: x for name, x in options.items() if name not in own}, routes, "when checking with")
+    formats = [route for route in routes if route in FORMATS]
+    if not formats and (precision != "fp32" or own):
+        raise ConvchainError("A precision and its options apply only when checking a format. Name one with --to.")
+    for to in formats:
+        check_is_held(precision, to)
+        parsed_precision_options(own, precision, to)
+    return {
+        to: {"precision": precision} | own | {key: options.get(key) for key in FORMATS[to].options} for to in formats
+    }
 
 
 def _routes(to: str | Sequence[str]) -> list[str]:

@@ -76,6 +76,21 @@ def test_record_keeps_the_results_of_a_real_framework(folder):
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize(("precision", "route"), [("int16", "tvm"), ("int8", "onnx"), ("int8", "tvm")])
+def test_a_reduced_precision_still_guards_the_baseline(tmp_path, precision, route):
+    case, options = tmp_path / "case", {"precision": precision}
+    case.mkdir()
+    (case / "net.cfg").write_text("[net]\nwidth=8\nheight=8\nchannels=64\n" + "[conv]\nfilters=64\nsize=3\n" * 2)
+    (case / "case.json").write_text('{"options": {"random_weights": true}}')
+    if precision == "int8":
+        np.savez(tmp_path / "samples.npz", np.random.default_rng(0).random((8, 64, 8, 8), "f4"))
+        options["calibrate"] = tmp_path / "samples.npz"
+    zoo.run(case, record=True)
+    assert statuses(case, route, **options) == {"case": "right"}
+    alter_baseline(case, "output", lambda y: y * 1.002)
+    assert statuses(case, route, **options) == {"case": "wrong"}
+
+
 def test_every_route_runs():
     report = zoo.run(SHAPES, "reference,onnx,tvm,caffe,relay", jobs=1)
     assert {result.route: result.status for result in report.results} == dict.fromkeys(
@@ -124,6 +139,10 @@ def test_linked_folders_count_once_and_hidden_ones_not_at_all(folder):
         ({"only": "nothing"}, "No case"),
         ({"target": "llvm"}, "--to tvm"),
         ({"to": "tvm", "record": True}, "--to does not apply with --record"),
+        ({"precision": "int16", "record": True}, "--precision does not apply with --record"),
+        ({"precision": "int16", "to": "onnx"}, "only with --to tvm"),
+        ({"precision": "int16", "to": "reference"}, "Name one with --to"),
+        ({"calibrate": "photos"}, "only with --precision int8"),
         ({"jobs": 0}, "--jobs"),
         ({"json": "missing/zoo.json"}, "no folder"),
     ],
