@@ -9,6 +9,8 @@ from convchain.emit.tvm.codegen.tir import Value, cast, lanes_of, let, select, s
 
 # Least-squares fit of exp on [-log(2) / 2, log(2) / 2], lowest power first. The relative error is 4e-7.
 _EXP = (1, 1, 0.49999748855, 0.16666577003, 0.04183382650, 0.00836317557)
+# Minimax fit of 2^x on [-1/2, 1/2] as (x^2 + even + odd x) / (x^2 + even - odd x). The relative error is 4e-7.
+_EXP2_EVEN, _EXP2_ODD = 25.0391075154, 8.6778391262
 # Abramowitz and Stegun's formula 7.1.26, with an absolute error of 1.5e-7.
 _ERF_SCALE, _ERF = 0.3275911, (0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 # log(2) in two parts, of which the first has so few bits that its multiples are exact.
@@ -40,7 +42,13 @@ def exp(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return let(1.0 / (_bounded_exp(let(-x), -80, 80) + 1.0))
+    """It needs a division anyway, so exp(-x) is a ratio, which takes fewer operations than a polynomial."""
+    x, to_base_2 = at_most(at_least(x, -80), 80), -math.log2(math.e)
+    rounded = let(x * to_base_2 + _ROUNDER)
+    rest = let(x * to_base_2 + let(_ROUNDER - rounded))
+    even = let(rest * rest + _EXP2_EVEN)
+    above, below = (let(rest * slope + even) for slope in (_EXP2_ODD, -_EXP2_ODD))
+    return let(below / (above * _power_of_two(rounded) + below))
 
 
 def mish(x: Value) -> Value:
@@ -104,7 +112,12 @@ def _exp_parts(x: Value, halved: bool = False) -> tuple[Value, Value]:
     rounded = let(x * math.log2(math.e) + rounder)
     doublings = let(rounded - rounder)
     rest = let(doublings * -_LOG2_TAIL + let(doublings * -_LOG2_HEAD + x))
-    return _polynomial(rest, _EXP), _as(_as(rounded, "int32") << _MANTISSA_BITS, "float32")
+    return _polynomial(rest, _EXP), _power_of_two(rounded)
+
+
+def _power_of_two(rounded: Value) -> Value:
+    """`rounded` is the exponent plus _ROUNDER."""
+    return _as(_as(rounded, "int32") << _MANTISSA_BITS, "float32")
 
 
 def _log_of_ratio(s: Value, terms: int) -> Value:

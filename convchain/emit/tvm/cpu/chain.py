@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.epilogue import Epilogue
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
-from convchain.emit.tvm.cpu.fusion import conv_of
+from convchain.emit.tvm.cpu.fusion import convolutions
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.lines import Columns, DenseLines, DepthwiseLines
 from convchain.emit.tvm.planning.fusion import Group
@@ -33,11 +33,6 @@ def write(kernel: CpuKernel) -> None:
         first = 0 if isinstance(strips, int) and strips == 1 else tir.let(tir.smaller(strip * count, width - count))
         chain.write_strip(photo, begin, end, Columns(first, count))
 
-    stages = kernel.step.group.stages
-    work = sum(kernel.typical(volume(stage.root.shape)) * (conv_of(stage).weight[0].size + 4) for stage in stages)
-    kernel.cycles = work / 2 / kernel.machine.lanes
-    kernel.method = f" (by lines, in tiles of {', '.join(map(str, chain.writers))})"
-
 
 @dataclass(frozen=True)
 class _Ring(Tensor):
@@ -54,28 +49,35 @@ class _Chain:
     """The stages before the depthwise one are `early`: they compute the pixels that its windows cover."""
 
     def __init__(self, kernel: CpuKernel) -> None:
-        stages = kernel.step.group.stages
-        convs = [conv_of(stage) for stage in stages]
+        x, *gates = (kernel.tensor(view.channels_last()) for view in kernel.step.main_inputs)
+        stages, convs = kernel.step.group.stages[len(gates) :], convolutions(kernel.step.group.stages)
         self._kernel, self._early = kernel, next((n for n, conv in enumerate(convs) if is_depthwise(conv)), 0)
         self._window = convs[self._early].window if self._early else Window.square(1)
-        self._x = kernel.tensor(kernel.step.main_inputs[0].channels_last())
+        self._x = x
         self.epilogue = kernel.epilogue([view.channels_last() for view in kernel.step.results])
 
         def floats_in_rings(columns: int) -> int:
             return sum(self._lines(n) * self._width(n, columns) * conv.filters for n, conv in enumerate(convs[:-1]))
 
         width = kernel.step.out.shape[3]
-        fitting = max(_NARROWEST_STRIP * kernel.machine.l2 // 2 // floats_in_rings(_NARROWEST_STRIP), _NARROWEST_STRIP)
+        fitting = max(
+            _NARROWEST_STRIP * kernel.machine.l2 // 2 // max(floats_in_rings(_NARROWEST_STRIP), 1), _NARROWEST_STRIP
+        )
         typical = ceil_div(kernel.typical(width), ceil_div(kernel.typical(width), fitting))
         self.widest_strip = typical if isinstance(width, int) else fitting
         self._into_rings = [self._into_ring(number, stage) for number, stage in enumerate(stages[:-1])]
-        self.writers: list[DenseLines | DepthwiseLines] = []
+        self._writers: list[DenseLines | DepthwiseLines] = []
         for number, (stage, conv) in enumerate(zip(stages, convs, strict=True)):
             line = min(self._width(number, typical), kernel.typical(stage.root.shape[3]))
-            x = self._into_rings[number - 1].out if number else self._x
-            self.writers.append(
-                DepthwiseLines(kernel, conv, line) if is_depthwise(conv) else DenseLines(kernel, conv, line, x)
+            source = self._into_rings[number - 1].out if number else x
+            if is_depthwise(conv):
+                self._writers.append(DepthwiseLines(kernel, conv, line))
+            else:
+                self._writers.append(DenseLines(kernel, conv, line, source, *gates))
+            kernel.cycles += (
+                kernel.typical(volume(stage.root.shape)) * (conv.weight[0].size + 4) / 2 / kernel.machine.lanes
             )
+        kernel.method = f" (by lines, in tiles of {', '.join(map(str, self._writers))})"
 
     def write_strip(self, photo: Index, begin: Index, end: Index, outputs: Columns) -> None:
         """The output's rows from `begin` to `end`."""
@@ -88,8 +90,10 @@ class _Chain:
 
         def write_lines(numbers: range, row: Index, columns: Columns) -> None:
             for n in numbers:
-                self.writers[n].write(sources[n], epilogues[n], photo, row, columns)
+                self._writers[n].write(sources[n], epilogues[n], photo, row, columns)
 
+        if isinstance(self._writers[0], DenseLines):
+            self._writers[0].start_photo(photo)
         if early:
             _, height, width, _ = sources[early].shape
             inputs = covered.inside(width)
@@ -100,7 +104,7 @@ class _Chain:
                 kept = tir.select(row > begin, tir.index(max(tall - down, 0)), tir.index(0))
                 for new_row in tir.loop(tir.let(tir.larger(start + kept, 0)), tir.smaller(start + tall, height)):
                     write_lines(range(early), new_row, inputs)
-            write_lines(range(early, len(self.writers)), row, outputs)
+            write_lines(range(early, len(self._writers)), row, outputs)
 
     def _lines(self, stage: int) -> int:
         """How many lines of the stage's result are kept."""

@@ -16,7 +16,7 @@ from convchain.ir.dims import substitute
 def write_kernel(kernel: CpuKernel, choice: Choice | None) -> None:
     """`choice` is needed for the steps to which `problem_of` applies."""
     match op := kernel.step.op:
-        case ops.Conv() if is_chain(kernel.step.group):
+        case _ if is_chain(kernel.step.group):
             chain.write(kernel)
         case ops.Conv() if choice:
             kernel.cycles, kernel.method = choice.cycles * kernel.machine.cores, f" ({choice.method})"

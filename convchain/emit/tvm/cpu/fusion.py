@@ -15,6 +15,7 @@ FUSED_POOL = ops.MaxPool(Window.square(2, stride=2))
 
 # What chain.py runs. A chain grows by one stage at a time, so each one's beginnings are here too.
 _CHAINS = {
+    ("gate", "pointwise"),
     ("pointwise", "depthwise"),
     ("pointwise", "depthwise", "pointwise"),
     ("first", "depthwise"),
@@ -41,10 +42,12 @@ def is_chain(group: Group) -> bool:
     return tuple(map(_role, group.stages)) in _CHAINS
 
 
-def conv_of(stage: Group) -> ops.Conv:
-    """For a stage of a chain."""
-    assert stage.main and isinstance(stage.main.op, ops.Conv)
-    return stage.main.op
+def is_pointwise(conv: ops.Conv) -> bool:
+    return conv.groups == 1 and conv.window == Window.square(1)
+
+
+def convolutions(stages: Sequence[Group]) -> list[ops.Conv]:
+    return [stage.main.op for stage in stages if stage.main and isinstance(stage.main.op, ops.Conv)]
 
 
 def pool_size(group: Group) -> tuple[int, ...]:
@@ -54,13 +57,14 @@ def pool_size(group: Group) -> tuple[int, ...]:
 
 def _chain_wins(stages: Sequence[Group], machine: Machine, sizes: Mapping[str, int]) -> bool:
     """Whether the last stage is better off in one kernel with those before it."""
-    *earlier, conv = convs = [conv_of(stage) for stage in stages]
+    *earlier, conv = convs = convolutions(stages)
     batch, channels, height, width = (substitute(dim, sizes) for dim in stages[-2].root.shape)
     between = batch * channels * height * width
     if (machine.dot or machine.byte_dot) and any(min(c.weight.shape[:2]) >= _WIDE_ENOUGH_FOR_INTEGERS for c in convs):
         return False
     stays_in_cache = between // machine.cores <= machine.l2 // 4
-    crowds_cache = sum(c.weight.size for c in convs) > machine.l2 // 8  # every line reads all the weights
+    # Every line reads all the weights, and they share the cache with the lines of earlier convolutions.
+    crowds_cache = sum(c.weight.size for c in convs) > machine.l2 // (8 if earlier else 4)
     if stays_in_cache or crowds_cache or width // conv.window.strides[1] < _SHORTEST_LINE:
         return False
     # Where two threads' shares meet, both compute the lines that the windows overlap in.
@@ -71,10 +75,12 @@ def _chain_wins(stages: Sequence[Group], machine: Machine, sizes: Mapping[str, i
 
 def _role(stage: Group) -> str | None:
     match stage.main:
+        case Node(ops.Mul(), [x, gate]) if x.shape == stage.root.shape and gate.shape == (*x.shape[:2], 1, 1):
+            return "gate"  # of a squeeze-excite
         case Node(ops.Conv(window=window) as conv) if window.rank == 2 and max(window.spans) <= _WIDEST_WINDOW:
             if is_depthwise(conv):
                 return "depthwise"
-            if conv.groups == 1 and window == Window.square(1):
+            if is_pointwise(conv):
                 return "pointwise"
             if conv.groups == 1 and conv.weight.shape[1] <= FEW_CHANNELS and not window.is_padded:
                 return "first"

@@ -73,19 +73,35 @@ class DenseLines:
     of which part p lies in lane j ^ p of a vector of its own, so that cheap swaps of lanes bring them together.
     """
 
-    def __init__(self, kernel: CpuKernel, conv: ops.Conv, line: int, x: Tensor) -> None:
+    def __init__(self, kernel: CpuKernel, conv: ops.Conv, line: int, x: Tensor, gate: Tensor | None = None) -> None:
+        """`gate` holds a factor for each photo and channel of `x`."""
         self._conv, self._machine = conv, kernel.machine
-        may_fold = conv.window.taps == 1 and isinstance(x.strides[3], int) and x.strides[3] == 1
+        strides = [tensor.strides[3] for tensor in (x, gate) if tensor]
+        may_fold = conv.window.taps == 1 and all(isinstance(stride, int) and stride == 1 for stride in strides)
         divisor = math.gcd(conv.filters, conv.weight.shape[1]) if may_fold else 1
         ways = itertools.product(tiles(kernel.machine), [fold for fold in (1, 2, 4) if divisor % fold == 0])
         self._tile, self._fold = min(ways, key=lambda way: _cycles(conv, line, *way))
         self._sums, self._steps = conv.filters * self._fold, conv.weight[0].size // self._fold
-        self._weights = kernel.constant(in_panels(self._folded_weights(), 1, self._tile))
+        packed = in_panels(self._folded_weights(), 1, self._tile)
+        self._gate, self._plain_weights = gate, kernel.constant(packed)
+        self._weights = kernel.scratch(packed.size) if gate else self._plain_weights
         self._iterations = kernel.constant(np.array([self._steps // UNROLL], np.uint32))
         self._taps = Taps(kernel, conv, _at_windows(x, conv)) if conv.window.taps > 1 else None
 
     def __str__(self) -> str:
         return f"{self._tile.rows}x{self._tile.panel // self._fold}"
+
+    def start_photo(self, photo: Index) -> None:
+        """A gate scales the weights, which are far fewer than the inputs."""
+        if not self._gate:
+            return
+        tile, factors = self._tile, self._folded(self._gate.at([photo, 0, 0, 0]))
+        for panel, column in tir.grid([tile.panels(self._sums), tile.vectors]):
+            biases = tir.let(panel * (self._steps + 1) * tile.panel + column * tile.lanes)
+            (self._weights + biases).store((self._plain_weights + biases).load(tile.lanes))
+            for step in tir.loop(self._steps):
+                at, factor = biases + (step + 1) * tile.panel, factors + step * self._fold * self._gate.strides[3]
+                (self._weights + at).store((self._plain_weights + at).load(tile.lanes) * factor.load(tile.lanes))
 
     def write(self, x: Tensor, epilogue: Epilogue, photo: Index, row: Index, columns: Columns) -> None:
         def runs() -> Iterator[tuple[Index, int]]:
@@ -127,10 +143,12 @@ class DenseLines:
         if self._taps:
             self._taps.accumulate(acc, [[photo, row, column + pixel] for pixel in pixels], 0, weights, None)
         else:
-            first = x.at([*place, 0])
-            first = _Folded(first.buffer, first.dtype, tir.let(first.offset), self._fold)
+            first = self._folded(x.at([*place, 0]))
             rows = [first + pixel * x.strides[2] for pixel in pixels]
             acc.add_products(rows, x.strides[3] * self._fold, weights, self._hidden_steps(), None)
+
+    def _folded(self, pointer: Pointer) -> Pointer:
+        return _Folded(pointer.buffer, pointer.dtype, tir.let(pointer.offset), self._fold)
 
     def _hidden_steps(self) -> Index:
         """Read from memory. LLVM would unroll a loop of a known count, in an order that spills."""

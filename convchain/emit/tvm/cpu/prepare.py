@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from convchain.emit.tvm.cpu.fusion import FUSED_POOL, has_kernel
+import numpy as np
+
+from convchain.emit.tvm.cpu.fusion import FUSED_POOL, has_kernel, is_pointwise
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Plan, plan
 from convchain.emit.tvm.planning.prepare import (
@@ -23,12 +25,34 @@ from convchain.ir.rewrites.driver import Uses
 
 
 def prepared(graph: Graph, machine: Machine) -> Graph:
-    graph = rewrite(graph, [average_first, trim_pool_padding, _pool_before_activation, separate_pool])
+    graph = rewrite(
+        graph, [average_first, _merge_pointwise, _gate_last, trim_pool_padding, _pool_before_activation, separate_pool]
+    )
     return rewrite(graph, [partial(merge_groups, lanes=machine.lanes), _pad_first_layer])
 
 
 def planned(graph: Graph, machine: Machine, typical_sizes: Mapping[str, int] = MappingProxyType({})) -> Plan:
     return plan(graph, machine.pitch, partial(has_kernel, machine=machine, typical_sizes=typical_sizes))
+
+
+def _merge_pointwise(node: Node, uses: Uses) -> Node | None:
+    """Two 1x1 layers with no activation between them are one, which is cheaper unless they form a bottleneck."""
+    match node:
+        case Node(ops.Conv() as second, [Node(ops.Conv() as first, [x]) as inner]) if uses[inner] == 1:
+            is_cheaper = second.filters * first.weight.shape[1] < first.weight.size + second.weight.size
+            if is_pointwise(first) and is_pointwise(second) and is_cheaper:
+                mixing = second.weight[..., 0, 0].astype(np.float64)
+                weight, bias = np.tensordot(mixing, first.weight, 1), mixing @ first.bias + second.bias
+                return replace(second, weight=weight.astype(np.float32), bias=bias.astype(np.float32))(x)
+    return None
+
+
+def _gate_last(node: Node, uses: Uses) -> Node | None:
+    """The order in which fusion looks for a squeeze-excite's product."""
+    match node:
+        case Node(ops.Mul(), [gate, x]) if gate.shape[2:] == (1, 1) != x.shape[2:] and x.shape == node.shape:
+            return x * gate
+    return None
 
 
 def _pool_before_activation(node: Node, uses: Uses) -> Node | None:

@@ -11,6 +11,7 @@ from convchain.emit.tvm import internals
 from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.dispatch import problem_of, write_kernel
+from convchain.emit.tvm.cpu.fusion import convolutions
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import planned, prepared
@@ -114,7 +115,7 @@ class CpuProgram:
         self.scratch_bytes = max(self.scratch_bytes, aligned(kernel.scratch_size * 4))
         cycles = kernel.cycles * (_ROOM_TO_GROW if kernel.sizes else 1)
         function = self._kernels.define(tirx.PrimFunc(parameters, body), step)
-        flushes = self._machine.is_x86 and isinstance(step.op, ops.Conv)
+        flushes = self._machine.is_x86 and bool(convolutions(step.group.stages))
         return Call(function, views, cycles, kernel.phases or 1, flushes)
 
 

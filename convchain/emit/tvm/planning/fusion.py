@@ -67,20 +67,26 @@ def fuse(graph: Graph, has_kernel: HasKernel | None = None) -> dict[Node, Group]
     for node in graph.nodes:
         group = groups.get(node)
         if has_kernel and group and (producer := _producer(group, groups, graph)) and has_kernel(producer, group):
-            group.producer = groups.pop(producer.root)
+            group.producer = producer
+            del groups[producer.root]
     return groups
 
 
 def _producer(group: Group, groups: dict[Node, Group], graph: Graph) -> Group | None:
     """The group that computes a window op's input, if that need not reach memory.
 
-    Its operands must be constants, since a step has views only for those of its last stage.
+    That is a window op or a lone elementwise node. Its operands must be constants, since a step has views only for
+    those of its last stage.
     """
     if not group.has_window:
         return None
     x = group.main_inputs[0]
     producer = groups.get(x)
-    if producer is None or not producer.has_window or graph.uses(x) > 1:
+    if producer is None or graph.uses(x) > 1:
+        return None
+    if producer.main is None and producer.elementwise == [x]:
+        return Group(x, main=x)  # so that the step reads its inputs
+    if not producer.has_window:
         return None
     return producer if all(isinstance(node.op, ops.Constant) for node in producer.operands) else None
 

@@ -30,15 +30,21 @@ def depthwise(x, window):
 
 def step_names(model, machine):
     steps = planned(prepared(model.graph, machine), machine, model.metadata.default_sizes).steps
-    return [step.group.name for step in steps if isinstance(step.op, ops.Conv)]
+    return [step.group.name for step in steps if fusion.convolutions(step.group.stages)]
+
+
+def gate(x):
+    return ops.Sigmoid()(ops.ReduceMean((2, 3))(x) * 30)
 
 
 def random_stage(rng, role, x):
+    if role == "gate":
+        return x * gate(x)
     if role == "depthwise":
         window = random_window(rng, kernels=[1, 2, 3, 3, 3, 4], strides=[1, 1, 2, 3], dilations=[1, 1, 2])
-        return depthwise(x, window)
+        return random_activation(rng, depthwise(x, window))
     window = random_window(rng, kernels=[2, 3], strides=[1, 2], dilations=[1, 2]) if role == "first" else POINTWISE
-    return dense(x, rng.choice([2, 4, 6, 8, 12, 19, 24, 40]), window)
+    return random_activation(rng, dense(x, rng.choice([2, 4, 6, 8, 12, 19, 24, 40]), window))
 
 
 def random_activation(rng, x):
@@ -59,11 +65,11 @@ def test_each_chain_matches_the_reference_on_any_number_of_threads(roles, seed, 
 
     def chain(x):
         for role in roles:
-            x = random_activation(rng, random_stage(rng, role, x))
+            x = random_stage(rng, role, x)
         return x
 
     model = model_around(chain, shapes[0], is_dynamic)
-    assert step_names(model, machine) == ["+".join(["Conv"] * len(roles))]
+    assert step_names(model, machine) == ["+".join("Mul" if role == "gate" else "Conv" for role in roles)]
     compiled = Compiled(model, machine)
     for shape in shapes[: 1 + 2 * is_dynamic]:
         inputs = {"x": normal(*shape)}
@@ -85,6 +91,14 @@ def test_a_block_that_is_tuned_for_large_maps_takes_the_smallest():
     for shape in [(1, 8, 1, 1), (2, 8, 2, 5), (1, 8, 3, 700)]:
         inputs = {"x": normal(*shape)}
         assert_same(compiled(inputs, threads=5), model.run(inputs), 1e-5)
+
+
+def test_a_squeeze_excite_scales_the_weights_for_each_photo():
+    x, machine = placeholder(3, 32, 50, 41), MACHINES["avx2"]
+    model = model_of([x], [dense(gate(x) * x, 8)])
+    assert step_names(model, machine) == ["Mul+Conv"]
+    inputs = {"x": normal(*x.shape)}
+    assert_same(Compiled(model, machine)(inputs), model.run(inputs), 1e-5)
 
 
 @each_machine

@@ -12,8 +12,9 @@ X = placeholder(2, 8, 6, 10)
 HALVE = Window.square(2, stride=2)
 
 
-def conv(x, size=1, groups=1):
-    return ops.Conv(normal(8, 8 // groups, size, size), normal(8), Window.square(size, pad=size // 2), groups)(x)
+def conv(x, size=1, groups=1, filters=8):
+    weight = normal(filters, x.shape[1] // groups, size, size)
+    return ops.Conv(weight, normal(filters), Window.square(size, pad=size // 2), groups)(x)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,10 @@ def conv(x, size=1, groups=1):
         (ops.MaxPool(HALVE)(conv(X, size=3, groups=8)), ["Conv", "MaxPool"]),
         (ops.MaxPool(Window.square(9, pad=4))(X), ["MaxPool", "MaxPool"]),
         (conv(X, size=3, groups=4), ["Conv"]),
+        (conv(conv(X, filters=12), filters=5), ["Conv"]),
+        (conv(conv(X, filters=2)), ["Conv", "Conv"]),
+        (conv(ops.LeakyRelu(0.1)(conv(X))), ["Conv", "Conv"]),
+        (conv(conv(X), size=3), ["Conv", "Conv"]),
     ],
 )
 def test_rewrites_keep_the_numbers(y, expected):
