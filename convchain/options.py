@@ -13,7 +13,7 @@ from typing import Any, Literal
 from convchain.artifact.heads import DARKNET_HEADS
 from convchain.errors import ConvchainError, did_you_mean
 
-DIALECTS = ("alexeyab", "pjreddie", "hank")
+DIALECTS = ("alexeyab", "pjreddie", "hank", "yolor", "ultralytics")
 MAX_DETECTIONS = 100_000
 DEFAULT_MIN_SNR = 24
 MODULE_MIN_SNR = 30  # a module pays less for accuracy, since it can fall back on int16 and on smaller patches
@@ -205,7 +205,9 @@ class Options:
     allow_extra_weights: bool = _option(
         "Network", "The cfg is only the first layers.", _SWITCH, default=False, shapes_graph=True
     )
-    dialect: str | None = _option("Network", "The Darknet fork that trained it.", _one_of(DIALECTS), shapes_graph=True)
+    dialect: str | None = _option(
+        "Network", "The Darknet fork or PyTorch trainer.", _one_of(DIALECTS), shapes_graph=True
+    )
 
     head: str | None = _option("Detection", "By default boxes.", _one_of(DARKNET_HEADS), shapes_graph=True)
     conf: float | None = _option(

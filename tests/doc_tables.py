@@ -19,7 +19,7 @@ def sections():
     for kind in sorted(set(darknet.KINDS.values()), key=lambda kind: kind.name.lower()):
         marks = dict.fromkeys(kind.modern_keys, "†") | dict.fromkeys(kind.pjreddie_keys, "‡")
         keys = ", ".join(f"`{key}`{marks.get(key, '')}" for key in kind.all_keys)
-        forks = "all" if kind.forks == DIALECTS else listed(kind.forks)
+        forks = "all" if kind.forks == DIALECTS else listed(kind.forks).replace(listed(darknet.DARKNET), "Darknet's")
         yield listed([kind.name, *kind.aliases], "`[{}]`"), forks, keys, kind.build.__doc__
 
 
@@ -29,7 +29,7 @@ def activations():
     for name, activation in ACTIVATIONS.items():
         groups.setdefault((activation.in_pjreddie, activation.only_in), []).append(name)
     for (in_pjreddie, only_in), names in groups.items():
-        yield listed(names), "all" if in_pjreddie else "`alexeyab`, `hank`", listed(only_in, "`[{}]`") or "all"
+        yield listed(names), "Darknet's" if in_pjreddie else "`alexeyab`, `hank`", listed(only_in, "`[{}]`") or "all"
 
 
 def layers():

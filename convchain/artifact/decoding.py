@@ -10,7 +10,7 @@ ClassActivation = Literal["sigmoid", "linear", "softmax", "softmax_with_backgrou
 class Decoding:
     """For tool chains that take `--head raw` and decode the boxes themselves."""
 
-    rule: Literal["yolo", "gaussian_yolo", "region", "detection"]
+    rule: Literal["yolo", "yolor", "gaussian_yolo", "region", "detection"]
     classes: int
     stride: tuple[float, ...]  # input pixels to a cell, across and down; empty if the input is flat
     anchors: tuple[tuple[float, ...], ...]  # the width and height of each in input pixels

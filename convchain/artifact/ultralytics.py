@@ -12,10 +12,10 @@ from convchain.ir.dims import Shape, is_static, substitute
 from convchain.options import MAX_DETECTIONS
 
 _SCALE = 1 / 255  # of RGB pixels, from which it subtracts nothing
-_LETTERBOX = Preprocessing("letterbox", scale=(_SCALE,), letterbox_grey=114.0)
+LETTERBOX = Preprocessing("letterbox", scale=(_SCALE,), letterbox_grey=114.0)
 _PREPROCESSING = {
     "classify": Preprocessing("crop", "antialias", scale=(_SCALE,)),
-    **dict.fromkeys(("detect", "segment", "pose", "obb"), _LETTERBOX),
+    **dict.fromkeys(("detect", "segment", "pose", "obb"), LETTERBOX),
 }
 _READ_HEADS = ("packed", "nms", "end2end")
 _USUAL_STRIDE = 32

@@ -40,6 +40,12 @@ def take(x: Node, axis: int, indices: ArrayLike) -> Node:
     return ops.Gather(axis % x.rank)(x, constant(indices, "int64"))
 
 
+def shuffle_channels(x: Node, groups: int) -> Node:
+    """ShuffleNet's interleaving of equal groups of channels."""
+    grouped = reshape(x, x.shape[0], groups, x.shape[1] // groups, volume(x.shape[2:]))
+    return reshape(transpose(grouped, 0, 2, 1, 3), *x.shape)
+
+
 def pad_axis(x: Node, axis: int, before: int, after: int, value: float = 0.0) -> Node:
     pads = tuple((before, after) if other == axis % x.rank else (0, 0) for other in range(x.rank))
     return ops.Pad(pads, value)(x)

@@ -28,6 +28,8 @@ def decoded(raw, how, size):
         t = np.concatenate([*parts, chances.reshape(rows, columns, 1, -1).repeat(len(anchors), 2)], 3)
     else:
         t = raw.reshape(len(anchors), -1, rows, columns).transpose(2, 3, 0, 1)
+    if how["rule"] == "yolor":
+        t = np.concatenate([sigmoid(t[..., :5]), t[..., 5:]], 3)
     f, certainty = np.array if how["new_coords"] or how["rule"] == "detection" else sigmoid, 1
     if how["rule"] == "gaussian_yolo":
         t, certainty = np.delete(t, [1, 3, 5, 7], 3), 1 - f(t[..., 1:8:2]).mean(3, keepdims=True)
@@ -67,6 +69,7 @@ def test_it_gives_darknets_own_boxes(case):
     [
         ("[Gaussian_yolo] yolo_point=left_top scale_x_y=1.2", 11),
         ("[Gaussian_yolo] yolo_point=right_bottom", 11),
+        ("[route_lhalf] layers=0 [yolo]", 14),
         ("[region] softmax=1 classfix=-1", 7),
         ("[region] softmax=1 background=1", 7),
     ],

@@ -5,7 +5,7 @@ from itertools import pairwise
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import CaffeLayer, channels, image
 from convchain.ir import Dim, Node, ShapeError, ops
-from convchain.ir.build import concat, narrow, reshape, transpose
+from convchain.ir.build import concat, narrow, reshape, shuffle_channels, transpose
 from convchain.ir.dims import exact_quotient, shape_text, volume
 
 
@@ -92,8 +92,8 @@ def permute(layer: CaffeLayer, x: Node) -> Node:
 def shuffle_channel(layer: CaffeLayer, x: Node) -> Node:
     """Interleaves the groups of channels."""
     groups = layer.param.integer("group", 1, least=1)
-    members = _divided(channels(x), groups)
-    return reshape(transpose(reshape(x, x.shape[0], groups, members, volume(x.shape[2:])), 0, 2, 1, 3), *x.shape)
+    _divided(channels(x), groups)
+    return shuffle_channels(x, groups)
 
 
 @kind("Reorg", "reorg_param", "stride reverse", fork="YOLOv2")

@@ -70,9 +70,25 @@ ACTIVATIONS = {
 }
 
 
+_ULTRALYTICS = ("linear", "leaky", "swish", "mish")
+_IN_PYTORCH = {"ultralytics": _ULTRALYTICS, "yolor": (*_ULTRALYTICS, "logistic", "silu")}
+
+
+def pytorch_activations(dialect: str, section: str) -> tuple[str, ...]:
+    """Those that a trainer applies. It passes over any other without a word."""
+    return _IN_PYTORCH[dialect] if section in ("convolutional", "conv") else ("linear",)
+
+
 def activate(cfg: Section, net: Network, x: Node, default: str = "linear", kind: str = "") -> Node:
     """Apply the section's activation. `kind` is given by the sections that can run the special ones."""
-    if cfg.text("activation").lower() == "silu":
+    is_silu = cfg.text("activation").lower() == "silu"
+    if net.dialect in _IN_PYTORCH:
+        name = "silu" if is_silu else cfg.word("activation", default, ACTIVATIONS)
+        if name in pytorch_activations(net.dialect, cfg.block.name):
+            return ACTIVATIONS[name].apply(x)
+        cfg.note("activation", f"{net.dialect} does not apply activation={name} here", "left out, as it does")
+        return x
+    if is_silu:
         _check_silu(cfg, net)
         return _swish(x)
     known = [name for name, activation in ACTIVATIONS.items() if activation.in_pjreddie or not net.is_pjreddie]

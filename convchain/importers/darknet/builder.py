@@ -5,7 +5,7 @@ from pathlib import Path
 
 from convchain.errors import ConvchainError
 from convchain.importers.darknet.cfg import MAX_COUNT, Block
-from convchain.importers.darknet.kinds import KINDS, NET_TRAINING_KEYS
+from convchain.importers.darknet.kinds import DARKNET, KINDS, NET_TRAINING_KEYS
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.section import Section
 from convchain.importers.darknet.weights import ByteCounter, Header, Weights
@@ -15,7 +15,7 @@ from convchain.ir import Origin, Shape, TensorType, at, ops
 from convchain.options import Options
 
 NET_KEYS = ("width", "height", "channels", "inputs", "letter_box")
-_SHORT_NAMES = {"convolutional": "conv", "deconvolutional": "deconv"}
+_SHORT_NAMES = {"convolutional": "conv", "deconvolutional": "deconv", "depthwise_convolutional": "depthwise"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,10 @@ def build(
 ) -> Built:
     """`dialect` may be an inferred one. Text that forks read differently needs one that the user chose."""
     notes: list[Note] = []
-    settings = Section(blocks[0], Origin("input", path.name, blocks[0].line), options.dialect, notes)
-    settings.select(NET_KEYS, (), NET_TRAINING_KEYS.split())
+    fork = dialect or "alexeyab"
+    parser = options.dialect if options.dialect in DARKNET else None  # PyTorch's trainers have none of their quirks
+    settings = Section(blocks[0], Origin("input", path.name, blocks[0].line), parser, notes)
+    settings.select(NET_KEYS, (), NET_TRAINING_KEYS.split(), fork)
     shapes, sizes = chosen_shapes({"input": _declared_shape(settings, options)}, options)
     with at(settings.origin):
         x = ops.Input("input", TensorType(shapes["input"]))()
@@ -40,8 +42,8 @@ def build(
     for index, block in enumerate(blocks[1:]):
         kind = KINDS[block.name]
         name = f"{_SHORT_NAMES.get(kind.name, kind.name.lower())}_{index}"
-        sections.append(Section(block, Origin(name, path.name, block.line), options.dialect, notes))
-        sections[-1].select(kind.keys_of(dialect or "alexeyab"), kind.all_keys, kind.inert_keys)
+        sections.append(Section(block, Origin(name, path.name, block.line), parser, notes))
+        sections[-1].select(kind.keys_of(fork), kind.all_keys, kind.inert_keys, fork)
 
     net = Network(x, sections, path.parent, weights, header, dialect, sizes)
     for section in sections:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from convchain.artifact.decoding import ClassActivation, Decoding
-from convchain.importers.darknet.kinds import MODERN, ORIGINAL, layer
+from convchain.importers.darknet.kinds import DARKNET, MODERN, ORIGINAL, PYTORCH, layer
 from convchain.importers.darknet.network import Head, Network
 from convchain.importers.darknet.section import Section
 from convchain.importers.darknet.tree import Tree, read_tree
@@ -20,6 +20,7 @@ _TRAINING_KEYS = (
     "class_scale coord_scale mask_scale log forced reorg"
 )
 _NMS_KEYS = "nms_kind beta_nms"
+_YOLO_KEYS, _LATER_YOLO_KEYS = "classes num mask anchors", f"scale_x_y new_coords {_NMS_KEYS}"
 _TREE_THRESHOLD = 0.5
 
 _sigmoid = ops.Sigmoid()
@@ -46,17 +47,31 @@ class Grid:
         return offsets * (scale / self.size) + (cells - (scale - 1) / 2) / self.size
 
 
+@layer("yolo4", f"{_YOLO_KEYS} {_LATER_YOLO_KEYS}", inert_keys=_TRAINING_KEYS, forks=("alexeyab",))
+def yolo4(cfg: Section, net: Network, x: Node) -> Node:
+    """AlexeyAB's `[yolo]`, as sowson's fork calls it."""
+    return yolo(cfg, net, x)
+
+
 @layer(
     "yolo",
-    "classes num mask anchors",
-    modern_keys=f"scale_x_y new_coords {_NMS_KEYS}",
+    _YOLO_KEYS,
+    modern_keys=_LATER_YOLO_KEYS,
+    pytorch_keys=f"{_YOLO_KEYS} {_LATER_YOLO_KEYS}",
     inert_keys=_TRAINING_KEYS,
+    forks=DARKNET + PYTORCH,
 )
 def yolo(cfg: Section, net: Network, x: Node) -> Node:
     """The head of YOLOv3 and later."""
     classes, anchors = cfg.count("classes", 20), _masked_anchors(cfg, comment_ends_list=True)
     grid = _grid(cfg, net, x, len(anchors), classes, 5)
     new_coords, scale = cfg.flag("new_coords"), cfg.number("scale_x_y", 1)
+    # YOLOR has new_coords' rule whatever the keys say, and its own sigmoid, unless the cfg was adapted for Darknet.
+    adds_sigmoid = net.dialect == "yolor" and not (new_coords and isinstance(x.op, ops.Sigmoid))
+    if net.is_pytorch:
+        new_coords, scale = (True, 2) if net.dialect == "yolor" else (False, 1)
+    if adds_sigmoid:
+        grid = replace(grid, values=_sigmoid(grid.values))
 
     def squashed(start: int, count: int) -> Node:
         return grid.field(start, count) if new_coords else _sigmoid(grid.field(start, count))
@@ -65,9 +80,13 @@ def yolo(cfg: Section, net: Network, x: Node) -> Node:
     factors, unit = (sizes * sizes, anchors * 4) if new_coords else (ops.Exp()(sizes), anchors)
     boxes = [grid.centres(offsets, scale), factors * (unit / extents(*net.input_size(cfg)))]
     decoding = Decoding("yolo", classes, _stride(net, grid), _pairs(anchors), scale_x_y=scale)
-    if new_coords:
+    if adds_sigmoid:
+        decoding = replace(decoding, rule="yolor", new_coords=True)
+    elif new_coords:
         decoding = replace(decoding, new_coords=True, class_activation="linear")
     _add_head(cfg, net, x, decoding, boxes, chances * objectness)
+    if net.is_pytorch:
+        return x
 
     fields = concat([offsets * scale - (scale - 1) / 2, sizes, objectness, chances], 3)
     return reshape(transpose(fields, 0, 2, 3, 1), *x.shape)
@@ -256,7 +275,7 @@ def _add_head(
     if net.dialect == "hank" and cfg.block.name != "yolo":
         cfg.note("", f"hank decodes no [{cfg.block.name}]", "decoded as in AlexeyAB's fork")
     nms_kind = cfg.word("nms_kind", "default", ("default", "greedynms", "diounms", "cornersnms"), unknown="default")
-    power = {"greedynms": 0.6, "diounms": cfg.number("beta_nms", 0.6)}.get(nms_kind)
+    power = None if net.is_pytorch else {"greedynms": 0.6, "diounms": cfg.number("beta_nms", 0.6)}.get(nms_kind)
     boxes = listed(concat(box_parts, 3))
     per_class = net.nominal(anchors if raw.rank == 4 else cells)
     net.heads.append(

@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 
 from convchain.importers.darknet.activations import activate
-from convchain.importers.darknet.kinds import MODERN, layer
+from convchain.importers.darknet.kinds import DARKNET, MODERN, PYTORCH, YOLOR, layer
 from convchain.importers.darknet.network import Network, StridedShortcut
 from convchain.importers.darknet.section import Section
 from convchain.ir import Node, Window, ops
@@ -15,7 +15,7 @@ from convchain.ir.dims import exact_quotient, is_static, shape_text, static
 _CHANGE_SIZE = "Most YOLOs need a width and height that are multiples of 32; change them in [net] or with --size"
 
 
-@layer("route", "layers", modern_keys="groups group_id")
+@layer("route", "layers", modern_keys="groups group_id", forks=DARKNET + PYTORCH)
 def route(cfg: Section, net: Network, x: Node) -> Node:
     """Joins layers, or one group of each. Maps of different sizes give a flat vector."""
     groups, group = cfg.integer("groups", 1, least=1), cfg.integer("group_id", 0, least=0)
@@ -27,12 +27,34 @@ def route(cfg: Section, net: Network, x: Node) -> Node:
         if length is None:
             raise cfg.error("groups", f"groups={groups} does not divide {source.shape[1]} channels.")
         parts.append(narrow(source, 1, group * length, length))
-    sizes = dict.fromkeys(_map_size(net, part) for part in parts)
-    if len(sizes) == 1:
-        return concat(parts, 1)
-    y = concat([flatten(part) for part in parts], 1)
-    net.flattened[y] = f"the route on line {cfg.block.line} joins maps of {' and '.join(sizes)}. {_CHANGE_SIZE}"
-    return y
+    return _joined(cfg, net, parts)
+
+
+@layer("route_lhalf", "layers", forks=YOLOR)
+def route_lhalf(cfg: Section, net: Network, x: Node) -> Node:
+    """Joins the first half of each layer's channels."""
+    return _joined(cfg, net, [narrow(each, 1, 0, net.image(cfg, each)[1] // 2) for each in net.sources(cfg, "layers")])
+
+
+@layer("split", "from", forks=("alexeyab",))
+def split(cfg: Section, net: Network, x: Node) -> Node:
+    """Passes an earlier layer on. From darknet.CG."""
+    return net.sources(cfg, "from", only_first=True)[0]
+
+
+@layer("channel_slice", "from start end", inert_keys="axis", forks=("alexeyab",))
+def channel_slice(cfg: Section, net: Network, x: Node) -> Node:
+    """A range of an earlier layer's channels. From darknet.CG."""
+    (source,) = net.sources(cfg, "from", only_first=True)
+    channels, start, end = net.image(cfg, source)[1], cfg.integer("start", 2), cfg.integer("end", 2)
+    if not 0 <= start < end <= channels:
+        raise cfg.error("end", f"start={start} and end={end} are no range of the {channels} channels.")
+    if _map_size(net, source) != _map_size(net, x):
+        raise cfg.error(
+            "from",
+            f"darknet.CG would read this map of {_map_size(net, source)} as one of {_map_size(net, x)}. Check from.",
+        )
+    return narrow(source, 1, start, end - start)
 
 
 @layer(
@@ -40,9 +62,13 @@ def route(cfg: Section, net: Network, x: Node) -> Node:
     "from activation dontload",
     modern_keys="weights_type weights_normalization weights_normalizion",
     pjreddie_keys="alpha beta",
+    pytorch_keys="from activation weights_type",
+    forks=DARKNET + PYTORCH,
 )
 def shortcut(cfg: Section, net: Network, x: Node) -> Node:
-    """A sum, plain or weighted. A plain one may join maps of different sizes, except in `hank`."""
+    """A sum, plain or weighted. A plain one may join maps of different sizes, in `alexeyab` and `pjreddie`."""
+    if net.is_pytorch and "weights_type" in cfg:
+        raise cfg.error("weights_type", f"{net.dialect} trains this shortcut's weights, but does not save them.")
     channels = net.image(cfg, x)[1]
     sources = net.sources(cfg, "from", only_first=net.is_pjreddie)
     sources = [narrow(source, 1, 0, min(channels, net.image(cfg, source)[1])) for source in sources]
@@ -59,7 +85,7 @@ def shortcut(cfg: Section, net: Network, x: Node) -> Node:
     return activate(cfg, net, reduce(_add_to_leading, terms), kind="shortcut")
 
 
-@layer("scale_channels", "from scale_wh activation", forks=MODERN)
+@layer("scale_channels", "from scale_wh activation", pytorch_keys="from activation", forks=MODERN + YOLOR)
 def scale_channels(cfg: Section, net: Network, x: Node) -> Node:
     """Multiplies a layer by one factor per channel, or per pixel."""
     (source,) = net.sources(cfg, "from", only_first=True)
@@ -67,11 +93,41 @@ def scale_channels(cfg: Section, net: Network, x: Node) -> Node:
     return _product(cfg, net, source, x, (1, height, width) if cfg.flag("scale_wh") else (channels, 1, 1))
 
 
-@layer("sam", "from activation", forks=MODERN)
+@layer("sam", "from activation", forks=MODERN + YOLOR)
 def sam(cfg: Section, net: Network, x: Node) -> Node:
     """The product of two layers."""
     (source,) = net.sources(cfg, "from", only_first=True)
     return _product(cfg, net, source, x, net.image(cfg, source)[1:])
+
+
+@layer("shift_channels", "from", forks=YOLOR)
+def shift_channels(cfg: Section, net: Network, x: Node) -> Node:
+    """Adds an earlier layer, which may have one value per channel."""
+    return x + _operand(cfg, net, x)
+
+
+@layer("control_channels", "from", forks=YOLOR)
+def control_channels(cfg: Section, net: Network, x: Node) -> Node:
+    """Multiplies by an earlier layer, which may have one value per channel."""
+    return x * _operand(cfg, net, x)
+
+
+def _joined(cfg: Section, net: Network, parts: list[Node]) -> Node:
+    sizes = dict.fromkeys(_map_size(net, part) for part in parts)
+    if len(sizes) == 1:
+        return concat(parts, 1)
+    y = concat([flatten(part) for part in parts], 1)
+    net.flattened[y] = f"the route on line {cfg.block.line} joins maps of {' and '.join(sizes)}. {_CHANGE_SIZE}"
+    return y
+
+
+def _operand(cfg: Section, net: Network, x: Node) -> Node:
+    """The layer that `from` names, which must broadcast to `x`."""
+    (source,) = net.sources(cfg, "from", only_first=True)
+    theirs, ours = ([net.nominal(dim) for dim in net.image(cfg, each)[1:]] for each in (source, x))
+    if any(extent not in (1, wanted) for extent, wanted in zip(theirs, ours, strict=True)):
+        raise cfg.error("from", f"from names a layer of {theirs}, which does not fit {ours}. Check its filters.")
+    return source
 
 
 def _product(cfg: Section, net: Network, source: Node, factor: Node, wanted: tuple) -> Node:
@@ -127,8 +183,8 @@ def _check_could_stride(cfg: Section, net: Network, x: Node, source: Node, sourc
         raise cfg.error("from", f"{problem}. {_CHANGE_SIZE}.")
     if sources > 1 or cfg.text("weights_type") not in ("", "none"):
         raise cfg.error("from", f"{problem}, which no fork can do with weights or several sources. Check from.")
-    if net.dialect == "hank":
-        raise cfg.error("from", f"{problem}, which hank cannot do. Check from, or leave out --dialect.")
+    if net.dialect == "hank" or net.is_pytorch:
+        raise cfg.error("from", f"{problem}, which {net.dialect} cannot do. Check from, or leave out --dialect.")
     if net.dialect is None:
         raise StridedShortcut
     cfg.note("from", problem, "read as AlexeyAB's fork did before 2020, with a stride")

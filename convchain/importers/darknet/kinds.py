@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from convchain.options import DIALECTS
-
 if TYPE_CHECKING:
     from convchain.importers.darknet.network import Network
     from convchain.importers.darknet.section import Section
@@ -16,6 +14,10 @@ type Build = Callable[["Section", "Network", "Node"], "Node"]
 # Forks, by the sections that they have.
 ORIGINAL = ("alexeyab", "pjreddie")
 MODERN = ("alexeyab", "hank")
+DARKNET = (*ORIGINAL, "hank")
+# The trainers that read cfgs into PyTorch: WongKinYiu's yolor and PyTorch_YOLOv4, and Ultralytics' yolov3 of 2020.
+YOLOR = ("yolor",)
+PYTORCH = (*YOLOR, "ultralytics")
 
 # Why these are never computed. Those that are in KINDS may stand where no output depends on them.
 UNSUPPORTED = {
@@ -29,12 +31,12 @@ UNSUPPORTED = {
 FOREIGN = {
     name: owner
     for owner, names in {
-        "sowson's fork of Darknet": "yolo4",
-        "the darknet.CG fork": "channel_shuffle channel_slice channel_split",
-        "NVDLA's fork of Darknet": "odla split",
+        "the darknet.CG fork": "channel_split",
+        "NVDLA's fork of Darknet": "odla",
         "YOLOR's PyTorch code": (
-            "implicit_add implicit_mul implicit_cat implicit_add_2d implicit_mul_2d implicit_cat_2d "
-            "route_lhalf dwt deformableconvolutional"
+            "implicit_cat implicit_add_2d implicit_mul_2d implicit_cat_2d shift_channels_2d control_channels_2d "
+            "alternate_channels alternate_channels_2d select_channels select_channels_2d route2 route3 dwt jde "
+            "deformableconvolutional"
         ),
     }.items()
     for name in names.split()
@@ -63,9 +65,10 @@ class Kind:
     build: Build
     aliases: tuple[str, ...]
     forks: tuple[str, ...]
-    keys: tuple[str, ...]  # read by every fork that has the section
+    keys: tuple[str, ...]  # read by every Darknet that has the section
     modern_keys: tuple[str, ...]  # read by AlexeyAB and hank alone
     pjreddie_keys: tuple[str, ...]
+    pytorch_keys: tuple[str, ...]  # those of the above that the PyTorch trainers take
     inert_keys: frozenset[str]
 
     @property
@@ -73,6 +76,8 @@ class Kind:
         return self.keys + self.modern_keys + self.pjreddie_keys
 
     def keys_of(self, dialect: str) -> tuple[str, ...]:
+        if dialect in PYTORCH:
+            return self.pytorch_keys
         return self.keys + (self.pjreddie_keys if dialect == "pjreddie" else self.modern_keys)
 
 
@@ -85,16 +90,18 @@ def layer(
     *,
     modern_keys: str = "",
     pjreddie_keys: str = "",
+    pytorch_keys: str | None = None,
     inert_keys: str = "",
-    forks: tuple[str, ...] = DIALECTS,
+    forks: tuple[str, ...] = DARKNET,
 ) -> Callable[[Build], Build]:
     """Register a section under its name and aliases. The function's docstring goes into the manual."""
 
     def register(build: Build) -> Build:
         name, *aliases = names.split()
         shared, modern, pjreddie = (tuple(text.split()) for text in (keys, modern_keys, pjreddie_keys))
+        pytorch = shared if pytorch_keys is None else tuple(pytorch_keys.split())
         inert = frozenset(f"{TRAINING_KEYS} {inert_keys}".split())
-        kind = Kind(name, build, tuple(aliases), forks, shared, modern, pjreddie, inert)
+        kind = Kind(name, build, tuple(aliases), forks, shared, modern, pjreddie, pytorch, inert)
         KINDS.update(dict.fromkeys((alias.lower() for alias in names.split()), kind))
         return build
 

@@ -16,6 +16,7 @@ def check_surplus(path: Path, size: int, header: Header, net: Network, counter: 
     """The number of bytes after the last layer, for a file of `size` bytes that does not fit exactly."""
     stored = size - header.size(net.dialect)
     surplus = stored - counter.size
+    _check_implicit_was_saved(path, net, counter, -surplus)
     classes, per_class = _class_cost(net, counter)
     fitting = max(classes + surplus // per_class, 0) if per_class and surplus % per_class == 0 else 0
     start_is_certain = header.apparent_size == header.size(net.dialect)
@@ -47,9 +48,23 @@ def check_surplus(path: Path, size: int, header: Header, net: Network, counter: 
     raise ConvchainError(message)
 
 
+def _check_implicit_was_saved(path: Path, net: Network, counter: ByteCounter, missing: int) -> None:
+    sizes = zip(net.sections, _stored_by_layer(counter), strict=True)
+    if missing and missing == sum(size for cfg, size in sizes if cfg.block.name.startswith("implicit_")):
+        raise ConvchainError(
+            f"{path} lacks the trained values of [implicit_add] and [implicit_mul], because YOLOR's save_weights "
+            "writes only convolutions. In its loop over the layers, also write those sections with "
+            "module.implicit.data.cpu().numpy().tofile(f), and convert the checkpoint again."
+        )
+
+
+def _stored_by_layer(counter: ByteCounter) -> list[int]:
+    return [end - start for start, end in pairwise([0, *(end for end, _ in counter.ends)])]
+
+
 def _class_cost(net: Network, counter: ByteCounter) -> tuple[int, int]:
     """How many classes there are, and how many bytes one more would add to the layers that score them."""
-    stored = [end - start for start, end in pairwise([0, *(end for end, _ in counter.ends)])]
+    stored = _stored_by_layer(counter)
 
     def per_channel(index: int) -> int:
         return stored[index] // net.nominal(net.layers[index].shape[1])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from convchain.artifact.decoding import Decoding
 from convchain.errors import ConvchainError
+from convchain.importers.darknet.kinds import PYTORCH
 from convchain.importers.darknet.section import PICK_A_FORK, Section
 from convchain.importers.darknet.weights import Header, Weights
 from convchain.ir import Dim, Node, ops
@@ -61,6 +62,10 @@ class Network:
     @property
     def is_pjreddie(self) -> bool:
         return self.dialect == "pjreddie"
+
+    @property
+    def is_pytorch(self) -> bool:
+        return self.dialect in PYTORCH
 
     @property
     def output(self) -> Node:

@@ -8,6 +8,7 @@ from typing import Any
 from convchain.artifact.heads import HEADS, Column, Head
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.preprocessing import Preprocessing
+from convchain.artifact.ultralytics import LETTERBOX
 from convchain.importers.darknet.builder import Built
 from convchain.importers.darknet.network import Network
 from convchain.importers.imported import Imported, Note
@@ -66,22 +67,17 @@ def _trainer_notes(net: Network, metadata: Metadata, options: Options, file: str
             yield Note(file, "hank's predict() ignores letter_box", f"{follows}; to stretch, pass --no-letterbox")
         if metadata.nms and metadata.nms.distance_power is not None:
             yield Note(file, "hank's predict() ignores nms_kind", f"{follows}; for plain IoU, pass --nms iou")
-    if net.has_silu and metadata.layout.outputs and not net.heads[0].section.flag("new_coords"):
-        yield Note(
-            file,
-            "boxes are decoded as the cfg says, but YOLOR's PyTorch code has its own rule",
-            "if that trained the model, write new_coords=1 and scale_x_y=2 in each [yolo], and activation=logistic "
-            "in the layer before",
-        )
 
 
 def _preprocessing(built: Built) -> Preprocessing:
     """As the fork's own detector or classifier tool prepares a photo."""
     net = built.net
+    if net.is_pytorch:
+        return LETTERBOX
     fit: Any = "stretch"
     if net.heads and net.heads[0].section.block.name == "detection":
         pass  # YOLOv1's tool always stretches
-    elif net.is_pjreddie or (net.heads and built.letterbox):
+    elif net.is_pjreddie or (net.heads and (built.letterbox or net.heads[0].section.block.name == "yolo4")):
         fit = "letterbox"
     elif not net.heads and all(dim == 1 for dim in net.output.shape[2:]):
         fit = "crop"

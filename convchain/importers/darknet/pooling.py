@@ -3,16 +3,17 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from convchain.importers.darknet.activations import activate
-from convchain.importers.darknet.kinds import KINDS, MODERN, ORIGINAL, layer
+from convchain.importers.darknet.kinds import DARKNET, KINDS, MODERN, ORIGINAL, PYTORCH, YOLOR, layer
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.section import Section
 from convchain.importers.darknet.tree import read_tree
-from convchain.ir import Node, Window, ops
-from convchain.ir.build import flatten, narrow, pad_axis, reshape, transpose
+from convchain.ir import Node, Op, Window, ops
+from convchain.ir.build import concat, flatten, narrow, pad_axis, pad_spatial, reshape, shuffle_channels, transpose
 from convchain.ir.dims import ceil_div, exact_quotient
 from convchain.ir.graph import LARGEST_FLOAT
 
@@ -80,10 +81,14 @@ def antialiased(cfg: Section, net: Network, window: Window, apply: Callable[[Win
     "maxpool max",
     "size stride padding strideH strideW",
     modern_keys="stride_x stride_y maxpool_depth out_channels antialiasing maxpool_zero_nonmax",
+    pytorch_keys="size stride",
+    forks=DARKNET + PYTORCH,
 )
 def maxpool(cfg: Section, net: Network, x: Node) -> Node:
     """Over a window or across channels. `maxpool_zero_nonmax` is refused."""
     batch, channels, height, width = net.image(cfg, x)
+    if net.is_pytorch:
+        return _pooled_as_in_pytorch(cfg, x, ops.MaxPool)
     if cfg.flag("maxpool_zero_nonmax"):
         net.refuse_if_read(cfg, "maxpool_zero_nonmax", "maxpool_zero_nonmax acts only on Darknet's GPU path.")
     if not cfg.flag("maxpool_depth"):
@@ -99,21 +104,25 @@ def maxpool(cfg: Section, net: Network, x: Node) -> Node:
     return reshape(ops.ReduceMax((1,))(rounds), batch, kept, height, width)
 
 
-@layer("local_avgpool local_avg", "size stride stride_x stride_y padding", forks=MODERN)
+@layer(
+    "local_avgpool local_avg", "size stride stride_x stride_y padding", pytorch_keys="size stride", forks=MODERN + YOLOR
+)
 def local_avgpool(cfg: Section, net: Network, x: Node) -> Node:
     """The mean of each window's real pixels."""
     net.image(cfg, x)
+    if net.is_pytorch:
+        return _pooled_as_in_pytorch(cfg, x, partial(ops.AvgPool, counts_padding=True))
     return ops.AvgPool(fitted(_pooling_window(cfg), x))(x)
 
 
-@layer("avgpool avg")
+@layer("avgpool avg", forks=DARKNET + YOLOR)
 def avgpool(cfg: Section, net: Network, x: Node) -> Node:
     """Always global."""
     net.image(cfg, x)
     return ops.ReduceMean((2, 3))(x)
 
 
-@layer("upsample", "stride scale")
+@layer("upsample", "stride scale", pytorch_keys="stride", forks=DARKNET + PYTORCH)
 def upsample(cfg: Section, net: Network, x: Node) -> Node:
     """Nearest neighbour. A negative stride sums blocks."""
     batch, channels, height, width = net.image(cfg, x)
@@ -128,10 +137,14 @@ def upsample(cfg: Section, net: Network, x: Node) -> Node:
     return ops.AvgPool(Window.square(side, side))(whole_blocks) * (scale * side**2)
 
 
-@layer("reorg", "stride reverse", pjreddie_keys="flatten extra", forks=ORIGINAL)
+@layer("reorg", "stride reverse", pjreddie_keys="flatten extra", pytorch_keys="stride", forks=ORIGINAL + YOLOR)
 def reorg(cfg: Section, net: Network, x: Node) -> Node:
-    """YOLOv2's permutation, which is not space-to-depth."""
+    """YOLOv2's permutation, which is not space-to-depth. `yolor` has its own."""
     batch, channels, height, width = net.image(cfg, x)
+    if net.is_pytorch:  # always by 2, with the cell below before the cell to the right
+        _require_multiples(cfg, net, x, 2)
+        blocks = ops.SpaceToDepth(2)(x)
+        return concat([narrow(blocks, 1, block * channels, channels) for block in (0, 2, 1, 3)], 1)
     stride, reverse = cfg.integer("stride", 1, least=1), cfg.flag("reverse")
     if extra := cfg.integer("extra", 0, least=0):
         if cfg.flag("flatten"):
@@ -159,6 +172,15 @@ def reorg3d(cfg: Section, net: Network, x: Node) -> Node:
     if shape[1] % stride**2:
         raise cfg.error("stride", f"in reverse it needs a multiple of {stride**4} channels, not {x.shape[1]}.")
     return reshape(ops.DepthToSpace(stride)(reshape(x, *shape)), *shape)
+
+
+@layer("channel_shuffle", "groups", forks=("alexeyab",))
+def channel_shuffle(cfg: Section, net: Network, x: Node) -> Node:
+    """Interleaves the groups of channels. From darknet.CG."""
+    channels, groups = net.image(cfg, x)[1], cfg.count("groups", 2)
+    if channels % groups:
+        raise cfg.error("groups", f"groups={groups} does not divide {channels} channels.")
+    return shuffle_channels(x, groups)
 
 
 @layer("crop", "crop_height crop_width noadjust", inert_keys="flip saturation exposure shift", forks=ORIGINAL)
@@ -241,8 +263,8 @@ def cost(cfg: Section, net: Network, x: Node) -> Node:
     return net.unreadable(cfg, x)
 
 
-@layer("dropout", inert_keys="probability dropblock dropblock_size_rel dropblock_size_abs")
-@layer("empty silence", forks=("alexeyab",))
+@layer("dropout", inert_keys="probability dropblock dropblock_size_rel dropblock_size_abs", forks=DARKNET + PYTORCH)
+@layer("empty silence", forks=("alexeyab", *YOLOR))
 def identity(cfg: Section, net: Network, x: Node) -> Node:
     """Passes its input on."""
     return x
@@ -261,6 +283,14 @@ def _pooling_window(cfg: Section) -> Window:
                 f"rename the key {known_key} and give no --dialect; otherwise remove it.",
             )
     return Window((size, size), steps, (1, 1), ((total // 2, total - total // 2),) * 2)
+
+
+def _pooled_as_in_pytorch(cfg: Section, x: Node, pool: Callable[[Window], Op]) -> Node:
+    """With even padding. Only the 2x2 pool of stride 1 gets more, and that is real zeros, which can win a maximum."""
+    window = _pooling_window(cfg)
+    if window.kernel == (2, 2) and window.strides == (1, 1):
+        return pool(window.unpadded)(pad_spatial(x, window.pads))
+    return pool(replace(window, pads=tuple((before, before) for before, _ in window.pads)))(x)
 
 
 def _require_multiples(cfg: Section, net: Network, x: Node, stride: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from convchain.errors import ConvchainError, file_errors
 from convchain.importers.darknet.builder import Built, build
 from convchain.importers.darknet.cfg import Block, parse
-from convchain.importers.darknet.dialect import check_could_be_pjreddie, check_keys_were_read, check_sections, evidence
+from convchain.importers.darknet.dialect import check_keys_were_read, check_sections, evidence, inferred
 from convchain.importers.darknet.lengths import check_surplus
 from convchain.importers.darknet.network import Network, StridedShortcut
 from convchain.importers.darknet.outputs import check_defined, imported
@@ -19,6 +19,8 @@ from convchain.importers.random_weights import RandomWeights
 from convchain.options import Options
 
 WEIGHTS_SUFFIX = ".weights"
+
+_REPORTED = {"pjreddie": "pjreddie's Darknet", "yolor": "YOLOR's PyTorch code"}  # if they are inferred
 
 
 def read(path: Path, options: Options) -> Imported:
@@ -34,8 +36,10 @@ def read(path: Path, options: Options) -> Imported:
         built = build(path, blocks, options, unweighted.dialect, RandomWeights(), Header())
     else:
         raise missing_weights(path, WEIGHTS_SUFFIX)
-    if built.net.is_pjreddie and not options.dialect:
-        notes.append(Note(path.name, "the model has the signs of pjreddie's Darknet", "read as --dialect pjreddie"))
+    if (dialect := built.net.dialect) in _REPORTED and not options.dialect:
+        notes.append(
+            Note(path.name, f"the model has the signs of {_REPORTED[dialect]}", f"read as --dialect {dialect}")
+        )
     if built.net.has_silu:
         notes.append(Note(path.name, "silu is PyTorch's name, which Darknet would run as relu", "read as swish"))
     files = [path, *([weights] if weights else []), *built.net.files]
@@ -50,12 +54,8 @@ def _dry_run(path: Path, blocks: list[Block], options: Options, dialect: str | N
 
 def _first_dry_run(path: Path, blocks: list[Block], options: Options) -> tuple[Network, ByteCounter]:
     """In the dialect that the user gave, or that the cfg alone points to."""
-    dialect = options.dialect
-    if not dialect and (sign := next(evidence(blocks[1:], pjreddie=True), None)):
-        check_could_be_pjreddie(path.name, blocks[1:], sign)
-        dialect = "pjreddie"
     try:
-        return _dry_run(path, blocks, options, dialect)
+        return _dry_run(path, blocks, options, options.dialect or inferred(path.name, blocks[1:]))
     except StridedShortcut:
         return _dry_run(path, blocks, options, "alexeyab" if any(evidence(blocks[1:], pjreddie=False)) else "pjreddie")
 

@@ -39,8 +39,8 @@ class Section:
     notes: list[Note]
     _entries: dict[str, Entry] = field(default_factory=dict)
 
-    def select(self, read: Collection[str], foreign: Collection[str], inert: Collection[str]) -> None:
-        """Keep the keys in `read`. Report `foreign` ones, which only other forks read, and unknown ones."""
+    def select(self, read: Collection[str], foreign: Collection[str], inert: Collection[str], fork: str) -> None:
+        """Keep the keys that `fork` does `read`. Report `foreign` ones, which only others read, and unknown ones."""
         for entry in self.block.entries:
             if entry.key in read:
                 self._keep(entry)
@@ -49,7 +49,7 @@ class Section:
                     entry, f"hank stops at {entry.key}, which only pjreddie's fork reads. Leave out --dialect."
                 )
             elif entry.key in foreign:
-                self.note(entry, f"{self.dialect} does not read {entry.key}", "ignored")
+                self.note(entry, f"{fork} does not read {entry.key}", "ignored")
             elif entry.key.lower() not in inert or entry.key.lower() in read:
                 self._report_unknown(entry, read)
 
@@ -65,7 +65,7 @@ class Section:
 
     def integer(self, key: str, default: int, least: int | None = None) -> int:
         raw = self._raw(key)
-        value = default if raw is None else self._integer(key, _without_comment(raw))
+        value = default if raw is None else self._integer(key, without_comment(raw))
         if least is not None and value < least:
             raise self.error(key, f"{key} is {value}, but must be at least {least}.")
         return value
@@ -82,7 +82,7 @@ class Section:
 
     def number(self, key: str, default: float) -> float:
         raw = self._raw(key)
-        return default if raw is None else self._float(key, _without_comment(raw))
+        return default if raw is None else self._float(key, without_comment(raw))
 
     def integers(self, key: str, *, comment_ends_list: bool = False) -> list[int]:
         return [self._integer(key, item) for item in self._items(key, _HANK_INTEGER, comment_ends_list)]
@@ -95,7 +95,7 @@ class Section:
 
     def text(self, key: str) -> str:
         """The value without its comment."""
-        return _without_comment(self._raw(key) or "")
+        return without_comment(self._raw(key) or "")
 
     def path(self, key: str) -> str:
         return (self._raw(key) or "").partition("#")[0].rstrip()
@@ -105,7 +105,7 @@ class Section:
         raw = self._raw(key)
         if raw is None:
             return default
-        plain = _without_comment(raw)
+        plain = without_comment(raw)
         if raw in choices or (plain in choices and (self.dialect == "hank" or unknown in (None, plain))):
             return plain
         if unknown and self.dialect in ("alexeyab", "pjreddie"):
@@ -145,7 +145,7 @@ class Section:
             )
         elif first is None:
             self._entries[entry.key] = entry
-        elif _without_comment(first.value or "") != _without_comment(entry.value or ""):
+        elif without_comment(first.value or "") != without_comment(entry.value or ""):
             if self.dialect in (None, "hank"):
                 raise self._error_at(
                     entry,
@@ -175,14 +175,14 @@ class Section:
             return list(takewhile(_FLOAT.match, hank_item.findall(raw.partition("#")[0])))
         if comment_ends_list and self.dialect != "pjreddie":
             raw = raw.partition("#")[0]
-        items = [_without_comment(item) for item in raw.split(",")]
+        items = [without_comment(item) for item in raw.split(",")]
         used = items[:most]
         if found := _NUMBERS_WITHOUT_COMMA.search(self._entries[key].written.partition("#")[0]):
-            misread = _without_comment(found[0].replace(" ", "").replace("\t", ""))
+            misread = without_comment(found[0].replace(" ", "").replace("\t", ""))
             self._report_misreading(
                 key, f"{found[0][:80]!r} has no comma, and is read as {misread[:80]!r}", "Add the comma"
             )
-        elif len(used) > _without_comment(raw).count(",") + 1:
+        elif len(used) > without_comment(raw).count(",") + 1:
             self._report_misreading(key, "a comma in the comment adds an item", "Remove the comment")
         elif "" in used:
             self._report_misreading(key, "a stray comma adds an item, 0,", "Remove the comma")
@@ -222,7 +222,7 @@ class Section:
         self.note(key, finding, "so does convchain")
 
 
-def _without_comment(text: str) -> str:
+def without_comment(text: str) -> str:
     return re.split("[#;]", text, maxsplit=1)[0].rstrip()
 
 

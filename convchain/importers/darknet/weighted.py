@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from convchain.importers.darknet.activations import activate
-from convchain.importers.darknet.kinds import ORIGINAL, layer
+from convchain.importers.darknet.kinds import DARKNET, ORIGINAL, PYTORCH, YOLOR, layer
 from convchain.importers.darknet.network import Network
 from convchain.importers.darknet.pooling import antialiased, fitted, strides
 from convchain.importers.darknet.section import Section
@@ -16,6 +16,7 @@ from convchain.ir.build import flatten, pad_spatial, patches, per_channel, resha
 from convchain.ir.dims import is_static, static
 from convchain.ir.graph import LARGEST_FLOAT
 
+_PYTORCH_EPSILON = 1e-4  # of batch norm, in the trainers that read cfgs
 _LOADING_KEYS = "dontload dontloadscales"
 _MAX_PATCH_KERNEL = 1 << 26  # elements of the convolution that cuts a local layer's input into patches
 
@@ -25,6 +26,8 @@ _MAX_PATCH_KERNEL = 1 << 26  # elements of the convolution that cuts a local lay
     f"filters size stride pad padding groups batch_normalize activation flipped xnor binary {_LOADING_KEYS}",
     modern_keys="stride_x stride_y dilation cbn antialiasing share_index bin_output coordconv",
     pjreddie_keys="numload",
+    pytorch_keys="filters size stride stride_x stride_y pad groups batch_normalize activation",
+    forks=DARKNET + PYTORCH,
 )
 def convolutional(cfg: Section, net: Network, x: Node) -> Node:
     """Dense, grouped, dilated, shared or XNOR. `binary`, `coordconv` and `numload` are refused."""
@@ -34,6 +37,8 @@ def convolutional(cfg: Section, net: Network, x: Node) -> Node:
     channels, filters = net.image(cfg, x)[1], cfg.count("filters", 1)
     if cfg.integer("numload", 0) not in (0, filters):
         raise cfg.error("numload", "numload leaves some filters random, so the layer has no defined result.")
+    if net.is_pytorch and "stride" in cfg and set(strides(cfg)) != {cfg.integer("stride", 1)}:
+        raise cfg.error("stride", f"beside stride, {net.dialect} ignores stride_x and stride_y. Remove those.")
     xnor = cfg.flag("xnor")
     groups = max(cfg.integer("groups", 1), 1)
     if xnor and groups > 1:
@@ -64,6 +69,15 @@ def convolutional(cfg: Section, net: Network, x: Node) -> Node:
         return activate(cfg, net, y, "logistic", kind="convolutional")
 
     return antialiased(cfg, net, window, convolve)
+
+
+@layer("depthwise_convolutional", f"size stride pad padding batch_normalize activation {_LOADING_KEYS}", forks=ORIGINAL)
+def depthwise_convolutional(cfg: Section, net: Network, x: Node) -> Node:
+    """One filter for each channel. A patch for MobileNets adds it to either fork."""
+    channels, window = net.image(cfg, x)[1], _convolution_window(cfg)
+    conv, finish = _parameters(cfg, net, (channels, 1, *window.kernel))
+    y = finish(replace(conv, window=fitted(window, x), groups=channels)(x))
+    return activate(cfg, net, y, "logistic", kind="convolutional")
 
 
 @layer(
@@ -126,6 +140,8 @@ def batchnorm(cfg: Section, net: Network, x: Node) -> Node:
     return _norm(net, bias, loaded)(x)
 
 
+@layer("implicit_add", "filters", forks=YOLOR)
+@layer("implicit_mul", "filters", forks=YOLOR)
 @layer("implicit", "filters atoms dontload", inert_keys="mean std", forks=("alexeyab",))
 def implicit(cfg: Section, net: Network, x: Node) -> Node:
     """A learned constant."""
@@ -188,7 +204,8 @@ def _norm(net: Network, bias: np.ndarray, loaded: bool) -> Callable[[Node], Node
         for role, initial in (("scale", 1.0), ("mean", 0.0), ("variance", 0.0))
     )
     # The variance of a dead channel may have decayed to just below zero.
-    gain = scale / (np.sqrt(variance.clip(0)) + 1e-6 if net.is_pjreddie else np.sqrt(variance + EPSILON))
+    epsilon = _PYTORCH_EPSILON if net.is_pytorch else EPSILON
+    gain = scale / (np.sqrt(variance.clip(0)) + 1e-6 if net.is_pjreddie else np.sqrt(variance + epsilon))
     shift = bias - mean * gain
     if np.abs([gain, shift]).max() > LARGEST_FLOAT:
         raise ShapeError("its batch norm overflows float32. The weights are damaged, or training diverged.")

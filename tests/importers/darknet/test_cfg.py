@@ -132,15 +132,15 @@ def test_surplus_anchors_are_reported(dialect, tmp_path):
     assert not notes(two_anchors(tmp_path, "anchors=1,2,~3,4,"), dialect=dialect)
 
 
-@pytest.mark.parametrize(("section", "owner"), [("yolo4", "sowson"), ("implicit_mul", "YOLOR"), ("split", "NVDLA")])
+@pytest.mark.parametrize(("section", "owner"), [("implicit_cat", "YOLOR"), ("odla", "NVDLA")])
 def test_a_section_of_another_fork_is_not_taken_for_a_typo(section, owner, tmp_path):
     message = refusal(write(tmp_path, f"[{section}]"))
     assert owner in message and "Did you mean" not in message
 
 
 def test_every_unsupported_section_is_listed_at_once(tmp_path):
-    message = refusal(write(tmp_path, "[gru] [convolutinal] [contrastive] [implicit_add]"))
-    for cause in ("[gru] is recurrent", "Did you mean convolutional?", "training aid", "[implicit_add]"):
+    message = refusal(write(tmp_path, "[gru] [convolutinal] [contrastive] [dwt]"))
+    for cause in ("[gru] is recurrent", "Did you mean convolutional?", "training aid", "[dwt]"):
         assert cause in message
 
 

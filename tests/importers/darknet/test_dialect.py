@@ -18,9 +18,14 @@ def test_pjreddie_is_inferred(case):
     assert_as_recorded(model.run(case.inputs), case)
 
 
-@cases("darknet/conv_xnor*", "darknet/region_no_softmax*")
+@cases("darknet/conv_xnor_*", "darknet/region_no_softmax*")
 def test_what_cannot_be_inferred_is_refused(case):
     assert "--dialect" in refusal(case.model_file)
+
+
+@cases("darknet/conv_xnor")
+def test_bin_output_settles_the_fork_of_an_xnor_net(case):
+    assert_as_recorded(convchain.load(case.model_file).run(case.inputs), case)
 
 
 def test_signs_of_both_forks_are_refused(tmp_path):

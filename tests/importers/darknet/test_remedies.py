@@ -184,15 +184,3 @@ def test_putting_the_tree_file_beside_the_cfg(tmp_path):
 def test_an_activation_of_another_framework_is_not_steered_to_a_different_one(name, tmp_path):
     message = refusal(write(tmp_path, f"{SUM} activation={name}"))
     assert "--dialect" not in message and "Did you mean" not in message
-
-
-def test_the_note_on_yolor_leads_to_its_boxes(tmp_path):
-    def written(activation, keys):
-        layers = f"[activation] activation=silu [activation] activation={activation} {YOLO} anchors=2,3 {keys}"
-        return write(tmp_path, layers, (6, 1, 1))
-
-    assert "new_coords=1 and scale_x_y=2" in str(convchain.load(written("linear", "")).notes[-1])
-    squashed = 1 / (1 + np.exp(-SIGMOID_OF_1))
-    centre, growth = squashed * 2 - 0.5, (squashed * 2) ** 2
-    got = run(written("logistic", "new_coords=1 scale_x_y=2"), np.ones(6))
-    np.testing.assert_allclose(got[0], [centre, centre, 2 * growth, 3 * growth], rtol=1e-6)
