@@ -62,7 +62,7 @@ FORMATS = {
             )
         },
         reports_progress=True,
-        preload=("tvm.relax", "convchain.runtime.c_engine"),
+        preload=("tvm.relax",),
     ),
     "relay": Format(
         (".relay", ".params.npz"),

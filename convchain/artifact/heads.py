@@ -13,6 +13,7 @@ An output is [N, rows, width], and each row is one box. Its columns, in order, a
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -41,16 +42,15 @@ class Head:
     def width_of(self, column: Column, output: str, row_width: int) -> int:
         return _WIDTHS.get(column) or row_width - sum(_WIDTHS.get(other, 0) for other in self.columns(output))
 
+    def spans(self, output: str, row_width: int) -> dict[Column, slice]:
+        """Where each of the output's columns lies in a row."""
+        edges = accumulate((self.width_of(column, output, row_width) for column in self.columns(output)), initial=0)
+        return dict(zip(self.columns(output), starmap(slice, pairwise(edges)), strict=True))
+
     def split(self, output: str, y: ndarray) -> dict[Column, ndarray]:
         """A view of [N, rows, width] for each of the output's columns."""
-        columns = self.columns(output)
-        rows = y[0] if "image" in columns else y.swapaxes(1, 2) if self.transposed else y
-        views, start = {}, 0
-        for column in columns:
-            width = self.width_of(column, output, rows.shape[2])
-            views[column] = rows[..., start : start + width]
-            start += width
-        return views
+        rows = y[0] if "image" in self.columns(output) else y.swapaxes(1, 2) if self.transposed else y
+        return {column: rows[..., span] for column, span in self.spans(output, rows.shape[-1]).items()}
 
 
 # Those that `--head` chooses from.

@@ -8,6 +8,8 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_float, c_int, c_int32, c_int6
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from convchain.errors import ConvchainError
 
 
@@ -30,6 +32,9 @@ class Model(ctypes.Structure):
     )
 
 
+DETECTION = np.dtype([("box", "f4", 4), ("score", "f4"), ("class", "i4")])
+PREDICTION = np.dtype([("score", "f4"), ("class", "i4")])
+
 Viewer = CFUNCTYPE(None, c_char_p, c_char_p, c_void_p, c_int, POINTER(c_int64))
 
 # The result and the parameters of each function.
@@ -44,7 +49,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "detect": (c_int, *[c_void_p] * 4, c_int, c_void_p),
     "classify": (c_int, *[c_void_p] * 4, c_int, c_void_p),
 }
-_dlclose = CFUNCTYPE(c_int, c_void_p)(("dlclose", ctypes.CDLL(None)))
 
 
 class Library:
@@ -58,7 +62,7 @@ class Library:
             raise ConvchainError(
                 f"Cannot load {path}: {str(error).rpartition(f'{path.resolve().name}: ')[2]}."
             ) from error
-        weakref.finalize(self, _dlclose, loaded._handle).atexit = False
+        weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(loaded._handle)).atexit = False
         self.functions = {name: CFUNCTYPE(*types)((f"convchain_{name}", loaded)) for name, types in _SIGNATURES.items()}
 
     def check(self, status: int) -> None:

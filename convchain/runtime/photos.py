@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from convchain.artifact.fitting import Axis, fitted_size
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.errors import ConvchainError, file_errors
 from convchain.options import StrPath
@@ -70,15 +71,40 @@ class Taps:
 
 @dataclass(frozen=True, eq=False)
 class Fitting:
-    """How photos of one size become an input."""
+    """How photos of one size become an input. A CPU module works out the taps itself, so they wait until asked for."""
 
-    shape: tuple[int, ...]  # the input's, with channels first
+    photo_size: tuple[int, ...]  # width and height
+    shape: tuple[int, ...]  # the input's, which ends in its height and width
     how: Preprocessing
-    rows: Taps
-    columns: Taps
-    placement: Placement
-    # Taps cannot antialias. For that Pillow first resizes the photo to this size, and they only place it.
-    antialiased_size: tuple[int, int] | None = None
+
+    @cached_property
+    def _axes(self) -> list[Axis]:
+        """Across and down."""
+        room, sampling = self.shape[:-3:-1], self.how.sampling
+        new = [*map(int, fitted_size(self.photo_size, room, self.how))]
+        old = new if sampling == "antialias" else self.photo_size
+        return [Axis(old[n], new[n], room[n], sampling, is_vertical=n == 1) for n in (0, 1)]
+
+    @property
+    def antialiased_size(self) -> tuple[int, int] | None:
+        """Taps cannot antialias. For that Pillow first resizes the photo to this size, and they only place it."""
+        return (self._axes[0].new, self._axes[1].new) if self.how.sampling == "antialias" else None
+
+    @cached_property
+    def columns(self) -> Taps:
+        return _taps(self._axes[0])
+
+    @cached_property
+    def rows(self) -> Taps:
+        return _taps(self._axes[1])
+
+    @cached_property
+    def placement(self) -> Placement:
+        (left, width), (top, height) = (map(float, axis.placement) for axis in self._axes)
+        return Placement(left, top, width, height)
+
+
+fitting_of = lru_cache(maxsize=16)(Fitting)
 
 
 # Takes a photo's lines of bytes, the bytes from one pixel to the next, and the taps of the rows and of the columns.
@@ -127,24 +153,6 @@ def _refusing_damage(name: StrPath) -> Iterator[None]:
             raise ConvchainError(f"{name} is not a photo in any of these formats: {', '.join(_FORMATS)}.") from error
         except _DAMAGE as error:
             raise ConvchainError(f"Cannot read the photo {name}: {error}") from error
-
-
-@lru_cache(maxsize=16)
-def fitting_of(photo_size: tuple[int, ...], shape: tuple[int, ...], how: Preprocessing) -> Fitting:
-    """For a photo of that width and height, and an input whose `shape` ends in its height and width."""
-    height, width = shape[-2:]
-    uncropped = round(width / how.crop_fraction[0]), round(height / how.crop_fraction[1])
-    new_width, new_height = _fitted_size(photo_size, uncropped, how)
-    antialiased_size = (new_width, new_height) if how.sampling == "antialias" else None
-    old_width, old_height = antialiased_size or photo_size
-    rows = _taps(old_height, new_height, height, how.sampling, are_rows=True)
-    columns = _taps(old_width, new_width, width, how.sampling, are_rows=False)
-    across, down = new_width / width, new_height / height
-    if how.sampling == "darknet":  # it maps boxes back as if an odd margin were split evenly
-        left, top = (1 - across) / 2, (1 - down) / 2
-    else:
-        left, top = _start(new_width, width, how.sampling) / width, _start(new_height, height, how.sampling) / height
-    return Fitting(shape, how, rows, columns, Placement(left, top, across, down), antialiased_size)
 
 
 def prepare(
@@ -200,39 +208,10 @@ def _antialiased(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.dstack([np.asarray(plane.resize(size, Image.Resampling.BILINEAR)) for plane in planes])
 
 
-def _fitted_size(photo: tuple[int, ...], target: tuple[int, int], how: Preprocessing) -> tuple[int, int]:
-    (photo_width, photo_height), (width, height) = photo, target
-    if how.fit in ("stretch", "short_side"):
-        return target
-    is_wider = width * photo_height < height * photo_width
-    # Darknet and torchvision's crop round down, and the letterboxes built on OpenCV to the nearest.
-    whole = round if (how.fit, how.sampling) == ("letterbox", "half_pixel") else int
-    if is_wider == (how.fit == "letterbox"):
-        return width, max(1, whole(photo_height * width / photo_width))
-    return max(1, whole(photo_width * height / photo_height)), height
-
-
-def _start(new: int, room: int, sampling: str) -> int:
-    """Where `new` cells begin when they are centred in `room`. It is negative if they are cropped."""
-    margin = (room - new) / 2
-    return round(margin) if sampling == "antialias" else int(margin)  # the first is torchvision's
-
-
 @lru_cache(maxsize=256)  # the photos of a data set have many sizes, but share their widths and heights
-def _taps(old: int, new: int, room: int, sampling: str, are_rows: bool) -> Taps:
-    """For `old` cells resized to `new`, and centred in `room`."""
-    offset = _start(new, room, sampling)
-    cells, start = np.arange(min(new, room)) + max(0, -offset), max(0, offset)
-    if sampling == "darknet":
-        position = cells.astype("f4") * (np.float32(old - 1) / np.float32(max(new - 1, 1)))
-    else:
-        position = ((cells + 0.5) * old / new - 0.5).clip(0, old - 1).astype("f4")
-    below = position.astype(np.int64).clip(0, old - 1)
-    beyond = position - below.astype("f4")
-    weights = np.stack([1 - beyond, beyond])
-    if sampling == "darknet" and are_rows:  # its last row omits the second term, even where that is most of it
-        weights[1, cells == new - 1] = 0
-    return Taps(slice(start, start + len(cells)), np.stack([below, np.minimum(below + 1, old - 1)]), weights)
+def _taps(axis: Axis) -> Taps:
+    first, start, count = map(int, axis.shown)
+    return Taps(slice(start, start + count), *map(np.stack, axis.taps(first + np.arange(count))))
 
 
 def lines_of(pixels: np.ndarray) -> tuple[np.ndarray, int]:

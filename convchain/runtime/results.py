@@ -1,6 +1,6 @@
 """From a network's outputs to detections and class predictions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,7 +91,11 @@ def predictions(outputs: Arrays, metadata: Metadata, top: int) -> list[Predictio
     for index, parent in enumerate(metadata.class_parents):
         scores[index] *= scores[parent] if parent >= 0 else 1
     best = np.argsort(-scores, kind="stable")[:top].tolist()
-    return [Prediction(_label(metadata.names, index), index, float(scores[index])) for index in best]
+    return labelled([(float(scores[index]), index) for index in best], metadata.names)
+
+
+def labelled(scored_classes: Iterable[tuple[float, int]], names: Sequence[str]) -> list[Prediction]:
+    return [Prediction(_label(names, class_id), class_id, score) for score, class_id in scored_classes]
 
 
 def is_classifier(metadata: Metadata) -> bool:

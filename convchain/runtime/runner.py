@@ -28,6 +28,7 @@ from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, n
 from convchain.options import NMS_OPTIONS, Options, Size, StrPath
 from convchain.runtime import results
 from convchain.runtime.batches import PhotoResult, photos_in_a_batch, sample_of
+from convchain.runtime.c_engine import CEngine
 from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo
 from convchain.runtime.results import Candidates, Detection, Detections, Prediction
 from convchain.system import processor
@@ -61,6 +62,7 @@ class _Task[Found: Prediction]:
 
     options: Options
     read: Callable[[Any, Fitting, tuple[int, ...]], Iterable[Found]]  # from the outputs, the fit and the photo's size
+    in_module: Callable[[CEngine, np.ndarray, Fitting], Iterable[Found] | None]  # all of it, if a CPU module can
     conf: float | None = None  # lower scores are of no use
 
 
@@ -172,16 +174,32 @@ class Runner(Described):
         def read(outputs: Arrays | Candidates, fitting: Fitting, photo_size: tuple[int, ...]) -> Detections:
             return results.detections(outputs, self.metadata, rule, fitting.shape[:1:-1], fitting.placement, photo_size)
 
-        return _Task(options, read, rule.conf)
+        def in_module(engine: CEngine, pixels: np.ndarray, fitting: Fitting) -> Detections | None:
+            found = engine.detect(pixels, fitting, rule)
+            return None if found is None else Detections(*found, self.names)
+
+        return _Task(options, read, in_module, rule.conf)
 
     def _classifying(self, options: Options, top: int) -> _Task[Prediction]:
         if not (isinstance(top, int) and top >= 1):
             raise ConvchainError(f"top must be a positive whole number, not {top!r}.")
-        return _Task(options, lambda outputs, *_: results.predictions(outputs, self.metadata, top))
+
+        def in_module(engine: CEngine, pixels: np.ndarray, fitting: Fitting) -> list[Prediction] | None:
+            found = engine.classify(pixels, fitting, top)
+            return None if found is None else results.labelled(found, self.names)
+
+        return _Task(options, lambda outputs, *_: results.predictions(outputs, self.metadata, top), in_module)
 
     def _find[Found: Prediction](self, task: _Task[Found], photo: Photo) -> list[Found]:
-        pixels = photo_pixels(self.metadata, photo)
-        return list(task.read(*self._run_photo(pixels, task.options, task.conf), pixels.shape[1::-1]))
+        return list(self._run_task(task, photo_pixels(self.metadata, photo))())
+
+    def _run_task[Found: Prediction](self, task: _Task[Found], pixels: np.ndarray) -> Callable[[], Iterable[Found]]:
+        """Runs the network now, and gives a function that reads its outputs."""
+        if isinstance(self._engine, CEngine):
+            found = task.in_module(self._engine, pixels, self._fitting_for(pixels, task.options))
+            if found is not None:
+                return lambda: found
+        return partial(task.read, *self._run_photo(pixels, task.options, task.conf), pixels.shape[1::-1])
 
     def _find_many[Found: Prediction](
         self, task: _Task[Found], photos: Iterable[Photo], keep_pixels: bool
@@ -240,9 +258,9 @@ class Runner(Described):
                 waiting[len(done)] = pixels
             done.append(result)
             if len(done) == len(photos) or sum(x.nbytes for x in waiting.values()) > _BYTES_IN_A_ROW:
-                runs = {index: self._run_photo(x, task.options, task.conf) for index, x in waiting.items()}
-                for index, (outputs, fitting) in runs.items():
-                    done[index] = replace(done[index], unlisted=task.read(outputs, fitting, done[index].size))
+                runs = {index: self._run_task(task, x) for index, x in waiting.items()}
+                for index, read in runs.items():
+                    done[index] = replace(done[index], unlisted=read())
                 waiting.clear()
         return done
 
@@ -256,7 +274,7 @@ class Runner(Described):
             result, pixels = self._read(photo, keep_pixels)
             if pixels is not None:
                 fitting = self._fitting_for(pixels, task.options)
-                sample = _sample(self.metadata, pixels, fitting, self._engine.resize)
+                sample = _sample(self.metadata, pixels, fitting, self._engine)
                 batches[fitting.shape].append(_Waiting(len(done), fitting, sample))
             done.append(result)
         for shape, batch in batches.items():
@@ -279,7 +297,7 @@ class Runner(Described):
         found = run_on_gpu and run_on_gpu(pixels, fitting, conf)
         if isinstance(found, list):
             found = dict(zip(self.metadata.outputs, found, strict=True))
-        return found or self.run(_fitted(self.metadata, pixels, fitting, self._engine.resize)), fitting
+        return found or self.run(_fitted(self.metadata, pixels, fitting, self._engine)), fitting
 
     def _checked(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """Arrays like the last ones pass at once, since checking takes as long as the smallest networks do."""
@@ -321,12 +339,10 @@ def photo_pixels(metadata: Metadata, photo: Photo) -> np.ndarray:
     return read_photo(photo, alpha=[channels_first(x.shape)[1:2] for x in metadata.photo_inputs.values()] == [(4,)])
 
 
-def photo_inputs(
-    metadata: Metadata, pixels: np.ndarray, options: Options, resize: Resize | None = None
-) -> tuple[Arrays, Placement]:
+def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tuple[Arrays, Placement]:
     """The inputs for a photo, prepared as `metadata` says. Each sample of a fixed batch gets the photo."""
     fitting = _fitting(metadata, pixels.shape[1::-1], options.size, options.letterbox)
-    return _fitted(metadata, pixels, fitting, resize), fitting.placement
+    return _fitted(metadata, pixels, fitting, None), fitting.placement
 
 
 def _fitting(metadata: Metadata, photo_size: tuple[int, ...], size: Size | None, letterbox: bool | None) -> Fitting:
@@ -341,9 +357,9 @@ def _fitting(metadata: Metadata, photo_size: tuple[int, ...], size: Size | None,
     return fitting_of(photo_size, shape, metadata.preprocessing.with_letterbox(letterbox))
 
 
-def _fitted(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Resize | None) -> Arrays:
+def _fitted(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, engine: Engine | None) -> Arrays:
     (name,), (batch, _, height, width) = metadata.photo_inputs, fitting.shape
-    sample = _sample(metadata, pixels, fitting, resize)
+    sample = _sample(metadata, pixels, fitting, engine)
     arrays = {name: sample if batch == 1 else np.broadcast_to(sample, (batch, *sample.shape[1:]))}
     if len(metadata.inputs) > 1:
         scales = fitting.placement.height * height / pixels.shape[0], fitting.placement.width * width / pixels.shape[1]
@@ -351,10 +367,12 @@ def _fitted(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Re
     return arrays
 
 
-def _sample(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, resize: Resize | None) -> np.ndarray:
+def _sample(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, engine: Engine | None) -> np.ndarray:
     """A batch of one, in the input's layout and data type."""
+    if isinstance(engine, CEngine) and (sample := engine.prepare(pixels, fitting)) is not None:
+        return sample
     ((name, declared),) = metadata.photo_inputs.items()
-    batch = prepare(pixels, fitting.shape[1:], fitting.how, resize)[0][None]
+    batch = prepare(pixels, fitting.shape[1:], fitting.how, engine.resize if engine else None)[0][None]
     if is_channels_last(declared.shape):
         batch = batch.transpose(TO_CHANNELS_LAST)
     if np.dtype(declared.dtype).kind != "f":
@@ -424,8 +442,6 @@ def open_module(path: Path, threads: int | None, device: int | None) -> Engine:
     if metadata.target["kind"] == "llvm":
         _refuse_device(path, device)
     if c_interface.VERSION_KEY in metadata.target:
-        from convchain.runtime.c_engine import CEngine
-
         return CEngine(path, metadata, threads)
     if not find_spec("tvm"):
         raise CannotRunHere(path, "it needs TVM. Install all of convchain, or for a CPU convert the model again")

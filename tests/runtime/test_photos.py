@@ -6,6 +6,7 @@ from convchain import ConvchainError
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.runtime.photos import prepare, read_photo
 from convchain.runtime.tvm_engine import TvmEngine
+from convchain.system import processor
 from tests.support import ROOT, before_a_gap
 
 PIXELS = np.random.default_rng(0).integers(256, size=(23, 37, 3), dtype=np.uint8)
@@ -115,8 +116,11 @@ def test_a_photo_of_absurd_size_is_refused_unread(tmp_path):
 
 @pytest.fixture(scope="module", params=["numpy", "compiled"])
 def resize(request):
+    """The compiled one is that of GPU modules, and of CPU modules from before the C interface."""
     if request.param == "numpy":
         yield None
+    elif processor.architecture() != "x86_64":
+        pytest.skip("the module is for x86-64")
     else:
         engine = TvmEngine(ROOT / "tests/released/0.1.0/artifacts/tvm/model.so", threads=1)
         assert engine.resize

@@ -1,4 +1,6 @@
-"""`resize_photo`: the inner loop of runtime/photos.py, which in NumPy takes as long as a small network."""
+"""The inner loop of resizing a photo, which in NumPy takes as long as a small network."""
+
+from collections.abc import Iterator, Sequence
 
 from tvm import ir, tirx
 from tvm.target import Target
@@ -9,10 +11,32 @@ from convchain.emit.tvm.codegen import tir
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 
 _LANES = 16  # LLVM splits vectors that are wider than the processor's
-_PIXEL = 4  # lanes that hold all channels of one pixel
+PIXEL = 4  # lanes that hold all channels of one pixel
+
+
+def resized_pixels(
+    photo: Pointer, pitch: Index, line_length: Index, step: Index, taps: Sequence[Tensor], blended: Pointer
+) -> Iterator[tuple[Index, Index, Value]]:
+    """A loop over the row, the column and the channels of each new pixel.
+
+    `taps` are the sources and the weights of the rows, and then of the columns. `blended` holds a line and a pixel.
+    """
+    rows, row_weights, columns, column_weights = taps
+    (blended + line_length).store(tir.splat(0.0, PIXEL))
+    for y in tir.loop(rows.shape[1]):
+        lines = [(photo + rows.load([tap, y]) * pitch, row_weights.load([tap, y])) for tap in (0, 1)]
+        for at, count in tir.spans(line_length, _LANES):
+            upper, lower = (tir.cast((line + at).load(count), "float32") * weight for line, weight in lines)
+            (blended + at).store(upper + lower)
+        for x in tir.loop(columns.shape[1]):
+            left, right = (
+                (blended + columns.load([tap, x]) * step).load(PIXEL) * column_weights.load([tap, x]) for tap in (0, 1)
+            )
+            yield y, x, tir.let(left + right)
 
 
 def resize_photo(host: Target) -> tirx.PrimFunc:
+    """For a GPU module's host, where runtime/photos.py calls it."""
     return tir.function(_write).with_attr({"global_symbol": RESIZE_PHOTO, "target": host.with_host(host)})
 
 
@@ -29,26 +53,13 @@ def _write() -> None:
         _strided("column_weights", [2, width], "float32"),
         _strided("planes", [channels, height, width], "float32"),
     ]
-    rows, row_weights, columns, column_weights, planes = (
-        Tensor(Pointer.to(x.data, str(x.dtype)), x.shape, list(x.strides)) for x in buffers
-    )
+    *taps, planes = (Tensor(Pointer.to(x.data, str(x.dtype)), x.shape, list(x.strides)) for x in buffers)
     photo = Pointer.to(tirx.reinterpret(tir.address_parameter("", "uint8").ty, address), "uint8")
-    blended = Pointer(T.alloc_buffer([line_length + _PIXEL], "float32", layout=None), "float32")
-    (blended + line_length).store(tir.splat(0.0, _PIXEL))
-
-    for y in tir.loop(height):
-        lines = [(photo + rows.load([tap, y]) * pitch, row_weights.load([tap, y])) for tap in (0, 1)]
-        for at, count in tir.spans(line_length, _LANES):
-            upper, lower = (tir.cast((line + at).load(count), "float32") * weight for line, weight in lines)
-            (blended + at).store(upper + lower)
-        for x in tir.loop(width):
-            left, right = (
-                (blended + columns.load([tap, x]) * step).load(_PIXEL) * column_weights.load([tap, x]) for tap in (0, 1)
-            )
-            pixel = tir.let(left + right)
-            for channel in range(_PIXEL - 1):
-                for _ in tir.when(channel < channels):
-                    planes.store([channel, y, x], tir.lanes(pixel, [channel]))
+    blended = Pointer(T.alloc_buffer([line_length + PIXEL], "float32", layout=None), "float32")
+    for y, x, pixel in resized_pixels(photo, pitch, line_length, step, taps, blended):
+        for channel in range(PIXEL - 1):
+            for _ in tir.when(channel < channels):
+                planes.store([channel, y, x], tir.lanes(pixel, [channel]))
 
 
 def _strided(name: str, shape: list[Index], dtype: str) -> Value:

@@ -19,6 +19,12 @@ from convchain.system import processor
 # Older compilers cannot ask for these. Of the processors that run the rest, few lack one.
 _KNOWN_TO_NEW_COMPILERS = ("avxvnni", "f16c", "lzcnt", "movbe")
 
+_TASKS = {
+    Status.CANNOT_PREPARE: "prepare a photo",
+    Status.CANNOT_DETECT: "detect objects in a photo",
+    Status.CANNOT_CLASSIFY: "classify a photo",
+}
+
 _SOURCE = """\
 #include "generated.h"
 #if defined __aarch64__ && defined __linux__
@@ -37,8 +43,14 @@ const convchain_program convchain_generated = {program};
 """
 
 
-def description(program: CpuProgram, metadata: Metadata, target: Target, functions: Collection[str]) -> str:
-    """`functions` names the fields that have a generated function."""
+def description(
+    program: CpuProgram,
+    metadata: Metadata,
+    target: Target,
+    functions: Collection[str],
+    refusals: Mapping[Status, str | None],
+) -> str:
+    """`functions` names the fields that have a generated function, and `refusals` say why others have none."""
     storage, plan, machine = program.storage, program.storage.plan, targets.describe(target)
     model = _record(
         input_count=len(plan.inputs),
@@ -63,7 +75,10 @@ def description(program: CpuProgram, metadata: Metadata, target: Target, functio
         )
         for name, view in (*plan.inputs.items(), *plan.outputs.items())
     ]
-    messages = _messages(program, metadata, machine)
+    messages = _messages(program, metadata, machine) | {
+        status: f"The module cannot {task}{f': {refusals[status]}' if refusals[status] else ''}."
+        for status, task in _TASKS.items()
+    }
     whole = _record(
         model=model,
         labels=_text(json.dumps(storage.labels)),
@@ -105,9 +120,6 @@ def _messages(program: CpuProgram, metadata: Metadata, machine: Mapping) -> dict
         else f"The network takes only {inputs}. Convert with another --size, or dynamic.",
         Status.BAD_BUFFER: f"A buffer is null, misaligned or too small. They hold {inputs}, and then {outputs}.",
         Status.BAD_THRESHOLD: thresholds,
-        Status.CANNOT_PREPARE: "",
-        Status.CANNOT_DETECT: "",
-        Status.CANNOT_CLASSIFY: "",
     }
 
 

@@ -28,7 +28,9 @@ enum {
     CACHE_LINES = 128, /* bytes in two, which processors fetch together */
     ALIGNMENT = 256,
     HUGE_PAGE = 2 << 20,
-    MAX_SIDE = 1 << 24, /* of a photo. Beyond it, a float cannot tell pixels apart */
+    MAX_PHOTO = 1 << 24, /* pixels along a side, beyond which a float cannot tell them apart */
+    MAX_INPUT = 1 << 16, /* the same for the input that it is fitted to */
+    PHOTO_FIELDS = 6,
     TEXT = 4096,
 };
 static const int64_t MAX_BYTES = (int64_t)1 << 40; /* of a tensor */
@@ -376,21 +378,17 @@ convchain_status convchain_run(convchain_context *context, const int64_t *sizes,
 
 /* Photos. */
 
-/* Stores the pixels' address, the width, the height, the stride, the step from one pixel to the next, and where red,
- * green and blue lie in a pixel. */
-static bool lay_out(const convchain_photo *photo, int64_t layout[8]) {
-    static const int8_t formats[][4] = {[CONVCHAIN_RGB] = {3, 0, 1, 2},
-                                        [CONVCHAIN_BGR] = {3, 2, 1, 0},
-                                        [CONVCHAIN_RGBA] = {4, 0, 1, 2},
-                                        [CONVCHAIN_BGRA] = {4, 2, 1, 0},
-                                        [CONVCHAIN_GREY] = {1, 0, 0, 0}};
+/* Stores the pixels' address, the width, the height, the stride, the bytes of a pixel, and whether blue comes first. */
+static bool lay_out(const convchain_photo *photo, int64_t *layout) {
+    static const int steps[] = {
+        [CONVCHAIN_RGB] = 3, [CONVCHAIN_BGR] = 3, [CONVCHAIN_RGBA] = 4, [CONVCHAIN_BGRA] = 4, [CONVCHAIN_GREY] = 1};
     if (!photo || !photo->pixels || (unsigned)photo->format > CONVCHAIN_GREY) return false;
-    if (photo->width < 1 || photo->width > MAX_SIDE || photo->height < 1 || photo->height > MAX_SIDE) return false;
-    const int8_t *pixel = formats[photo->format];
-    int64_t row = (int64_t)photo->width * pixel[0], stride = photo->stride ? photo->stride : row;
-    int64_t fields[] = {(intptr_t)photo->pixels, photo->width, photo->height, stride, pixel[0], pixel[1], pixel[2], pixel[3]};
+    if (photo->width < 1 || photo->width > MAX_PHOTO || photo->height < 1 || photo->height > MAX_PHOTO) return false;
+    int64_t step = steps[photo->format], row = photo->width * step, stride = photo->stride ? photo->stride : row;
+    bool is_bgr = photo->format == CONVCHAIN_BGR || photo->format == CONVCHAIN_BGRA;
+    int64_t fields[PHOTO_FIELDS] = {(intptr_t)photo->pixels, photo->width, photo->height, stride, step, is_bgr};
     memcpy(layout, fields, sizeof fields);
-    return (stride >= row || stride <= -row) && (program->channels < 4 || pixel[0] == 4);
+    return (stride >= row || stride <= -row) && (program->channels < 4 || step == 4);
 }
 
 static bool has_valid_thresholds(const convchain_options *o) {
@@ -405,12 +403,12 @@ typedef enum { PREPARE, DETECT, CLASSIFY } task;
 static convchain_status take_photo(convchain_context *c, task task, const convchain_photo *photo,
                                    const convchain_options *options, void *result, int *count) {
     int tensors = 1 + model->output_count;
-    int64_t layout[8], sizes[model->size_count + 1], extents[program->extent_count], bytes[tensors];
+    int64_t layout[PHOTO_FIELDS], sizes[model->size_count + 1], extents[program->extent_count], bytes[tensors];
     if (!lay_out(photo, layout)) return CONVCHAIN_BAD_PHOTO;
     if (!result || (unsigned)options->fit > CONVCHAIN_LETTERBOX) return CONVCHAIN_BAD_ARGUMENT;
-    if (options->width > MAX_SIDE || options->height > MAX_SIDE) return CONVCHAIN_BAD_SIZE;
+    if ((unsigned)options->width > MAX_INPUT || (unsigned)options->height > MAX_INPUT) return CONVCHAIN_BAD_SIZE;
     int64_t scratch_bytes;
-    program->measure_photo(photo->width, options->width, options->height, sizes, &scratch_bytes);
+    program->measure_photo(layout, options->fit, options->width, options->height, sizes, &scratch_bytes);
     if (scratch_bytes < 0 || measure(sizes, extents, bytes) < 0) return CONVCHAIN_BAD_SIZE;
 
     int64_t starts[tensors], end = 0, sample_bytes = bytes[0] / extents[0];
@@ -429,8 +427,8 @@ static convchain_status take_photo(convchain_context *c, task task, const convch
     for (int n = 0; n < tensors; n++) buffers[n] = (convchain_buffer){input + starts[n], bytes[n]};
     convchain_status status = run(c, sizes, buffers, outputs);
     if (status) return status;
-    if (task == CLASSIFY) program->classify(outputs, program->weights, count, scratch, result);
-    if (task == DETECT) program->detect(sizes, outputs, placement, options->conf, options->iou, count, scratch, result);
+    if (task == CLASSIFY) program->classify(outputs, program->weights, scratch, count, result);
+    if (task == DETECT) program->detect(sizes, outputs, placement, options->conf, options->iou, scratch, count, result);
     return CONVCHAIN_OK;
 }
 

@@ -1,7 +1,7 @@
 """TopK and NMS. Each row goes to one thread, which skips whole vectors that hold no candidate."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tvm import tirx
@@ -47,7 +47,7 @@ def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
     def make_heap(size: Index) -> None:
         half = tir.let(tir.quotient(size, 2))
         for done in tir.loop(half):
-            _sift_down(best, half - 1 - done, size, worse)
+            sift_down(best, half - 1 - done, size, worse)
 
     def insert(place: Index) -> None:
         count = held.load()
@@ -58,7 +58,7 @@ def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
             make_heap(k)
         for _ in tir.when(count == k):
             best.store([0], tir.index(place))
-            _sift_down(best, 0, k, worse)
+            sift_down(best, 0, k, worse)
         for _ in tir.when(count >= k - 1):
             cutoff.store(values(best.load([0])))
 
@@ -70,7 +70,7 @@ def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
     cutoff, held = Pointer.local(1), Pointer.filled(0, dtype="int64")
     cutoff.store(lowest)
     for start, width in tir.spans(length, lanes):
-        for _ in _when_any(x.load([start], width) > cutoff.load(width, stride=0)):
+        for _ in when_any(x.load([start], width) > cutoff.load(width, stride=0)):
             for place in tir.loop(start, start + width):
                 for _ in tir.when(x.load([place]) > cutoff.load()):
                     insert(place)
@@ -81,7 +81,7 @@ def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
     for done in tir.loop(size - 1):
         last = tir.let(size - 1 - done)
         _swap(best, 0, last)
-        _sift_down(best, 0, last, worse)
+        sift_down(best, 0, last, worse)
 
     cursor = Pointer.filled(0, dtype="int64")
     with tir.repeat_while(held.live < k):
@@ -92,7 +92,7 @@ def _top_k(x: Tensor, best: Tensor, k: int, lanes: int) -> None:
         cursor.store(place + 1)
 
 
-def _sift_down(heap: Tensor, start: Index, size: Index, worse: Callable[[Index, Index], Value]) -> None:
+def sift_down(heap: Tensor, start: Index, size: Index, worse: Callable[[Index, Index], Value]) -> None:
     cursor = Pointer.local(1, "int64")
     cursor.store(tir.index(start))
     with tir.repeat_while(cursor.live * 2 + 1 < size):
@@ -130,18 +130,25 @@ def _nms(kernel: CpuKernel, op: ops.Nms, boxes: Tensor, labels: Tensor, survives
             *box, label = (table.at([row, place]).load(lanes, stride=0) for row in range(5))
             for later in tir.loop(place + 1, end, lanes):
                 others = table.load([4, later], lanes)
-                for _ in _when_any(tirx.EQ(others, label)):
+                for _ in when_any(tirx.EQ(others, label)):
                     rivals = [table.load([edge, later], lanes) for edge in range(4)]
-                    # DIoU is at most the IoU and takes far longer, so plain IoU filters first.
-                    close = tirx.all(others == label, suppresses(replace(op, distance_power=None), box, rivals))
-                    for _ in _when_any(close):
-                        removed = tirx.all(close, suppresses(op, box, rivals))
+                    for removed in suppressed(op, box, rivals, others == label):
                         table.store([4, later], tir.select(removed, tir.splat(_SUPPRESSED, lanes), others))
     for place in tir.loop(count):
         survives.store([place], table.load([4, place]) >= 0.0)
 
 
-def _when_any(conditions: Value) -> Iterator[None]:
+def suppressed(op: ops.Nms, better: Sequence[Value], worse: Sequence[Value], same_class: Value) -> Iterator[Value]:
+    """Which of a vector of pairs lose their worse box, in a block that is skipped if none can.
+
+    DIoU is at most the IoU and takes far longer, so plain IoU filters first.
+    """
+    close = tirx.all(same_class, suppresses(replace(op, distance_power=None), better, worse))
+    for _ in when_any(close):
+        yield tirx.all(close, suppresses(op, better, worse))
+
+
+def when_any(conditions: Value) -> Iterator[None]:
     if tir.lanes_of(conditions) == 1:
         return tir.when(conditions)
     return tir.when(tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", conditions))
