@@ -67,8 +67,7 @@ class Int8Winograd(ops.Linear):
         by_tap = self.weight.reshape(self._groups, -1, channels, self._window.taps).transpose(3, 0, 2, 1)
         g = [axis.g[np.minimum(range(axis.products), axis.weights - 1)] for axis in self._axes]
         at_points = (np.kron(*g).astype("f4") @ by_tap.reshape(len(by_tap), -1)).reshape(-1, *by_tap.shape[1:])
-        levels, scales = quantising.column_levels(at_points, self.dot)
-        return levels[:, :, :channels], scales
+        return quantising.column_levels(at_points, self.dot)
 
     def _transformed(self, x: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
         """[points, groups, patches, channels]."""

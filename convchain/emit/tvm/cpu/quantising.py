@@ -28,8 +28,14 @@ _BYTE_ROUNDER = 2.0**23 + 128  # the same plus 128, and with zeros in the 16 bit
 
 
 def words(channels: int, dot: DotProduct) -> int:
-    """How many hold a row. Zeros fill the last vector."""
-    return ceil_div(channels, dot.terms * dot.lanes) * dot.lanes
+    """How many hold a row."""
+    whole, rest = divmod(channels, dot.terms * dot.lanes)
+    return whole * dot.lanes + (_width(rest, dot) if rest else 0)
+
+
+def _width(channels: int, dot: DotProduct) -> int:
+    """Of the vector of words for so many. A row's last may be narrower than the processor's, and zeros fill it."""
+    return 1 << (ceil_div(channels, dot.terms) - 1).bit_length()
 
 
 def column_words(channels: int, dot: DotProduct) -> int:
@@ -38,30 +44,38 @@ def column_words(channels: int, dot: DotProduct) -> int:
 
 
 def column_levels(weights: np.ndarray, dot: DotProduct) -> tuple[np.ndarray, np.ndarray]:
-    """Of [..., channels, filters]: the integers, filled up to whole vectors of words, and each filter's scale."""
-    *outer, channels, filters = weights.shape
-    padded = np.pad(weights, [*[(0, 0)] * len(outer), (0, dot.terms * words(channels, dot) - channels), (0, 0)])
-    largest = 2 ** (dot.bits - 1) - 1
+    """Of [..., channels, filters]: the integers, and each filter's scale."""
+    channels, largest = weights.shape[-2], 2 ** (dot.bits - 1) - 1
     scales = np.abs(weights).max(axis=-2) / largest
     if dot.bits == 16:
         rounding = math.sqrt(channels) / 2  # the most that it adds to a length
         length = np.iinfo(np.int32).max / (largest + rounding) - rounding - 1
         scales = np.maximum(scales, np.sqrt(np.einsum("...cf,...cf->...f", weights, weights, dtype="f8")) / length)
     if dot.saturates:  # a pair's sum may round up to 128, and 255 times that still fits
-        pairs = padded.reshape(*outer, -1, 2, dot.lanes, filters).sum(axis=-3)
+        by_term = _in_words(weights, dot)
+        pairs = by_term[..., ::2, :] + by_term[..., 1::2, :]
         scales = np.maximum(scales, np.abs(pairs).max(axis=(-3, -2)) / largest)
     scales = np.maximum(scales.astype("f4"), np.finfo("f4").tiny)[..., None, :]
-    return np.rint(padded / scales).astype(f"int{dot.bits}"), scales
+    return np.rint(weights / scales).astype(f"int{dot.bits}"), scales
 
 
 def quantise_columns(weights: np.ndarray, dot: DotProduct) -> np.ndarray:
     """From [..., channels, filters] to [..., `column_words`, filters], whose bits pass for float32."""
-    (levels, scales), (*outer, _, filters) = column_levels(weights, dot), weights.shape
-    in_words = np.moveaxis(levels.reshape(*outer, -1, dot.terms, dot.lanes, filters), -3, -1)
-    parts = [np.ascontiguousarray(in_words).view("f4").reshape(*outer, -1, filters), scales]
+    levels, scales = column_levels(weights, dot)
+    parts = [np.ascontiguousarray(_in_words(levels, dot).swapaxes(-1, -2)).view("f4")[..., 0], scales]
     if dot.offset:
         parts.append((-dot.offset * levels.sum(axis=-2, keepdims=True, dtype="i4")).view("f4"))
     return np.concatenate(parts, axis=-2)
+
+
+def _in_words(values: np.ndarray, dot: DotProduct) -> np.ndarray:
+    """From [..., channels, filters] to [..., words, terms, filters]."""
+    channels = values.shape[-2]
+    runs = np.split(np.arange(dot.terms * words(channels, dot)), range(0, channels, dot.terms * dot.lanes)[1:])
+    order = np.concatenate([run.reshape(dot.terms, -1).T for run in runs])
+    taken = values.take(order, axis=-2, mode="clip")
+    taken[..., order >= channels, :] = 0
+    return taken
 
 
 def quantise_rows(rows: Sequence[Pointer], targets: Sequence[Pointer], channels: int, dot: DotProduct) -> list[Value]:
@@ -73,8 +87,10 @@ def quantise_rows(rows: Sequence[Pointer], targets: Sequence[Pointer], channels:
         factors, steps = tir.let(tir.opaque(tir.splat(wanted, lanes)) / norms), tir.let(norms * (1 / wanted))
         own_factors = [tir.let(tir.lanes(factors, [number] * lanes)) for number in range(len(sources))]
         for at, count in tir.spans(channels, dot.terms * lanes):
-            for row, target, factor in zip(sources, targets[first:], own_factors, strict=False):
-                terms = [_load(row + at + n, count - n, lanes) * factor for n in range(0, dot.terms * lanes, lanes)]
+            width = _width(count, dot)
+            for row, target, whole_factor in zip(sources, targets[first:], own_factors, strict=False):
+                factor = tir.lanes(whole_factor, range(width))
+                terms = [_load(row + at + n, count - n, width) * factor for n in range(0, dot.terms * width, width)]
                 (target + tir.quotient(at, dot.terms)).store(tirx.reinterpret(factor.ty, _packed(terms, dot)))
         scales += [tir.lanes(steps, [number]) for number in range(len(sources))]
     return scales

@@ -21,7 +21,7 @@ each_extension = pytest.mark.parametrize("extension", EXTENSIONS)
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (3, 2)])
 def test_kernels_do_the_integer_arithmetic(kernel, stride, extension, seed):
     rng, machine = random.Random(f"{kernel} {stride} {extension} {seed}"), machine_with(extension)
-    channels, filters, groups = rng.choice([7, 19, 40, 64, 130]), rng.choice([17, 33]), rng.choice([1, 1, 2])
+    channels, filters, groups = rng.choice([7, 19, 32, 40, 64, 130]), rng.choice([17, 33]), rng.choice([1, 1, 2])
     window = Window.square(kernel, stride, kernel // 2)
     conv = ops.Conv(normal(groups * filters, channels, kernel, kernel), normal(groups * filters), window, groups)
     x = placeholder(symbol("batch"), groups * channels, symbol("height"), symbol("width"))
