@@ -97,13 +97,6 @@ def ceil(x: Node) -> Node:
     return 0 - ops.Floor()(0 - x)
 
 
-def round_to_even(x: Node) -> Node:
-    """To the nearest whole number, and from halfway to the even one."""
-    low = ops.Floor()(x)
-    rest, is_odd = x - low, low - ops.Floor()(low * 0.5) * 2
-    return low + ops.Where()(ops.Equal()(rest, 0.5), is_odd, step(rest, 0.5, 1, 0))
-
-
 def floor_divide(x: Node, divisor: int, bits: int = 63) -> Node:
     """`x // divisor` for int64 of up to `bits` bits, and a divisor from 1 to 2**20.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from convchain.ir import ops
 from convchain.ir.bounds import bounds
-from convchain.ir.build import along, cast, ceil, extents, narrow, reshape, round_to_even, step
+from convchain.ir.build import along, cast, ceil, extents, narrow, reshape, step
 from convchain.ir.dims import Dim, volume
 from convchain.ir.graph import Node, Op, constant
 from convchain.ir.ops.resampling import Coordinates, Mode, Rounding
@@ -111,7 +111,7 @@ def _grid_sample(op: ops.GridSample, x: Node, grid: Node) -> Node:
     for axis, extent in enumerate(size):
         unit = reshape(cast(narrow(grid, -1, len(size) - 1 - axis, 1), "float32"), batch, 1, count) + 1
         place = unit / 2 * extents(extent - 1) if op.align_corners else (unit * extents(extent) - 1) / 2
-        taps = [Tap(round_to_even(place), constant(1))] if op.mode == "nearest" else blended_taps(place, op.mode)
+        taps = [Tap(ops.Round()(place), constant(1))] if op.mode == "nearest" else blended_taps(place, op.mode)
         stride = ops.Range(volume(size[axis + 1 :]), 1, "int64")()
         padded = (_padded(op, tap, extent) for tap in taps)
         taps_by_axis.append([(cast(cell, "int64") * stride, weight) for cell, weight in padded])

@@ -97,15 +97,24 @@ class Tracing:
         # convchain names a layer's tensors `layer` and `layer/Operator`.
         return [name for name in names if not layers or name in layers or name.rpartition("/")[0] in layers]
 
-    def showing(self, names: list[str], optimised: bool = False) -> Callable[[Arrays], Trace]:
-        """Unless `optimised`, each node runs by itself, as the standard defines it."""
+    def showing(
+        self, names: list[str], optimised: bool = False, exact_integers: bool = False
+    ) -> Callable[[Arrays], Trace]:
+        """Unless `optimised`, each node runs by itself, as the standard defines it.
+
+        Without VNNI, onnxruntime's products of bytes overflow. `exact_integers` has it widen their operands.
+        """
         if not names:
             return lambda inputs: []
         del self._model.graph.output[:]
         for name in names:
             self._model.graph.output.add(name=name)
         options, folder = onnxruntime.SessionOptions(), str(self._path.resolve().parent)
-        if not optimised:
+        if exact_integers:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            for key in ("x64quantprecision", "disable_quant_qdq"):
+                options.add_session_config_entry(f"session.{key}", "1")
+        elif not optimised:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         with _refusing("run", self._path):

@@ -7,11 +7,13 @@ from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import some_of
 from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import shape_text
+from convchain.ir.signature import Arrays, Trace
 from convchain.verification.heads import Tracer, check_head
 from convchain.verification.layers import LayerCheck
 from convchain.verification.outputs import Run, judge
 from convchain.verification.results import Coverage, Verification
 from convchain.verification.samples import Sample, is_informative, seeded_samples
+from convchain.verification.ties import judge_following, rounds
 
 
 def verify(
@@ -36,7 +38,11 @@ def verify(
         moved: tuple[str, ...] = ()  # by rounding, in either run
         for each in filter(None, (run, rounded)):
             outputs = each(sample.inputs)
-            result = judge(graph, metadata, outputs, sample, tolerance)
+            if rounds(graph) and not precision.is_reduced and (tensors := trace and trace(sample.inputs, ())):
+                outputs = as_traced(outputs, tensors)
+                result = judge_following(graph, metadata, outputs, sample, tolerance, tensors, named=True)
+            else:
+                result = judge(graph, metadata, outputs, sample, tolerance)
             moved = result.unchecked or moved
         coverage.unchecked += moved
         check_head(graph, metadata, sample, outputs, trace, coverage)
@@ -54,6 +60,12 @@ def verify(
     coverage.unchecked += _blind_spots(graph, metadata, [sample for sample, _ in done])
     errors = {name: max(result.errors[name] for _, result in done) for name in graph.outputs}
     return coverage.added_to(Verification(errors, tolerance, sum(result.ties for _, result in done)))
+
+
+def as_traced(outputs: Arrays, trace: Trace) -> Arrays:
+    """To trace a file, onnxruntime runs it with other kernels, which can round a tie the other way."""
+    types = {name: (y.shape, y.dtype) for name, y in outputs.items()}
+    return outputs | {name: x for name, x in trace if types.get(name) == (x.shape, x.dtype)}
 
 
 def shapes(sample: Sample) -> str:

@@ -3,8 +3,9 @@
 The reference and the artifact share the import, so only the source itself can show a fault in that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from convchain.artifact.metadata import Metadata
@@ -12,29 +13,35 @@ from convchain.artifact.precisions import PRECISIONS
 from convchain.errors import ConvchainError
 from convchain.ir import Graph
 from convchain.ir.rewrites import simplify
-from convchain.ir.signature import Arrays, checked_inputs
+from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.options import Options
+from convchain.runtime.onnx_engine import Tracing
 from convchain.runtime.runner import Runner
-from convchain.verification.checking import shapes
+from convchain.verification.checking import as_traced, shapes
 from convchain.verification.outputs import judge
 from convchain.verification.results import Coverage
 from convchain.verification.samples import Sample, seeded_samples
+from convchain.verification.ties import judge_following
+
+_ROUNDING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "Round")
 
 
 def check_import(source: Path, graph: Graph, metadata: Metadata, samples: Sequence[Sample]) -> Coverage:
     """For a well-formed source. Raises Mismatch if onnxruntime computes something else from it."""
     try:
-        runner = Runner(source)
+        runner, trace = Runner(source), _exact_trace(source)
     except ConvchainError as error:
         return Coverage(unchecked=[f"the import, since {_reason(error)}"])
-    obstacles = {}
+    obstacles, tolerance = {}, PRECISIONS["fp32"].tolerance
     for sample in samples:
         try:
             outputs = _outputs(runner, sample.inputs, list(graph.outputs), "outputs" in metadata.options)
+            tensors = trace(sample.inputs) if trace else []
         except ConvchainError as error:
             obstacle = _reason(error) if _takes(runner, sample.inputs) else f"{source.name} declares other inputs"
         else:
-            obstacle = judge(graph, metadata, outputs, sample, PRECISIONS["fp32"].tolerance).not_run or ""
+            judged = partial(judge_following, trace=tensors, named=False) if tensors else judge
+            obstacle = judged(graph, metadata, as_traced(outputs, tensors), sample, tolerance).not_run or ""
         obstacles[shapes(sample)] = obstacle
     checked = [f"the import against onnxruntime, at {size}" for size, why in obstacles.items() if not why]
     return Coverage(checked, [f"the import at {size}, since {why}" for size, why in obstacles.items() if why])
@@ -60,6 +67,12 @@ def check_import_as_declared(source: Path, graph: Graph, metadata: Metadata, sam
         graph, metadata = simplify(imported.graph), replace(metadata, default_sizes=imported.metadata.default_sizes)
         coverage.checked += check_import(source, graph, metadata, seeded_samples(graph, metadata)[:1]).checked
     return coverage
+
+
+def _exact_trace(source: Path) -> Callable[[Arrays], Trace] | None:
+    """For a file that is quantised, or that rounds."""
+    tracing = Tracing(source)
+    return tracing.showing(tracing.names(), exact_integers=True) if tracing.names(operators=_ROUNDING) else None
 
 
 def _outputs(runner: Runner, inputs: Arrays, names: list[str], is_cut: bool) -> Arrays:

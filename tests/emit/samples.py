@@ -24,6 +24,7 @@ def unary():
         *(op(x) for op in (ops.LeakyRelu(0.1), ops.LeakyRelu(-1e-5), ops.Elu(0.7))),
         *(ops.Clip(*bounds)(x) for bounds in ((-0.5, 1), (-np.inf, 0.25), (0, np.inf))),
         *(op()(positive) for op in (ops.Log, ops.Sqrt)),
+        ops.Round()(ops.Floor()(x * 8) / 4),
         ops.Cast("int64")(x * 3),
         *(ops.PRelu()(x, normal(*shape)) for shape in ((3, 1, 1), (1,), (4, 5))),
     ]

@@ -7,7 +7,7 @@ import pytest
 
 from convchain import ConvchainError
 from convchain.ir import Origin, ShapeError, Window, at, constant, ops
-from convchain.ir.build import floor_divide, round_to_even
+from convchain.ir.build import floor_divide
 from convchain.ir.dims import symbol
 from tests.emit.samples import SAMPLES, sample
 from tests.support import model_of, normal, placeholder
@@ -52,7 +52,7 @@ def value_of(node):
         (ops.DepthToSpace(2), np.arange(8).reshape(1, 8, 1, 1), [[[[0, 2], [4, 6]], [[1, 3], [5, 7]]]]),
         (ops.DepthToSpace(2, True), np.arange(8).reshape(1, 8, 1, 1), np.arange(8).reshape(1, 2, 2, 2)),
         (ops.TopK(0, 3), [1, 5, 1, 5], [1, 3, 0]),
-        (round_to_even, [-1.5, -0.5, 0.5, 1.5, 2.5, 2.6], [-2, 0, 0, 2, 2, 3]),
+        (ops.Round(), [-1.5, -0.5, 0.5, 1.5, 2.5, 2.6], [-2, 0, 0, 2, 2, 3]),
     ],
     ids=lambda value: type(value).__name__,
 )

@@ -129,7 +129,10 @@ def test_the_commands(command, workspace, photos):
     assert command(*line.split(), "--max-drop", 3).code == 0
     assert "int8" in command("inspect", "shapes.onnx").out
     assert "QLinearConv" in command("bench", "shapes.onnx", "--layers", "--seconds", 0.01).out
-    assert "is in int8" in command("onnx", "shapes.onnx", "-o", "again.onnx").err
+    assert command("onnx", "shapes.onnx", "-o", "again.onnx").code == 0
+    assert [x.class_id for x in convchain.Runner("again.onnx").detect(SAMPLE)] == [
+        x.class_id for x in convchain.Runner("shapes.onnx").detect(SAMPLE)
+    ]
     assert command("verify", "shapes.cfg", "--against", "shapes.onnx").code == 0
     write_retrained("shapes.weights", "other.weights")
     assert "differs from" in command("verify", "shapes.cfg", "other.weights", "--against", "shapes.onnx").err

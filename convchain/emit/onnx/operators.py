@@ -21,7 +21,7 @@ _BEFORE_THE_START = -(2**63) + 1
 _SAME_IN_ONNX = (
     *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Pow, ops.Max, ops.Min, ops.Greater, ops.Equal, ops.Where),
     *(ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Floor, ops.Tanh, ops.Erf, ops.Sigmoid, ops.Softplus, ops.PRelu),
-    *(ops.MatMul, ops.Concat, ops.Gather, ops.GatherElements),
+    *(ops.Round, ops.MatMul, ops.Concat, ops.Gather, ops.GatherElements),
 )
 
 

@@ -3,21 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from convchain.artifact.caffe_schema import rounded_up
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import CaffeLayer, image, require_shape
 from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.net import Declared
 from convchain.importers.caffe.resizing import ASCEND_FIELDS, CAFFE_PLUS_FIELDS, upsampled
-from convchain.ir import Dim, Node, Shape, ShapeError, Window, constant, ops
-from convchain.ir.build import along, concat, extents, flatten, narrow, pad_axis, pad_spatial, reshape
+from convchain.ir import Node, Shape, ShapeError, Window, ops
+from convchain.ir.build import concat, flatten, pad_axis, pad_spatial, reshape
 from convchain.ir.dims import ceil_div, is_static, shape_text, static
 from convchain.ir.graph import LARGEST_FLOAT
-
-# A mask takes a few ops for each cell of the window.
-MAX_MASKED_WINDOW = 1024
+from convchain.ir.unpooling import max_mask, unpooled
 
 _SEGNET_FIELDS = ("scale", "scale_h", "scale_w", "pad_out_h", "pad_out_w", "upsample_h", "upsample_w")
 
@@ -50,7 +46,7 @@ def pooling(layer: CaffeLayer, x: Node) -> list[Node]:
     y = _pooled(x, window, is_max)
     if not (is_max and has_mask):
         return [y]
-    mask = _mask(x, window, y.shape[2:])
+    mask = max_mask(x, window)
     layer.context.masks[mask] = window, size
     return [y, mask]
 
@@ -90,7 +86,7 @@ def upsample(layer: CaffeLayer, x: Node, mask: Node | None = None) -> Node:
     else:
         factors, cuts = layer.pair("scale", "scale", 2), (param.flag("pad_out_h"), param.flag("pad_out_w"))
         size = tuple(extent * factor - int(cut) for extent, factor, cut in zip(pooled, factors, cuts, strict=True))
-    y = _unpooled(x, mask, *layer.context.masks[mask])
+    y = unpooled(x, mask, *layer.context.masks[mask])
     # The mask holds flat indices, so in a plane of another width they name other cells, as in SegNet.
     spare = size[0] * size[1] - y.shape[2] * y.shape[3]
     if isinstance(spare, int) and spare:
@@ -161,43 +157,3 @@ def _pooled(x: Node, window: Window, is_max: bool) -> Node:
     if declared == window.pads:
         return ops.AvgPool(window, counts_padding=True)(x)
     return ops.AvgPool(replace(window, pads=overhang))(pad_spatial(x, declared, 0))
-
-
-def _cell_numbers(rows: Node, columns: Node, width: Dim) -> Node:
-    return along(rows, 2, 4) * extents(width) + along(columns, 3, 4)
-
-
-def _mask(x: Node, window: Window, count: Shape) -> Node:
-    """Where in its plane each window's first maximum lies."""
-    if window.taps > MAX_MASKED_WINDOW:
-        raise ShapeError(
-            f"a pooling with a mask is limited to windows of {MAX_MASKED_WINDOW} cells, not {window.taps}."
-        )
-    padded, width = pad_spatial(x, window.pads, -LARGEST_FLOAT), x.shape[3]
-    rows, columns = (
-        ops.Range(0, count[axis])() * window.strides[axis] - window.pads[axis][0] for axis in range(window.rank)
-    )
-    best, offset = constant(-LARGEST_FLOAT), constant(0)
-    for down, across in np.ndindex(window.kernel):
-        seen = narrow(narrow(padded, 2, down, count[0], window.strides[0]), 3, across, count[1], window.strides[1])
-        offset = ops.Where()(ops.Greater()(seen, best), extents(down * width + across), offset)
-        best = ops.Max()(seen, best)
-    return ops.Where()(ops.Greater()(best, -LARGEST_FLOAT), offset + _cell_numbers(rows, columns, width), -1)
-
-
-def _unpooled(values: Node, mask: Node, window: Window, size: Shape) -> Node:
-    """A scatter as a gather: each cell takes the value of the last window over it whose mask names that cell."""
-    cells = _cell_numbers(ops.Range(0, size[0])(), ops.Range(0, size[1])(), size[1])
-    spread = [
-        pad_spatial(ops.Upsample(window.strides)(x), [(side, side) for side in window.kernel], -1)
-        for x in (values, mask)
-    ]
-    covering = [ceil_div(side, stride) for side, stride in zip(window.kernel, window.strides, strict=True)]
-    y = constant(0)
-    for windows_back in reversed(list(np.ndindex(*covering))):
-        shifted = spread
-        for axis, back in enumerate(windows_back):
-            start = window.kernel[axis] + window.pads[axis][0] - back * window.strides[axis]
-            shifted = [narrow(x, axis + 2, start, size[axis]) for x in shifted]
-        y = ops.Where()(ops.Equal()(shifted[1], cells), shifted[0], y)
-    return y

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, helper
+from onnx import AttributeProto, GraphProto, TensorProto, helper
 
 from convchain.errors import ConvchainError, did_you_mean
 from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.file import TensorReader, text
 from convchain.importers.onnx.repairs import EXPORT_AGAIN, Repairs
 from convchain.importers.onnx.steps import Step
-from convchain.importers.onnx.values import Value, as_node, is_symbolic
-from convchain.ir import Dim, Node, ops
+from convchain.importers.onnx.values import Listed, Value, as_node, depends_on_data, is_symbolic
+from convchain.ir import Dim, Node
+from convchain.ir.build import cast
 from convchain.ir.dims import Expr, is_static, shape_text, static
-from convchain.ir.graph import ancestors
 
 _REQUIRED: Any = object()
 # Before IR version 2 an attribute did not state its type.
@@ -24,6 +24,12 @@ _UNTYPED_FIELDS = ("f", "i", "s", "t", "floats", "ints")
 
 class Unsupported(ConvchainError):
     """A valid node that convchain cannot convert. The refusal goes on to say where the graph can be cut."""
+
+
+# Converts a subgraph once more: from its inputs to its outputs.
+type Body = Callable[[Sequence[Value | Listed]], list[Value | Listed]]
+# Puts values back where a MaxPool found its maxima.
+type Unpooler = Callable[[Node], Node]
 
 
 @dataclass
@@ -36,15 +42,28 @@ class Context:
     rebatched: tuple[int, Dim] | None = None  # the declared batch and the chosen one, if they differ
     slopes_are_per_channel: bool = False  # some PRelu has shown that this model's exporter meant that
     slopes_were_unclear: bool = False
+    measured: list[Node] = field(default_factory=list)  # the tensors whose shapes were read
+    unpoolers: dict[Node, Unpooler] = field(default_factory=dict)  # by a MaxPool's indices
+    levels: dict[Node, Node] = field(default_factory=dict)  # for quantised tensors, the same numbers as floats
+
+    def as_floats(self, x: Node) -> Node:
+        return self.levels.get(x) or cast(x, "float32")
+
+    def as_levels(self, whole: Node, dtype: str) -> Node:
+        """`whole` holds only values that `dtype` has."""
+        levels = cast(whole, dtype)
+        self.levels[levels] = whole
+        return levels
 
 
 @dataclass
 class Call:
     step: Step
     version: int  # the opset by whose rules to read the node
-    inputs: Sequence[Value | None]
+    inputs: Sequence[Value | Listed | None]
     wanted: Sequence[bool]  # for each output, whether anything reads it
     context: Context
+    body_of: Callable[[GraphProto], Body]
     _read: set[str] = field(default_factory=lambda: {"consumed_inputs"})  # an old hint for memory reuse, always ignored
 
     def repair(self, fault: str, fix: str) -> None:
@@ -57,9 +76,14 @@ class Call:
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
 
-    def value(self, index: int = 0) -> Value:
+    def input(self, index: int = 0) -> Value | Listed:
         if index >= len(self.inputs) or (value := self.inputs[index]) is None:
             raise ConvchainError(f"its input {index + 1} is missing.")
+        return value
+
+    def value(self, index: int = 0) -> Value:
+        if isinstance(value := self.input(index), Listed):
+            raise ConvchainError(f"its input {index + 1} must be a tensor, not a sequence.")
         return value
 
     def values(self) -> list[Value]:
@@ -71,7 +95,7 @@ class Call:
     def known(self, index: int, name: str) -> np.ndarray:
         """An input that must not depend on the data. It may hold symbolic extents."""
         if isinstance(value := self.value(index), Node):
-            if not any(isinstance(x.op, ops.Input) for x in ancestors([value])):
+            if not depends_on_data(value):
                 raise NeedsFixedShape(f"its input {name}")
             raise Unsupported(f"its input {name} is computed from the data, and must be a constant.")
         return value
@@ -127,6 +151,11 @@ class Call:
             raise ConvchainError(f"its attribute {name} must be a tensor.")
         return self.context.tensors.read(proto)
 
+    def body(self, name: str) -> Body:
+        if not isinstance(graph := self.attribute(name), GraphProto):
+            raise ConvchainError(f"its attribute {name} must be a graph.")
+        return self.body_of(graph)
+
     def real(self, name: str, default: Any = _REQUIRED) -> float:
         if not isinstance(value := self.attribute(name, default), int | float) or np.isnan(value):
             raise ConvchainError(f"its attribute {name} must be a number.")
@@ -179,7 +208,7 @@ def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
     return [axis % rank for axis in axes]
 
 
-type Converter = Callable[[Call], Value | Sequence[Value]]
+type Converter = Callable[[Call], Value | Listed | Sequence[Value | Listed]]
 OPERATORS: dict[str, Converter] = {}
 
 

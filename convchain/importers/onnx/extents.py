@@ -164,6 +164,13 @@ def _equal(a: Any, b: Any) -> bool:
     raise NeedsFixedShape("a comparison")
 
 
+def _greater(a: Any, b: Any) -> bool:
+    least, most = _gap(a, b)
+    if least <= 0 < most:
+        raise NeedsFixedShape("a comparison")
+    return least > 0
+
+
 def _remainder(a: Dim, b: Dim) -> Dim:
     """With the sign of `b`."""
     return a - (Ratio(a) / Ratio(b)).floor() * b
@@ -183,5 +190,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Min": lambda a, b: _ordered(a, b)[0],
     "Max": lambda a, b: _ordered(a, b)[1],
     "Equal": _equal,
+    "Greater": _greater,
+    "Less": lambda a, b: _greater(b, a),
+    "GreaterOrEqual": lambda a, b: not _greater(b, a),
+    "LessOrEqual": lambda a, b: not _greater(a, b),
     "Where": lambda condition, a, b: a if condition else b,
 }

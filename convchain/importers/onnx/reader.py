@@ -38,10 +38,6 @@ def read(path: Path, options: Options) -> Imported:
 def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     keys = {text(entry.key): text(entry.value) for entry in model.metadata_props}
     recorded = Metadata.from_json(keys[ONNX_KEY], "it") if ONNX_KEY in keys else None
-    if recorded and recorded.quantization:
-        raise ConvchainError(
-            f"it is in int8, which cannot be read back. Use its source: {', '.join(recorded.sources)}."
-        )
     repairs = Repairs()
     initializers = _initializers(model, repairs)
     fed = [x for x in model.graph.input if text(x.name) not in initializers]
@@ -52,7 +48,7 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     }
     steps = needed_for(results.values(), fuse_nms(steps))
     if options.outputs:
-        used = {*results.values(), *(name for step in steps for name in step.inputs)}
+        used = {*results.values(), *(name for step in steps for name in step.reads)}
         fed = [x for x in fed if text(x.name) in used]
 
     declared = signature.declared_types(fed, options)
@@ -79,8 +75,7 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
         signature.check_declared([*model.graph.output, *model.graph.value_info], final, repairs)
     infos = {text(x.name): x for x in model.graph.output}
     tensors = {name: signature.as_output(values[tensor], infos.get(name)) for name, tensor in results.items()}
-    measured = [values[step.inputs[0]] for step in steps if step.operator in ("Shape", "Size")]
-    whole = assumptions.recorded_in(Graph(inputs, tensors), assumed, [x for x in measured if isinstance(x, Node)])
+    whole = assumptions.recorded_in(Graph(inputs, tensors), assumed, context.measured)
     graph = Graph(whole.inputs, as_outputs(whole.outputs, inputs))
     metadata = Metadata("onnx", default_sizes=signature.default_sizes(graph, own_sizes))
     metadata = metadata.with_recorded(recorded, graph.outputs) if recorded else metadata

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from convchain.ir import Node
 from convchain.ir.dims import is_static
 
-_MOST_OUTPUTS = 12
+_MOST_OUTPUTS = 256  # a detector hands its NMS a few tensors for each class or level
 
 
 def how_to_fix_sizes(inputs: Mapping[str, Node]) -> str:

@@ -1,7 +1,7 @@
 """The file's nodes in SSA form and topological order. They are called steps, to tell them from the IR's nodes."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
@@ -21,6 +21,12 @@ class Step:
     inputs: list[str]  # an empty name is an optional input that was left out
     outputs: list[str]
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    # For each name that its subgraphs read from outside, the tensor that this is.
+    captured: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> list[str]:
+        return [*filter(None, self.inputs), *self.captured.values()]
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.operator})"
@@ -43,10 +49,11 @@ def steps_of(graph: GraphProto, given: Collection[str], repairs: Repairs) -> tup
     unread: set[str] = set()
     early = overwriting = None
     for step in steps:
-        if any(name and name in written and name not in latest for name in step.inputs):
+        if any(name in written and name not in latest for name in step.reads):
             early = early or step
         step.inputs = [latest.get(name, name) for name in step.inputs]
-        unread.difference_update(step.inputs)
+        step.captured = {name: latest.get(name, name) for name in step.captured}
+        unread.difference_update(step.reads)
         for index, name in enumerate(step.outputs):
             if name in latest:
                 if latest[name] in unread:
@@ -78,7 +85,7 @@ def needed_for(tensors: Iterable[str], steps: Sequence[Step]) -> list[Step]:
     waiting = [writers[name] for name in tensors if name in writers]
     while waiting:
         if (step := waiting.pop()) not in reads:
-            reads[step] = [writers[name] for name in step.inputs if name in writers]
+            reads[step] = [writers[name] for name in step.reads if name in writers]
             waiting += reads[step]
     try:
         return list(TopologicalSorter({step: reads[step] for step in steps if step in reads}).static_order())
@@ -92,6 +99,15 @@ def _step(node: NodeProto, keeps_name: bool) -> Step:
     inputs, outputs = ([text(name) for name in names] for names in (node.input, node.output))
     attributes = {text(attribute.name): attribute for attribute in node.attribute}
     step = Step(domain + text(node.op_type), text(node.name) if keeps_name else "", inputs, outputs, attributes)
+    step.captured = {name: name for name in _captured(node)}
     if any(attributes[text(attribute.name)] != attribute for attribute in node.attribute[:-1]):
         raise ConvchainError(f"node {text(node.name)!r} gives one attribute two values. {EXPORT_AGAIN}")
     return step
+
+
+def _captured(node: NodeProto) -> Iterator[str]:
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {"", *(x.name for x in graph.input), *(x.name for x in graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in (*inner.input, *_captured(inner))]
+        yield from (text(name) for name in (*read, *(x.name for x in graph.output)) if name not in own)

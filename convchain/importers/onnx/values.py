@@ -4,6 +4,7 @@ Unlike nodes, arrays may be empty, and as arrays of objects they hold the symbol
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,34 @@ from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.extents import Ratio, ratio
 from convchain.ir import Dim, Graph, Node, Op, TensorType, build, constant, ops, reference
 from convchain.ir.dims import Expr, is_static, shape_text, static_volume
+from convchain.ir.graph import ancestors
 
 type Value = Node | np.ndarray
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One of ONNX's sequences. Its length is known during import, so it never reaches the graph."""
+
+    items: tuple[Value, ...] = ()
+
 
 # The most elements that a constant may gain over those that it is computed from. VGG's largest layer has 103 million.
 MAX_CONSTANT_GROWTH = 1 << 28
 _MAX_SYMBOLIC_ELEMENTS = 64
 
 
-def is_symbolic(value: Value) -> bool:
+def is_symbolic(value: Value | Listed) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
-def is_plain(value: Value) -> bool:
+def is_plain(value: Value | Listed) -> bool:
     """Whether `value` is an array of numbers."""
     return isinstance(value, np.ndarray) and value.dtype != object
+
+
+def depends_on_data(node: Node) -> bool:
+    return any(isinstance(x.op, ops.Input) for x in ancestors([node]))
 
 
 def array_of(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> np.ndarray:

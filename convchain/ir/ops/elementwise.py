@@ -122,6 +122,13 @@ class Floor(Elementwise):
     evaluate = staticmethod(np.floor)
 
 
+class Round(Elementwise):
+    """To the nearest whole number, and from halfway to the even one."""
+
+    discontinuous = True
+    evaluate = staticmethod(np.rint)
+
+
 class Tanh(Elementwise):
     evaluate = staticmethod(np.tanh)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.ir import ops, regions, sampling, unrolling
-from convchain.ir.build import concat, filled, narrow, pad_spatial, reshape, transpose
+from convchain.ir.build import concat, filled, narrow, pad_spatial, reshape, step, transpose
 from convchain.ir.dims import ceil_div, volume
 from convchain.ir.graph import Graph, Node, Op
 from convchain.ir.rewrites.driver import Uses, rewrite
@@ -55,6 +55,13 @@ def _mish(op: ops.Mish, x: Node) -> Node:
 
 
 @decomposed.register
+def _round(op: ops.Round, x: Node) -> Node:
+    low = ops.Floor()(x)
+    rest, is_odd = x - low, low - ops.Floor()(low * 0.5) * 2
+    return low + ops.Where()(ops.Equal()(rest, 0.5), is_odd, step(rest, 0.5, 1, 0))
+
+
+@decomposed.register
 def _prelu(op: ops.PRelu, x: Node, slope: Node) -> Node:
     return ops.Max()(x, 0) + ops.Min()(x, 0) * slope
 
@@ -98,8 +105,8 @@ def _avg_pool(op: ops.AvgPool, x: Node) -> Node:
 
 @decomposed.register
 def _block_shuffle(op: ops.BlockShuffle, x: Node) -> Node:
-    for step in op.steps(x.shape):
-        x = step(x)
+    for movement in op.steps(x.shape):
+        x = movement(x)
     return x
 
 

@@ -24,7 +24,7 @@ def expressible(build):
                 return not isinstance(node.inputs[1].op, ops.Constant)
             case ops.Concat():
                 return any(map(is_refused, node.inputs))
-        return node.dtype != "float32" or isinstance(node.op, ops.Erf | ops.Floor | ops.GridSample)
+        return node.dtype != "float32" or isinstance(node.op, ops.Erf | ops.Floor | ops.Round | ops.GridSample)
 
     return inputs, [y for y in outputs if not is_refused(y)]
 

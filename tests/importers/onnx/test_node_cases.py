@@ -22,8 +22,8 @@ from tests.support import normal, opened
 REFUSED = tomllib.loads(Path(__file__).with_name("refused_node_cases.toml").read_text())
 REASONS = {name: reason for reason, names in REFUSED["reasons"].items() for name in names}
 ONNX_VERSION = [int(part) for part in onnx.__version__.split(".")[:2]]
-# These have no data input, so all their inputs are bound.
-GENERATORS = ("ConstantOfShape", "Range")
+# Their first input is no data, so all their inputs are bound.
+GENERATORS = ("ConstantOfShape", "Range", "Loop11")
 
 
 def accepted_cases():

@@ -51,7 +51,7 @@ def test_fixing_the_sizes(body, tmp_path):
         "b = Sin(a) y = Relu(b)",
         "y = Conv(a, a)",
         "y = Mod(a, a)",
-        "b, y = MaxPool<kernel_shape = [2, 2]>(a)",
+        "b, y = Dropout(a)",
         "y = NonMaxSuppression(a, a)",
         "y = AveragePool<kernel_shape = [2, 2], strides = [2, 2], dilations = [2, 2], ceil_mode = 1, "
         "count_include_pad = 1>(a)",

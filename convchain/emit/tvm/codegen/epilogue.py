@@ -27,6 +27,7 @@ _FUNCTIONS: dict[type, Callable[..., Value]] = {
     ops.Abs: tirx.abs,
     ops.Sqrt: tirx.sqrt,
     ops.Floor: tirx.floor,
+    ops.Round: tirx.nearbyint,
     ops.Exp: vector_math.exp,
     ops.Log: vector_math.log,
     ops.Tanh: vector_math.tanh,

@@ -10,7 +10,7 @@ from convchain.importers.onnx.call import OPERATORS, Call, Unsupported, operator
 from convchain.importers.onnx.operators.arithmetic import applied
 from convchain.importers.onnx.values import Value, as_node, is_plain, is_symbolic
 from convchain.ir import Node, ops
-from convchain.ir.build import along, cast, round_to_even
+from convchain.ir.build import along, cast
 
 
 def _hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:
@@ -50,7 +50,7 @@ _FUNCTIONS: dict[str, Callable[[Call, Node], Node]] = {
     "Log": lambda call, x: ops.Log()(x),
     "Mish": lambda call, x: ops.Mish()(x),
     "Relu": lambda call, x: ops.LeakyRelu()(x),
-    "Round": lambda call, x: round_to_even(x),
+    "Round": lambda call, x: ops.Round()(x),
     "Selu": _selu,
     "Shrink": _shrink,
     "Sigmoid": lambda call, x: ops.Sigmoid()(x),

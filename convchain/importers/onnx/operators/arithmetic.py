@@ -210,6 +210,8 @@ def cast_to(call: Call) -> Value:
                 return each(extents.ratio, x)
             if dtype in ("int32", "int64"):
                 return each(lambda item: extents.ratio(item).truncated(), x)
+    if dtype == "float32":
+        return call.context.as_floats(as_node(x))
     y = cast(as_node(x), "float32" if dtype == "float64" else dtype)
     if dtype == "float16":
         call.repair("it casts to float16", "what follows is computed in float32")

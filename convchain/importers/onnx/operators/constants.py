@@ -3,13 +3,15 @@
 import math
 
 import numpy as np
+from onnx import TensorProto
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call, operator
 from convchain.importers.onnx.extents import ratio
+from convchain.importers.onnx.file import dtype_of
 from convchain.importers.onnx.values import Value, array_of, check_growth, is_plain, moved
-from convchain.ir import ops
+from convchain.ir import Node, Shape, ops
 from convchain.ir.dims import ceil_div, volume
 
 _LISTED_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
@@ -30,15 +32,32 @@ def constant_of_shape(call: Call) -> Value:
     return moved(ops.Expand(shape), filler.reshape((1,) * len(shape)))
 
 
+@operator("ConstantFill")
+def constant_fill(call: Call) -> Value:
+    """ConstantOfShape's experimental forerunner, from Caffe2. Its input is a shape, or a tensor that has the shape."""
+    if call.integer("input_as_shape", 0):
+        dims = tuple(call.dims(0, "shape"))
+    else:
+        dims = _measured(call) if call.has(0) else call.integers("shape", ())
+    shape, dtype = (*dims, *call.integers("extra_shape", ())), dtype_of(call.integer("dtype", TensorProto.FLOAT))
+    return moved(ops.Expand(shape), np.full((1,) * len(shape), call.real("value", 0), dtype))
+
+
+def _measured(call: Call) -> Shape:
+    if isinstance(x := call.value(), Node):
+        call.context.measured.append(x)
+    return x.shape
+
+
 @operator("Shape")
 def shape(call: Call) -> Value:
-    dims = call.value().shape
+    dims = _measured(call)
     return array_of(dims[call.integer("start", 0) : call.integer("end", len(dims))])
 
 
 @operator("Size")
 def size(call: Call) -> Value:
-    return array_of([volume(call.value().shape)], ())
+    return array_of([volume(_measured(call))], ())
 
 
 @operator("NonZero")

@@ -1,13 +1,25 @@
 """Operators that pick cells, or add some at the border."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.assumptions import NeedsFixedShape, is_likely, is_negative, require
 from convchain.importers.onnx.call import Call, checked_axes, operator
-from convchain.importers.onnx.values import Value, as_node, as_nodes, check_growth, is_plain, moved, reshaped
+from convchain.importers.onnx.operators.unpooling import scatter_as_unpooling
+from convchain.importers.onnx.values import (
+    Value,
+    as_node,
+    as_nodes,
+    check_growth,
+    depends_on_data,
+    is_plain,
+    moved,
+    reshaped,
+)
 from convchain.ir import Dim, Node, build, ops
 from convchain.ir.bounds import bounds
 from convchain.ir.dims import ceil_div, is_static, shape_text, static, volume
@@ -67,9 +79,14 @@ def split(call: Call) -> list[Value]:
     if not lengths:
         lengths = [ceil_div(extent, count)] * (count - 1)
         lengths.append(extent - sum(lengths))
+    return parts_of(x, axis, lengths)
+
+
+def parts_of(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
+    extent = x.shape[axis]
     if (isinstance(excess := sum(lengths) - extent, int) and excess) or any(map(is_negative, lengths)):
         raise ConvchainError(f"parts of {shape_text(lengths)} do not add up to {extent}.")
-    parts = [_cells(x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
+    parts = [_cells(x, axis, start, length) for start, length in zip(accumulate([0, *lengths]), lengths, strict=False)]
     require(excess)
     require(-excess)
     return parts
@@ -135,6 +152,8 @@ def _in_range(indices: Value, extent: Dim) -> Value:
 def scatter_nd(call: Call) -> Value:
     """PyTorch writes this for an assignment such as `y[..., 0:2] = ...`, which becomes a Concat."""
     call.choice("reduction", "none")
+    if isinstance(given := call.value(1), Node) and depends_on_data(given):
+        return scatter_as_unpooling(call)
     indices = call.known(1, "indices")
     x, updates = as_nodes(call.value(), call.value(2))
     depth = indices.shape[-1]

@@ -3,7 +3,7 @@
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.assumptions import NeedsFixedShape, require
 from convchain.importers.onnx.call import Call, checked_axes, operator
-from convchain.importers.onnx.values import Value, as_node, moved, reshaped
+from convchain.importers.onnx.values import Listed, Value, as_node, moved, reshaped
 from convchain.ir import Dim, Node, ops
 from convchain.ir.build import reshape, transpose
 from convchain.ir.dims import exact_quotient, is_static, shape_text, volume
@@ -11,8 +11,8 @@ from convchain.ir.ops.checks import broadcast_equalities, broadcast_shape
 
 
 @operator("Identity")
-def identity(call: Call) -> Value:
-    return call.value()
+def identity(call: Call) -> Value | Listed:
+    return call.input()
 
 
 def with_chosen_batch(call: Call, shape: list[Dim]) -> list[Dim]:

@@ -13,6 +13,7 @@ from convchain.ir import Node, ops
 from convchain.ir.dims import static
 
 FUSED = "NonMaxSuppression with fixed shapes"
+REFUSAL = "how many boxes NonMaxSuppression keeps depends on the data, so it is read only as convchain writes it."
 # An operator with the patterns of its inputs, or the name under which to keep an input.
 _SELECTED = (
     "NonMaxSuppression",
@@ -85,5 +86,5 @@ def nms(call: Call) -> Node:
         "unmarked": -1,
         "limit": -1,
     }:
-        raise Unsupported("NonMaxSuppression is supported only as convchain writes it.")
+        raise Unsupported(REFUSAL)
     return ops.Nms(classes, threshold)(boxes, labels)

@@ -4,10 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from convchain.importers.onnx.assumptions import NeedsFixedShape, require
 from convchain.importers.onnx.call import Call, Unsupported, operator
+from convchain.importers.onnx.operators.quantized import also_on_bytes
 from convchain.importers.onnx.operators.windows import auto_padded, declared_window, rounding_up
 from convchain.ir import Node, Window, ops
-from convchain.ir.build import filled, pad_spatial
+from convchain.ir.build import cast, filled, pad_spatial, reshape
+from convchain.ir.dims import volume
+from convchain.ir.unpooling import max_mask, unpooled
+
+_WHOLE_FLOATS = 1 << 24  # float32 holds every whole number up to this one
 
 
 def _window(call: Call, x: Node, fill: float) -> tuple[Node, Window, Window]:
@@ -22,10 +28,30 @@ def _window(call: Call, x: Node, fill: float) -> tuple[Node, Window, Window]:
 
 
 @operator("MaxPool")
-def max_pool(call: Call) -> Node:
-    call.ignore("storage_order")  # it is for the indices
-    x, _, window = _window(call, call.node(), -np.inf)
-    return ops.MaxPool(window)(x)
+@also_on_bytes
+def max_pool(call: Call) -> list[Node]:
+    given, by_columns = call.node(), call.integer("storage_order", 0)
+    x, _, window = _window(call, given, -np.inf)
+    y = ops.MaxPool(window)(x)
+    if not any(call.wanted[1:]):
+        return [y]
+    if x is not given:
+        raise NeedsFixedShape("the padding before its indices")
+    return [y, _indices(call, x, window, by_columns)]
+
+
+def _indices(call: Call, x: Node, window: Window, by_columns: int) -> Node:
+    """Where in the whole tensor each window's first maximum lies."""
+    size, cells = x.shape[2:], volume(x.shape[2:])
+    if window.taps == 1 and window.output_size(size) == size and not by_columns:  # how PyTorch finds each plane's start
+        return reshape(ops.Range(0, volume(x.shape), "int64")(), *x.shape)
+    require(_WHOLE_FLOATS - cells)
+    planes = reshape(ops.Range(0, volume(x.shape[:2]), "int64")(), *x.shape[:2], *[1] * window.rank)
+    mask = max_mask(x, window, bool(by_columns))
+    indices = planes * ops.Range(cells, 1, "int64")() + cast(mask, "int64")
+    if not by_columns:
+        call.context.unpoolers[indices] = lambda values: unpooled(reshape(values, *mask.shape), mask, window, size)
+    return indices
 
 
 @operator("AveragePool")

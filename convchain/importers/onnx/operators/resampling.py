@@ -11,6 +11,7 @@ from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call, Unsupported, checked_axes, operator
 from convchain.importers.onnx.extents import Ratio, ratio, scaled
 from convchain.importers.onnx.operators.layout import with_chosen_batch
+from convchain.importers.onnx.operators.quantized import also_on_bytes
 from convchain.importers.onnx.repairs import EXPORT_AGAIN
 from convchain.ir import Dim, Node, constant, ops, sampling
 from convchain.ir.bounds import bounds
@@ -63,6 +64,7 @@ def _legacy(call: Call, x: Node, scales: list[Any]) -> Node:
 
 
 @operator("Resize")
+@also_on_bytes
 def resize(call: Call) -> Node:
     x = call.node()
     has_two_inputs = call.has(1) and not call.has(2) and not call.has(3)

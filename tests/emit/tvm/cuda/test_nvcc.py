@@ -77,7 +77,9 @@ def test_the_main_loop_has_at_most_three_other_instructions_for_each_product(tmp
 @needs_nvcc
 def test_fast_math_leaves_division_and_roots_exact(tmp_path):
     x = placeholder(7)
-    cuda_resources.compile_with_nvcc(Built(graph_of([x], [ops.Floor()(ops.Sqrt()(x) / x)]), 90).source, 90, tmp_path)
+    cuda_resources.compile_with_nvcc(
+        Built(graph_of([x], [ops.Floor()(ops.Sqrt()(x) / ops.Round()(x))]), 90).source, 90, tmp_path
+    )
     instructions = (tmp_path / "kernels.ptx").read_text()
     assert "div.rn" in instructions and "sqrt.rn" in instructions and "approx" not in instructions
 

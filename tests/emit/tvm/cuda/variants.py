@@ -109,7 +109,7 @@ def winograd(arch):
 def maps(arch):
     x, y = placeholder(3, 5, 7, 9), placeholder(2, 300, name="y")
     positive = ops.Abs()(x) + 0.1
-    unary = (ops.Exp, ops.Tanh, ops.Erf, ops.Softplus, ops.Sigmoid, ops.Mish, ops.Floor, ops.Elu)
+    unary = (ops.Exp, ops.Tanh, ops.Erf, ops.Softplus, ops.Sigmoid, ops.Mish, ops.Floor, ops.Round, ops.Elu)
     outputs = [
         ops.Concat(0)(*(op()(x * 3) for op in unary)),
         ops.Log()(positive) / ops.Sqrt()(positive) + ops.Pow()(positive, x) + ops.Pow()(x, ops.Floor()(positive)),

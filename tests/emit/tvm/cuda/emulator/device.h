@@ -19,6 +19,7 @@
 #define memcpy __builtin_memcpy
 #define fabsf __builtin_fabsf
 #define floorf __builtin_floorf
+#define nearbyintf __builtin_nearbyintf
 #define exp2f __builtin_exp2f
 #define log2f __builtin_log2f
 #define __expf __builtin_expf
