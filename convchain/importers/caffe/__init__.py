@@ -4,6 +4,7 @@
 from convchain.importers.caffe import (  # noqa: F401
     batch_norm,
     crop,
+    ctc,
     elementwise,
     movement,
     normalising,

@@ -96,15 +96,20 @@ def threshold(layer: CaffeLayer, x: Node) -> Node:
 def dropout(layer: CaffeLayer, x: Node) -> Node:
     """Passes its input on. With Fast R-CNN's `scale_train: false` it scales it."""
     ratio = layer.param.number("dropout_ratio", 0.5)
-    if layer.declared.is_training and ratio:
-        raise layer.declared.message.error("phase", "with phase: TRAIN, Dropout is random. Remove that field.")
+    _refuse_if_random(layer, ratio)
     return x if layer.param.flag("scale_train", True) else x * (1 - ratio)
 
 
 @kind("SeLuDropout", "selu_dropout_param", "dropout_ratio alpha", fork="SeLu", in_place=True)
 def selu_dropout(layer: CaffeLayer, x: Node) -> Node:
     """Passes its input on."""
-    return dropout(layer, x)
+    _refuse_if_random(layer, layer.param.number("dropout_ratio", 0.1))
+    return x
+
+
+def _refuse_if_random(layer: CaffeLayer, ratio: float) -> None:
+    if layer.declared.is_training and ratio:
+        raise layer.declared.message.error("phase", "with phase: TRAIN, Dropout is random. Remove that field.")
 
 
 @kind("Power", "power_param", "power scale shift", in_place=True)

@@ -22,7 +22,7 @@ class Context:
 
     weights: Weights
     notes: list[Note]
-    pools_keep_size: bool  # darknet2caffe's rule
+    sizing: str  # the fork whose rule for sizes applies, if the net needs one that leaves no trace in the file
     fields_in_use: frozenset[str] = frozenset()  # the layers' top-level fields, which hint at the fork
     coordinates: Coordinates = field(default_factory=Coordinates)
     # For each mask of a max pooling: its window, and the height and width that it pooled.

@@ -40,7 +40,7 @@ def pooling(layer: CaffeLayer, x: Node) -> list[Node]:
     declared = _declared_window(kernel, strides, pads)
     rounds_up = param.choice("round_mode", ("CEIL", "FLOOR"), "CEIL") == "CEIL" and param.flag("ceil_mode", True)
     window = rounded_up(declared) if rounds_up else declared
-    if layer.context.pools_keep_size and _is_patched(param):
+    if layer.context.sizing == "darknet2caffe" and _is_patched(param):
         window = replace(window, pads=tuple((before, after + 1) for before, after in window.pads))
     window = _tightened(window, size)
     y = _pooled(x, window, is_max)

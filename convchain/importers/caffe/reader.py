@@ -16,6 +16,7 @@ from convchain.importers.caffe.layer import Context
 from convchain.importers.caffe.net import Net, inference_net
 from convchain.importers.caffe.pooling import patched_pools
 from convchain.importers.caffe.prototxt import parse
+from convchain.importers.caffe.resizing import zooming_layers
 from convchain.importers.caffe.unsupported import unsupported
 from convchain.importers.caffe.vendors import precision_notes
 from convchain.importers.caffe.weights import SUFFIX, Weights
@@ -25,6 +26,12 @@ from convchain.ir import Graph, Node, ops
 from convchain.ir.detection import NmsRule
 from convchain.ir.graph import ancestors
 from convchain.options import Options
+
+# Forks that give a layer another size, and leave no trace in the file: the layers that each changes, and how.
+_SIZINGS = {
+    "darknet2caffe": (patched_pools, "this pooling keeps its input's size"),
+    "OpenVINO": (zooming_layers, "zoom_factor multiplies the size"),
+}
 
 
 def read(path: Path, options: Options) -> Imported:
@@ -41,10 +48,10 @@ def read(path: Path, options: Options) -> Imported:
     stored = read_caffemodel(caffemodel) if caffemodel else None
     given = read_blobs(options.blobs, net.layers)
 
-    def build(pools_keep_size: bool) -> Builder:
+    def build(sizing: str) -> Builder:
         notes: list[Note] = []
         weights = Weights(path, net.layers, stored, given, options.random_weights, notes)
-        return Builder(sources, net.layers, Context(weights, notes, pools_keep_size))
+        return Builder(sources, net.layers, Context(weights, notes, sizing))
 
     built = _by_the_rule_that_works(build, net, sizes)
     graph = _graph(built, sources, options)
@@ -77,22 +84,21 @@ def read(path: Path, options: Options) -> Imported:
     return imported
 
 
-def _by_the_rule_that_works(build: Callable[[bool], Builder], net: Net, sizes: Mapping[str, int]) -> Builder:
-    """Stock Caffe's pooling, unless the net fits together only with darknet2caffe's."""
+def _by_the_rule_that_works(build: Callable[[str], Builder], net: Net, sizes: Mapping[str, int]) -> Builder:
+    """The usual sizes, unless the net fits together only with those of a fork."""
 
     def faults(built: Builder) -> int:
         nodes = {name: value for name, value in built.tensors.items() if isinstance(value, Node)}
         return len(built.failures) + bool(sizes and not Graph({}, nodes).size_rules.allow(sizes))
 
-    stock = build(False)
-    if not faults(stock) or not (pools := patched_pools(net.layers)):
-        return stock
-    patched = build(True)
-    if faults(patched) >= faults(stock):
-        return stock
-    finding = "the net fits together only if this pooling keeps its input's size"
-    patched.context.notes += [Note(str(pool.origin), finding, "read as darknet2caffe's") for pool in pools]
-    return patched
+    stock = build("")
+    stock_faults = faults(stock)
+    for fork, (changed_by, rule) in _SIZINGS.items():
+        if stock_faults and (changed := changed_by(net.layers)) and faults(patched := build(fork)) < stock_faults:
+            finding = f"the net fits together only if {rule}"
+            patched.context.notes += [Note(str(layer.origin), finding, f"read as {fork}'s") for layer in changed]
+            return patched
+    return stock
 
 
 def _graph(built: Builder, sources: Mapping[str, Node], options: Options) -> Graph:

@@ -1,12 +1,13 @@
 """The forks' layers that bring an image to another size by reading between its cells."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import CaffeLayer, image
 from convchain.importers.caffe.message import Message
+from convchain.importers.caffe.net import Declared
 from convchain.ir import Node, Shape, ShapeError, ops
 from convchain.ir.build import narrow, take
 from convchain.ir.dims import exact_quotient, is_static, static
@@ -80,10 +81,18 @@ def interp(layer: CaffeLayer, x: Node, like: Node | None = None) -> Node:
         size = image(like)[2:]
     elif factors == 0 or (factors == 2 and "height" in param and "width" in param):
         size = param.integer("height", least=1), param.integer("width", least=1)
+    elif layer.context.sizing == "OpenVINO" and "shrink_factor" not in param:
+        size = tuple(extent * param.integer("zoom_factor", least=1) for extent in x.shape[2:])
     else:
         shrink, zoom = (param.integer(key, 1, least=1) for key in ("shrink_factor", "zoom_factor"))
         size = tuple((extent - 1) // shrink * zoom + 1 for extent in x.shape[2:])
     return ops.Resize(size, "linear", "align_corners")(x)
+
+
+def zooming_layers(layers: Sequence[Declared]) -> list[Declared]:
+    return [
+        layer for layer in layers if layer.type == "Interp" and "zoom_factor" in layer.message.child("interp_param")
+    ]
 
 
 def _new_size(param: Message, x: Node, size_keys: tuple[str, str], scale_keys: tuple[str, str]) -> Shape:

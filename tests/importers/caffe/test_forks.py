@@ -5,7 +5,7 @@ import pytest
 
 from convchain import ConvchainError
 from tests.importers.caffe.nets import data, layer, load, run
-from tests.support import normal
+from tests.support import normal, opened
 
 MEAN, VARIANCE, SCALE, BIAS = [1, 2], [4, 16], [2, 3], [10, 20]
 X = [[[[5]], [[6]]]]
@@ -165,3 +165,27 @@ def test_intels_fused_activation_is_not_passed_over(tmp_path):
     fused = layer("Convolution", rest="convolution_param { num_output: 1 kernel_size: 1 relu: true }")
     with pytest.raises(ConvchainError, match="unknown field relu"):
         load(tmp_path, data(1, 1, 1, 1), fused, random_weights=True)
+
+
+def test_a_zoom_multiplies_the_size_only_if_the_net_needs_that(tmp_path):
+    front = data(1, 1, 1, 2), layer("Interp", top="up", rest="interp_param { zoom_factor: 2 }")
+    assert run(load(tmp_path, *front), [[[[0, 3]]]]) == {"up": [[[[0, 1.5, 3]]]]}
+    skip = layer("Upsample", top="skip", rest="upsample_param { scale: 2 }")
+    model = load(tmp_path, *front, skip, layer("Eltwise", "up skip"))
+    np.testing.assert_allclose(run(model, [[[[0, 3]]]])["out"], [[[[0, 1, 5, 6]] * 2]], atol=1e-6)
+    assert "read as OpenVINO's" in str(model.notes[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ("", [[1, 1, 0, -1, -1], [0, 1, -1, -1, -1]]),
+        ("blank_index: 0 ctc_merge_repeated: false", [[1, 1, 2, 1, -1], [1, 1, -1, -1, -1]]),
+    ],
+)
+def test_greedy_decoding(fields, expected, tmp_path):
+    decoder = layer("CTCGreedyDecoder", "data continues", rest=f"ctc_decoder_param {{ {fields} }}")
+    model = load(tmp_path, data(5, 2, 3), data(5, 2, name="continues"), decoder)
+    best, continues = np.transpose([[1, 1, 2, 1, 0], [0, 1, 1, 0, 1]]), np.float32([[0, 1, 1, 1, 1], [1, 1, 1, 0, 1]]).T
+    outputs = opened(model, "onnx", tmp_path).run({"data": np.eye(3, dtype="f4")[best], "continues": continues})
+    assert outputs["out"][..., 0, 0].tolist() == expected
