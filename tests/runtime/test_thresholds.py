@@ -48,7 +48,8 @@ def test_nms_keeps_what_comparing_all_pairs_keeps(threshold, distance_power):
 @pytest.fixture
 def ssd(tmp_path):
     """Loads a recorded SSD with other fields in its DetectionOutput."""
-    shutil.copytree(MODELS / "caffe/fork_ssd_detection", tmp_path, dirs_exist_ok=True)
+    folder = MODELS / "caffe/fork_ssd_detection"
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
 
     def load(fields, **options):
         text = (folder / "model.prototxt").read_text()

@@ -126,13 +126,13 @@ def _without_training(layers: list[Declared]) -> Net:
 
     # Labels may also have a data layer of their own, after that of the photos.
     loaded = [top for layer in others if layer.is_data for top in layer.tops]
-    truths = from_labels.union(loaded[1:])
+    truths, raw = from_labels.union(loaded[1:]), set(loaded)
     needed: set[str] = set()
     kept = []
     for layer in reversed(others):
         prepares_labels = judges and layer.bottoms and from_labels.issuperset(layer.bottoms)
         # An unknown layer that holds the net's results against labels is a loss, whatever its name.
-        compares = layer.type not in KINDS and not (truths.isdisjoint(layer.bottoms) or set(layer.bottoms) <= {*loaded})
+        compares = layer.type not in KINDS and not (truths.isdisjoint(layer.bottoms) or raw.issuperset(layer.bottoms))
         if (prepares_labels or compares) and needed.isdisjoint(layer.tops):
             judges.append(layer)
         else:

@@ -32,8 +32,8 @@ def upsampled(layer: CaffeLayer, x: Node, like: Node | None) -> Node:
         if scale != 1:
             raise param.error(
                 "scale",
-                "beside a stride, some read scale as the size and some as a factor on the values. Remove it, "
-                "and if it is the factor, add a Power layer with that scale.",
+                "beside a stride, some read scale as the size and some as a factor on the values. Remove it: "
+                "give the size as stride, and any factor in a Power layer after this one.",
             )
         return ops.Upsample(layer.pair("stride", "stride", None))(x)
     if scale != int(scale):

@@ -83,15 +83,13 @@ def _adaptive_nms(boxes: Node, is_used: Node, iou: float, eta: float) -> Node:
     """
     if eta >= 1 or iou <= 0.5:
         return ops.Nms(1, iou)(boxes, _where(is_used, constant(0), -1))
+    if iou * eta**MAX_ADAPTIVE_STEPS > 0.5:
+        raise ShapeError(f"eta takes over {MAX_ADAPTIVE_STEPS} steps, the limit, to lower the threshold to 0.5.")
     edges = [reshape(narrow(boxes, 2, side, 1), *is_used.shape) for side in range(4)]
     slots = is_used.shape[1]
     # A candidate's rank is 0 once it is settled, and otherwise the higher the better it is.
     rank = _where(is_used, extents(slots) - along(ops.Range(0, slots)(), 1, 2), 0)
     picked, worst = constant(0), constant(0)
-    if iou * eta**MAX_ADAPTIVE_STEPS > 0.5:
-        raise ShapeError(
-            f"eta takes over {MAX_ADAPTIVE_STEPS} steps to lower the threshold to 0.5, which is the limit."
-        )
     while iou > 0.5:
         is_best = ops.Equal()(rank, ops.Max()(ops.ReduceMax((1,))(rank), 1))
         survivor = [ops.ReduceSum((1,))(_where(is_best, edge, 0)) for edge in edges]
