@@ -65,7 +65,7 @@ def read_photos(path: Path, metadata: Metadata, progress: Progress) -> Photos:
 
 def _photos(path: Path, metadata: Metadata) -> Iterator[Arrays | str]:
     """Each photo's inputs as a batch of one, or what is wrong with it."""
-    if [x.rank for x in metadata.inputs.values()] != [4]:
+    if [x.rank for x in metadata.photo_inputs.values()] != [4]:
         raise ConvchainError("The model does not take one image. Give --calibrate an .npz with each input's samples.")
     paths = photo_paths(path, split="train")
     for index in _shuffled(len(paths)):

@@ -95,7 +95,7 @@ def _judge_whole(graph: Graph, metadata: Metadata, outputs: Arrays, sample: Samp
 
 def fed_at(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:
     """The graph after the `given` nodes, which become further inputs, and the arrays for those."""
-    names = {node: f"head input {index}" for index, node in enumerate(given)}
+    names = {node: f"head input {index}" for index, node in enumerate(given, len(graph.inputs))}
     stand_ins = {node: ops.Input(name, node.type)() for node, name in names.items()}
     cut = map_nodes(graph, lambda node, inputs: stand_ins.get(node) or with_inputs(node, inputs))
     head = Graph({**cut.inputs, **{names[node]: x for node, x in stand_ins.items()}}, cut.outputs)

@@ -47,10 +47,13 @@ def test_detections_are_those_of_the_script(tmp_path, net, route, size):
         np.testing.assert_allclose([[x.score, x.class_id, *x.box] for x in found], want, atol=1e-3)
 
 
-def test_a_photo_is_prepared_as_the_script_does(tmp_path):
+def test_a_photo_is_prepared_as_the_script_does_and_the_file_reads_back(tmp_path):
     model = loaded(tmp_path, faster_rcnn())
     got, want = opened(model, "onnx", tmp_path).run_photo(photo_of(96, 64)), model.run(inputs_of(96, 64))
     np.testing.assert_allclose(got["candidates"], want["candidates"], atol=1e-3)
+    again = convchain.load(tmp_path / "model.onnx")
+    assert (again.metadata.head, again.metadata.preprocessing) == ("rcnn", model.metadata.preprocessing)
+    np.testing.assert_allclose(again.run(inputs_of(96, 64))["candidates"], want["candidates"], atol=1e-3)
 
 
 @pytest.mark.parametrize(("photo", "size"), [((500, 375), (800, 600)), ((100, 400), (250, 1000))])

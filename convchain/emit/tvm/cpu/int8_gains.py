@@ -10,9 +10,8 @@ from convchain.artifact.quantization import Patch
 from convchain.emit.tvm.cpu import costs
 from convchain.emit.tvm.cpu.dispatch import problem_of
 from convchain.emit.tvm.cpu.machine import Machine
-from convchain.emit.tvm.cpu.prepare import planned, prepared
+from convchain.emit.tvm.cpu.prepare import in_cpu_ops, planned, prepared
 from convchain.emit.tvm.cpu.work import Problem
-from convchain.emit.tvm.program import in_kernel_ops
 from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import volume
 
@@ -26,7 +25,7 @@ class Gain:
 def int8_gains(graph: Graph, layers: list[Node], sizes: Mapping[str, int], machine: Machine) -> dict[Node, list[Gain]]:
     """For those of the `layers` that gain. Each further entry has larger patches, and so more error, but is faster."""
     steps = defaultdict(list)
-    for step in planned(prepared(in_kernel_ops(graph), machine), machine, sizes).steps:
+    for step in planned(prepared(in_cpu_ops(graph), machine), machine, sizes).steps:
         if step.group.first and (problem := problem_of(step, sizes, exact=False)):
             steps[step.group.first.origin.layer].append((step.group.first, problem))
     found = {}
@@ -41,7 +40,8 @@ def _is_unchanged(layer: Node, lowered: Node) -> bool:
     """A rewrite such as the merging of groups makes other rows and columns, which round otherwise."""
     assert isinstance(layer.op, ops.Linear) and isinstance(lowered.op, ops.Linear)
     same_input = volume(layer.inputs[0].shape) == volume(lowered.inputs[0].shape)
-    return same_input and np.array_equal(layer.op.weight.ravel(), lowered.op.weight.ravel())
+    is_dilated = isinstance(layer.op, ops.Conv) and max(layer.op.window.dilations) > 1  # it may now be a batch
+    return same_input and not is_dilated and np.array_equal(layer.op.weight.ravel(), lowered.op.weight.ravel())
 
 
 def _gains(problem: Problem, machine: Machine) -> list[Gain]:

@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 import numpy as np
 
+from convchain.emit.tvm.cpu.dilation import space_to_batch
 from convchain.emit.tvm.cpu.fusion import FUSED_POOL, has_kernel, is_pointwise
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Plan, plan
@@ -17,18 +18,25 @@ from convchain.emit.tvm.planning.prepare import (
     separate_pool,
     trim_pool_padding,
 )
+from convchain.emit.tvm.program import in_kernel_ops
 from convchain.ir import Graph, Node, ops
 from convchain.ir.build import pad_spatial
 from convchain.ir.rewrites import rewrite
 from convchain.ir.rewrites.decompose import decomposed
 from convchain.ir.rewrites.driver import Uses
 
+_OWN_OPS = (ops.Lstm, ops.Gru, ops.Rnn, ops.RoiMaxPool, ops.PsRoiPool)  # which only the CPU has kernels for
+
+
+def in_cpu_ops(graph: Graph) -> Graph:
+    return in_kernel_ops(graph, *_OWN_OPS)
+
 
 def prepared(graph: Graph, machine: Machine) -> Graph:
     graph = rewrite(
         graph, [average_first, _merge_pointwise, _gate_last, trim_pool_padding, _pool_before_activation, separate_pool]
     )
-    return rewrite(graph, [partial(merge_groups, lanes=machine.lanes), _pad_first_layer])
+    return rewrite(graph, [partial(merge_groups, lanes=machine.lanes), _pad_first_layer, space_to_batch])
 
 
 def planned(graph: Graph, machine: Machine, typical_sizes: Mapping[str, int] = MappingProxyType({})) -> Plan:

@@ -72,6 +72,14 @@ def average_pool(call: Call) -> Node:
     return ops.AvgPool(whole, counts_padding)(x)
 
 
+@operator("MaxRoiPool")
+def max_roi_pool(call: Call) -> Node:
+    bins, scale = call.integers("pooled_shape"), call.real("spatial_scale", 1)
+    if len(bins) != 2 or scale <= 0:
+        raise Unsupported("it needs a pooled_shape of two numbers, and a spatial_scale above 0.")
+    return ops.RoiMaxPool((bins[0], bins[1]), scale)(call.node(), call.node(1))
+
+
 @operator("GlobalAveragePool", "GlobalMaxPool")
 def global_pool(call: Call) -> Node:
     x, kind = call.node(), ops.ReduceMax if call.step.operator == "GlobalMaxPool" else ops.ReduceMean

@@ -4,6 +4,7 @@ import pytest
 
 from convchain.emit.tvm.cpu.prepare import planned, prepared
 from convchain.ir import Window, ops, reference
+from convchain.ir.dims import symbol
 from convchain.ir.graph import Origin, at
 from tests.emit.tvm.cpu.support import MACHINES
 from tests.support import assert_close, model_of, normal, placeholder
@@ -45,6 +46,20 @@ def test_rewrites_keep_the_numbers(y, expected):
     graph, inputs = model_of([X], [y]).graph, {"x": normal(*X.shape)}
     rewritten = prepared(graph, MACHINES["avx2"])
     assert [step.group.name for step in planned(rewritten, MACHINES["avx2"]).steps if step.op] == expected
+    assert_close(reference.run(rewritten, inputs)["y0"], reference.run(graph, inputs)["y0"])
+
+
+@pytest.mark.parametrize(
+    ("size", "pads", "batch"),
+    [((8, 12), (2, 3), 12), ((9, 13), (2, 3), 12), ((13, 19), (0, 0), 12), ((9, 13), (1, 3), 2), ((6, 12), (2, 3), 2)],
+)
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_dilated_convolution_becomes_a_batch_of_plain_ones(size, pads, batch, is_dynamic):
+    x = placeholder(2, 64, size[0], symbol("width") if is_dynamic else size[1])
+    window = Window((3, 3), (1, 1), (2, 3), tuple((pad, pad) for pad in pads))
+    graph = model_of([x], [ops.Conv(normal(64, 64, 3, 3), normal(64), window)(x)], {"width": size[1]}).graph
+    rewritten, inputs = prepared(graph, MACHINES["avx2"]), {"x": normal(2, 64, *size)}
+    assert [node.shape[0] for node in rewritten.nodes if isinstance(node.op, ops.Conv)] == [batch]
     assert_close(reference.run(rewritten, inputs)["y0"], reference.run(graph, inputs)["y0"])
 
 
