@@ -43,6 +43,12 @@ def proposed_regions(graph: Graph) -> list[Node]:
     return [rois for rois in lists if rois in chosen]
 
 
+def second_stage(graph: Graph) -> set[Node]:
+    """The poolings over proposed regions, and all that is computed from them."""
+    readers = [node for rois in proposed_regions(graph) for node in graph.readers[rois]]
+    return descendants(graph, [node for node in readers if isinstance(node.op, ops.RoiPool)])
+
+
 def before_thresholds(graph: Graph) -> set[Node]:
     """The nodes that feed a sign or a threshold inside the backbone, as in an XNOR net."""
     return set(ancestors([node for node in backbone(graph) if node.op.discontinuous], _without_regions))

@@ -9,7 +9,7 @@ import numpy as np
 from convchain.artifact.quantization import Quantization
 from convchain.ir import Graph, Node, Window, ops
 from convchain.ir.graph import descendants
-from convchain.ir.layers import before_thresholds
+from convchain.ir.layers import before_thresholds, second_stage
 from convchain.ir.ops.quantized import HIGHEST_LEVEL, LOWEST_LEVEL
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 
@@ -28,12 +28,15 @@ SMALLEST_SCALE = 1e-18  # the product of two is still a normal float32
 
 
 def last_layers(graph: Graph) -> list[Node]:
-    """The layers with weights whose results reach an output without passing another. Errors are measured there."""
-    reaching = set(graph.output_nodes)
+    """The layers with weights whose results reach an output without passing another. Errors are measured there.
+
+    A Faster R-CNN's second stage does not count: other proposals change all of its rows, however good they are.
+    """
+    reaching, later = set(graph.output_nodes), second_stage(graph)
     for node in reversed(graph.nodes):
-        if node in reaching and not isinstance(node.op, ops.Linear):
+        if node in reaching and (node in later or not isinstance(node.op, ops.Linear)):
             reaching.update(node.inputs)
-    return [node for node in graph.nodes if node in reaching and isinstance(node.op, ops.Linear)]
+    return [node for node in graph.nodes if node in reaching and node not in later and isinstance(node.op, ops.Linear)]
 
 
 def up_to_last_layers(graph: Graph) -> Graph:
@@ -47,6 +50,7 @@ def candidates(graph: Graph) -> list[Node]:
     before a sign or a threshold, which turns a small error into a large one.
     """
     allowed = descendants(graph, graph.inputs.values()) - before_thresholds(graph) - set(last_layers(graph))
+    allowed -= second_stage(graph)
     return [
         node
         for node in graph.nodes

@@ -6,14 +6,13 @@ later outputs. So proposals are compared in any order, and the second stage is j
 
 from convchain.ir import Graph, Node, ops
 from convchain.ir.graph import descendants
-from convchain.ir.layers import proposed_regions
+from convchain.ir.layers import proposed_regions, second_stage
 
 
 def first_stage(graph: Graph) -> Graph:
     """The outputs that do not depend on pooling over proposed regions. In most networks that is all of them."""
-    lists = proposed_regions(graph)
-    pooled = descendants(graph, [x for rois in lists for x in graph.readers[rois] if isinstance(x.op, ops.RoiPool)])
-    return Graph(graph.inputs, {name: y for name, y in graph.outputs.items() if y not in pooled}) if lists else graph
+    later = second_stage(graph)
+    return Graph(graph.inputs, {name: y for name, y in graph.outputs.items() if y not in later}) if later else graph
 
 
 def region_outputs(graph: Graph) -> dict[Node, str]:

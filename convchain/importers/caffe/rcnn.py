@@ -12,15 +12,17 @@ import numpy as np
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import CaffeLayer, channels, image, require_shape
 from convchain.importers.caffe.message import Message
+from convchain.importers.caffe.suppression import UNUSED
 from convchain.ir import Node, ShapeError, constant, ops
 from convchain.ir.build import cast, cell_grid, concat, narrow, pad_axis, reshape, take, transpose
 from convchain.ir.detection import best, corners, pick_rows
 from convchain.ir.dims import shape_text, static, static_volume
-from convchain.ir.graph import LARGEST_FLOAT, Operand
+from convchain.ir.graph import Operand
 
 PYTHON_PROPOSAL = "rpn.proposal_layer.ProposalLayer"
 
-_UNUSED = -LARGEST_FLOAT  # the score of a slot that holds no box
+_PYTHON_FIELDS = "module layer param_str share_in_parallel"
+_TEXT_HEIGHTS = (11, 16, 23, 33, 48, 68, 97, 139, 198, 283)  # of CTPN's anchors
 _MAX_CANDIDATES = 100_000
 _where, _greater = ops.Where(), ops.Greater()
 
@@ -42,7 +44,7 @@ class _Proposer:
     before_nms: int = 6000
     after_nms: int = 300
     iou: float = 0.7
-    small_score: float = _UNUSED  # of a box below `min_size`
+    small_score: float = UNUSED  # of a box below `min_size`
 
 
 @kind(
@@ -70,10 +72,10 @@ def proposal(layer: CaffeLayer, chances: Node, deltas: Node, info: Node) -> Sequ
     return _proposed(proposer, chances, deltas, info)[: layer.top_count]
 
 
-@kind(PYTHON_PROPOSAL, "python_param", "module layer param_str share_in_parallel", fork="py-faster-rcnn")
+@kind(PYTHON_PROPOSAL, "python_param", _PYTHON_FIELDS, fork="py-faster-rcnn")
 def python_proposal(layer: CaffeLayer, chances: Node, deltas: Node, info: Node) -> Sequence[Node]:
     """A `Python` layer of this class. Always 300 regions, of which the unused are zeros."""
-    given = _settings(layer.param)
+    given = _settings(layer.param, {"base_size": [16], "scales": [8, 16, 32], "ratios": [0.5, 1, 2]})
     (stride,), (base_size,) = given["feat_stride"], given["base_size"]
     proposer = _Proposer(_anchor_sizes(layer, base_size, given["ratios"], given["scales"], np.round), base_size, stride)
     layer.note(
@@ -83,6 +85,19 @@ def python_proposal(layer: CaffeLayer, chances: Node, deltas: Node, info: Node) 
     )
     rois, scores = _proposed(proposer, chances, deltas, info)
     return [rois, reshape(scores, *scores.shape, 1)][: layer.top_count]
+
+
+@kind("layers.text_proposal_layer.ProposalLayer", "python_param", _PYTHON_FIELDS, fork="CTPN")
+def text_proposal(layer: CaffeLayer, chances: Node, deltas: Node, info: Node) -> Sequence[Node]:
+    """A `Python` layer of this class. Every anchor's box and score, with no NMS."""
+    (stride,) = _settings(layer.param, {})["feat_stride"]
+    scores, deltas = _by_anchor(chances, deltas, len(_TEXT_HEIGHTS), 2)
+    reach = np.array([(16, height) for height in _TEXT_HEIGHTS]) // 2
+    priors = _priors(np.trunc(np.hstack([7.5 - reach, 7.5 + reach])), chances, stride)
+    left, top, right, bottom = (narrow(priors, 1, side, 1) for side in range(4))
+    height = ops.Exp()(narrow(deltas, 1, 1, 1)) * (bottom - top + 1)
+    top = narrow(deltas, 1, 0, 1) * (bottom - top + 1) + (top + bottom) * 0.5 - height * 0.5
+    return _within_image(concat([left, top, right, top + height], 1), info, 1), scores
 
 
 @kind("ROIPooling", "roi_pooling_param", "pooled_h pooled_w spatial_scale", fork="Fast R-CNN")
@@ -107,6 +122,11 @@ def ps_roi_pooling(layer: CaffeLayer, x: Node, rois: Node) -> Node:
     return ops.PsRoiPool((side, side), _spatial_scale(layer.param))(by_bin, _as_rows(rois))
 
 
+def is_unused(rois: Node) -> Node:
+    """Which rows of [R, 5] only fill the list up."""
+    return ops.Equal()(reshape(ops.ReduceMax((1,))(rois), rois.shape[0]), 0)
+
+
 def photo_scales(info: Node) -> Node:
     """By how much the photo was enlarged, across and down. `im_info` has one number for both, or PVANet's two."""
     return take(_as_vector(info), 0, [3 if static_volume(info.shape) > 3 else 2, 2])
@@ -117,35 +137,49 @@ def moved(boxes: Node, deltas: Node, info: Node, pixel: Operand) -> Node:
     low = narrow(boxes, -1, 0, 2)
     size = narrow(boxes, -1, 2, 2) - low + pixel
     centres = narrow(deltas, -1, 0, 2) * size + (low + size * 0.5)
-    boxes = corners(concat([centres, ops.Exp()(narrow(deltas, -1, 2, 2)) * size], -1))
+    return _within_image(corners(concat([centres, ops.Exp()(narrow(deltas, -1, 2, 2)) * size], -1)), info, pixel)
+
+
+def _within_image(boxes: Node, info: Node, pixel: Operand) -> Node:
     last = take(_as_vector(info), 0, [1, 0]) - pixel
     return ops.Max()(ops.Min()(boxes, concat([last, last], 0)), 0)
 
 
-def _proposed(proposer: _Proposer, chances: Node, deltas: Node, info: Node) -> list[Node]:
-    """The regions as [R, 5], best first, and their scores as [R]."""
-    (batch, _, rows, columns), anchors = image(chances), len(proposer.sizes)
+def _by_anchor(chances: Node, deltas: Node, anchors: int, width: int) -> tuple[Node, Node]:
+    """A row for each cell and anchor: its chance of holding an object, and its `width` deltas."""
+    batch, _, rows, columns = image(chances)
     if batch != 1:
         raise ShapeError(f"it takes one image at a time, not {batch}. Use --batch 1.")
-    if (channels(chances), channels(deltas)) != (2 * anchors, 4 * anchors):
+    if (channels(chances), channels(deltas)) != (2 * anchors, width * anchors):
         raise ShapeError(
-            f"its {anchors} anchors need bottoms of {2 * anchors} and {4 * anchors} channels, not {channels(chances)} "
-            f"and {channels(deltas)}. Give it the scales and ratios that the net was trained with."
+            f"its {anchors} anchors need bottoms of {2 * anchors} and {width * anchors} channels, not "
+            f"{channels(chances)} and {channels(deltas)}. Give it the scales and ratios that the net was trained with."
         )
-    require_shape(deltas.shape, (1, 4 * anchors, rows, columns))
+    require_shape(deltas.shape, (1, width * anchors, rows, columns))
+    count, foreground = rows * columns * anchors, narrow(chances, 1, anchors, anchors)
+    return reshape(transpose(foreground, 0, 2, 3, 1), count, 1), reshape(transpose(deltas, 0, 2, 3, 1), count, width)
 
-    cells = reshape(cell_grid(rows, columns), rows, columns, 1, 2) * proposer.stride
+
+def _priors(anchors: np.ndarray, like: Node, stride: float) -> Node:
+    """The anchors' corners at each cell of a map, in the rows of `_by_anchor`."""
+    rows, columns = like.shape[2:]
+    cells = reshape(cell_grid(rows, columns), rows, columns, 1, 2) * stride
+    return reshape(concat([cells, cells], 3) + anchors, rows * columns * len(anchors), 4)
+
+
+def _proposed(proposer: _Proposer, chances: Node, deltas: Node, info: Node) -> list[Node]:
+    """The regions as [R, 5], best first, and their scores as [R]."""
+    scores, deltas = _by_anchor(chances, deltas, len(proposer.sizes), 4)
     centre, reach = (proposer.base_size - 1) / 2, (proposer.sizes - 1) / 2
-    priors = concat([cells + (centre - reach), cells + (centre + reach)], 3)
-    count = rows * columns * anchors
-    boxes = moved(reshape(priors, 1, count, 4), reshape(transpose(deltas, 0, 2, 3, 1), 1, count, 4), info, 1)
-    scores = reshape(transpose(narrow(chances, 1, anchors, anchors), 0, 2, 3, 1), 1, count)
-    shortfall = photo_scales(info) * proposer.min_size - (narrow(boxes, 2, 2, 2) - narrow(boxes, 2, 0, 2) + 1)
-    is_small = _greater(reshape(ops.Max()(narrow(shortfall, 2, 0, 1), narrow(shortfall, 2, 1, 1)), 1, count), 0)
+    boxes = moved(_priors(np.hstack([centre - reach, centre + reach]), chances, proposer.stride), deltas, info, 1)
+    shortfall = photo_scales(info) * proposer.min_size - (narrow(boxes, 1, 2, 2) - narrow(boxes, 1, 0, 2) + 1)
+    shortfall = ops.Max()(narrow(shortfall, 1, 0, 1), narrow(shortfall, 1, 1, 1))
+    scores, shortfall = (reshape(x, 1, x.shape[0]) for x in (scores, shortfall))
+    scores = _where(_greater(shortfall, 0), proposer.small_score, scores)
 
-    scores, boxes, is_used = _best(_where(is_small, proposer.small_score, scores), boxes, proposer.before_nms)
+    scores, boxes, is_used = _best(scores, reshape(boxes, 1, *boxes.shape), proposer.before_nms)
     survives = ops.Nms(1, proposer.iou)(boxes + np.array([0, 0, 1, 1]), _where(is_used, constant(0), -1))
-    scores, boxes, is_used = _best(_where(survives, scores, _UNUSED), boxes, proposer.after_nms)
+    scores, boxes, is_used = _best(_where(survives, scores, UNUSED), boxes, proposer.after_nms)
 
     (found,) = static(scores.shape[1:])
     rois = pad_axis(_where(reshape(is_used, found, 1), reshape(boxes, found, 4), 0), 1, 1, 0)
@@ -154,8 +188,8 @@ def _proposed(proposer: _Proposer, chances: Node, deltas: Node, info: Node) -> l
 
 def _best(scores: Node, boxes: Node, count: int) -> tuple[Node, Node, Node]:
     """Up to `count` scores, best first, their boxes, and which of these slots are used."""
-    scores, places = best(scores, count, _UNUSED)
-    is_used = _greater(scores, _UNUSED)
+    scores, places = best(scores, count, UNUSED)
+    is_used = _greater(scores, UNUSED)
     return scores, pick_rows(boxes, places * cast(is_used, "int64")), is_used
 
 
@@ -171,9 +205,9 @@ def _anchor_sizes(
     return (sizes[:, None] * np.array(scales)[:, None]).reshape(-1, 2)
 
 
-def _settings(param: Message) -> dict[str, list[float]]:
-    """Those in `param_str`, and the defaults of the others."""
-    settings = {"feat_stride": [], "base_size": [16.0], "scales": [8.0, 16.0, 32.0], "ratios": [0.5, 1.0, 2.0]}
+def _settings(param: Message, defaults: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Those in `param_str`, which must give `feat_stride`, and the `defaults` of the others."""
+    settings = {"feat_stride": [], **defaults}
     text = _PUNCTUATION.sub(" ", param.string("param_str"))
     example = """Write it like "{'feat_stride': 16, 'scales': [8, 16, 32]}"."""
     if len(text) > _MAX_SETTINGS_LENGTH or _SETTING.sub("", text).strip():
@@ -188,7 +222,7 @@ def _settings(param: Message) -> dict[str, list[float]]:
         if not all(re.fullmatch(_NUMBER, word) and float(word) < 1e6 for word in value.split()):
             raise param.error("param_str", f"{key} in param_str must hold numbers from 0 to a million. {example}")
         settings[key] = [float(word) for word in value.split()]
-    if len(settings["feat_stride"]) != 1 or len(settings["base_size"]) != 1:
+    if len(settings["feat_stride"]) != 1 or len(settings.get("base_size", [0])) != 1:
         raise param.error("param_str", f"param_str needs one feat_stride, and at most one base_size. {example}")
     return settings
 

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 from convchain.artifact.preprocessing import SHORT_SIDE, Preprocessing
 from convchain.importers.caffe.net import Declared
-from convchain.importers.caffe.rcnn import PYTHON_PROPOSAL, moved, photo_scales
+from convchain.importers.caffe.rcnn import PYTHON_PROPOSAL, is_unused, moved, photo_scales
 from convchain.importers.imported import Imported, Note
 from convchain.ir import Graph, Node, Origin, at, ops
 from convchain.ir.build import along, concat, narrow, reshape
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import is_static, static_volume, substitute, symbol, volume
-from convchain.ir.graph import descendants
 from convchain.ir.images import IMAGE_INFO
-from convchain.ir.layers import proposed_regions
+from convchain.ir.layers import proposed_regions, second_stage
 from convchain.options import Options
 
 _PROPOSERS, _POOLS = ("Proposal", PYTHON_PROPOSAL), ("ROIPooling", "PSROIPooling")
@@ -57,27 +56,27 @@ def completed(imported: Imported, layers: Sequence[Declared], options: Options) 
     return imported if options.outputs else _with_boxes(imported, options)
 
 
+def _rows_by_region(graph: Graph) -> tuple[Node, list[Node]] | None:
+    """If the net pools over one list of proposed regions: that list, and the outputs that have a row for each."""
+    match proposed_regions(graph):
+        case [rois]:
+            later = second_stage(graph)
+            results = [y for y in graph.outputs.values() if y in later and is_static(y.shape)]
+            return rois, [y for y in results if y.shape[:1] == rois.shape[:1]]
+    return None
+
+
 def _with_empty_fillers(imported: Imported) -> Imported:
     """The results for Proposal's unused rows become zeros, so that they find nothing."""
     graph, emptied = imported.graph, {}
-    for rois, results in _results_by_regions(graph).items():
-        for y in results:
-            with at(y.origin):
-                is_used = ops.Greater()(reshape(ops.ReduceMax((1,))(rois), rois.shape[0]), 0)
-                emptied[y] = ops.Where()(along(is_used, 0, y.rank), y, 0)
+    if not (found := _rows_by_region(graph)):
+        return imported
+    rois, results = found
+    for y in results:
+        with at(y.origin):
+            emptied[y] = ops.Where()(along(is_unused(rois), 0, y.rank), 0, y)
     outputs, tensors = ({key: emptied.get(y, y) for key, y in ys.items()} for ys in (graph.outputs, imported.tensors))
     return replace(imported, graph=Graph(graph.inputs, outputs), tensors=tensors)
-
-
-def _results_by_regions(graph: Graph) -> dict[Node, list[Node]]:
-    """For each list of proposed regions, the outputs that have a row for each."""
-    found = {}
-    for rois in proposed_regions(graph):
-        pooled = descendants(graph, [x for x in graph.readers[rois] if isinstance(x.op, ops.RoiPool)])
-        found[rois] = [
-            y for y in graph.outputs.values() if y in pooled and y.shape[:1] == rois.shape[:1] and is_static(y.shape)
-        ]
-    return found
 
 
 def _with_photos(imported: Imported, layers: Sequence[Declared], options: Options) -> Imported:
@@ -102,8 +101,8 @@ def _with_photos(imported: Imported, layers: Sequence[Declared], options: Option
 def _with_boxes(imported: Imported, options: Options) -> Imported:
     """Adds the outputs of the head `rcnn`, if the net ends in a softmax and in deltas that suit it."""
     graph = imported.graph
-    match list(_results_by_regions(graph).items()):
-        case [(rois, [first, second])] if IMAGE_INFO in graph.inputs:
+    match _rows_by_region(graph):
+        case (rois, [first, second]) if IMAGE_INFO in graph.inputs:
             chances, deltas = sorted((first, second), key=_is_softmax, reverse=True)
         case _:
             return imported
@@ -119,7 +118,7 @@ def _with_boxes(imported: Imported, options: Options) -> Imported:
 
 def _is_softmax(y: Node) -> bool:
     while isinstance(y.op, ops.Reshape | ops.Where):
-        y = y.inputs[isinstance(y.op, ops.Where)]
+        y = y.inputs[-1]
     return isinstance(y.op, ops.Softmax)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from convchain.importers.caffe.kinds import kind
 from convchain.importers.caffe.layer import CaffeLayer, require_shape
 from convchain.importers.caffe.message import Message
+from convchain.importers.caffe.rcnn import is_unused
 from convchain.importers.caffe.suppression import UNUSED, rows, suppressed
 from convchain.ir import Dim, Node, ShapeError, constant, ops
 from convchain.ir.build import along, concat, flatten, narrow, reshape, take, transpose
@@ -16,8 +17,9 @@ from convchain.ir.dims import exact_quotient, shape_text, volume
     "DetectionOutput",
     "detection_output_param",
     "num_classes share_location background_label_id nms_param code_type variance_encoded_in_target keep_top_k "
-    "confidence_threshold clip objectness_score save_output_param visualize visualize_threshold save_file",
-    fork="SSD, RefineDet",
+    "confidence_threshold clip objectness_score save_output_param visualize visualize_threshold save_file "
+    "normalized input_width input_height",
+    fork="SSD, RefineDet, Intel",
 )
 def detection_output(
     layer: CaffeLayer,
@@ -33,12 +35,17 @@ def detection_output(
     iou, eta, classes = nms.number("nms_threshold", 0.3), nms.number("eta", 1), param.integer("num_classes", least=1)
     if eta <= 0:
         raise nms.error("eta", f"eta must be above 0, not {eta:g}.")
+    unused = None
+    if not param.flag("normalized", True):
+        priors, unused = _from_regions(param, priors)
     if priors.rank < 3 or priors.shape[1] != 2 or not offsets.rank:
         raise ShapeError(f"its third bottom must be priors of [1, 2, 4 * boxes], not {shape_text(priors.shape)}.")
     batch, count = offsets.shape[0], priors.shape[2] // 4
     is_shared = param.flag("share_location", True)
     _check_counts(param, offsets, chances, count, is_shared)
     scores = transpose(reshape(chances, batch, count, classes), 0, 2, 1)
+    if unused:
+        scores = ops.Where()(unused, UNUSED, scores)
     layer.context.weights.reserve([classes])
     labels = np.setdiff1d(np.arange(classes), [param.integer("background_label_id", 0, least=-1)])
     # In SSD's own fork a fourth bottom is the photo, which is only there to be drawn on.
@@ -58,6 +65,17 @@ def detection_output(
     boxes, scores = suppressed(layer, boxes, take(scores, 1, labels), above, top_k, iou, eta)
     keep_top_k, rule = param.integer("keep_top_k", -1, least=-1), NmsRule(param.number("confidence_threshold", 0), iou)
     return rows(layer, boxes, scores, along(constant(labels), 1, 4), keep_top_k, rule, classes)
+
+
+def _from_regions(param: Message, rois: Node) -> tuple[Node, Node]:
+    """Intel's R-FCNs give Proposal's rows in place of priors. These are the priors, and which of them are unused."""
+    if rois.shape[:2] != (1, 1) or not param.flag("variance_encoded_in_target"):
+        problem = "its priors must be a Proposal's regions as [1, 1, 5 * boxes], with variance_encoded_in_target"
+        raise param.error("normalized", f"with normalized: false, {problem}.")
+    count = volume(rois.shape) // 5
+    rois, size = reshape(rois, count, 5), [param.integer(key, least=1) for key in ("input_width", "input_height")]
+    fractions = narrow(rois, 1, 1, 4) / np.array(size * 2)
+    return ops.Expand((1, 2, 4 * count))(reshape(fractions, 1, 1, 4 * count)), is_unused(rois)
 
 
 def _check_counts(param: Message, offsets: Node, chances: Node, priors: Dim, is_shared: bool) -> None:

@@ -124,6 +124,30 @@ def test_bad_settings_are_refused(tmp_path, settings, message):
         proposals(tmp_path, settings)
 
 
+def test_text_proposals(tmp_path):
+    code = 'python_param { module: "layers.text_proposal_layer" layer: "ProposalLayer" param_str: "feat_stride: 16" }'
+    inputs = [data(1, 20, 2, 3, name="chances"), data(1, 20, 2, 3, name="deltas"), data(1, 3, name="im_info")]
+    model = load(tmp_path, *inputs, layer("Python", "chances deltas im_info", "rois scores", code))
+    chances, deltas = normal(1, 20, 2, 3), np.zeros((1, 20, 2, 3), "f4")
+    deltas[0, 4:6, 1, 2] = 0.5, np.log(2)
+    out = model.run({"chances": chances, "deltas": deltas, "im_info": [[50.0, 45, 1]]})
+    # The first anchor spans rows 2 to 12. The third spans -3 to 18, so in the last cell it has 22 rows around 23.5.
+    np.testing.assert_allclose(out["rois"][[0, 52]], [[0, 1.5, 15, 12.5], [32, 12.5, 44, 49]], atol=1e-5)
+    assert out["scores"][[0, 52], 0].tolist() == [chances[0, 10, 0, 0], chances[0, 12, 1, 2]]
+
+
+def test_intels_detection_output_takes_regions(tmp_path):
+    fields = (
+        "num_classes: 2 share_location: false normalized: false input_width: 200 input_height: 100 keep_top_k: 2 "
+        "code_type: CENTER_SIZE variance_encoded_in_target: true"
+    )
+    detect = layer("DetectionOutput", "deltas chances rois", rest=f"detection_output_param {{ {fields} }}")
+    model = load(tmp_path, data(1, 16, name="deltas"), data(1, 4, name="chances"), data(1, 1, 10, name="rois"), detect)
+    inputs = {"deltas": [[9, 9, 9, 9, 0.5, 0, 0, np.log(2), *[0] * 8]], "chances": [[0.4, 0.6, 0.1, 0.9]]}
+    out = model.run(inputs | {"rois": [[[0.0, 20, 30, 60, 50, *[0] * 5]]]})["out"]
+    np.testing.assert_allclose(out[0, 0], [[0, 1, 0.6, 0.2, 0.2, 0.4, 0.6], [-1] * 7], atol=1e-6)
+
+
 def test_a_batch_is_refused(tmp_path):
     with pytest.raises(ConvchainError, match="one image at a time"):
         loaded(tmp_path, proposing(64, 96), batch=2)
