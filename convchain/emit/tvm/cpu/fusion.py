@@ -6,7 +6,7 @@ from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.planning.fusion import Group
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS
 from convchain.emit.tvm.planning.prepare import is_depthwise
-from convchain.ir import Node, ops
+from convchain.ir import Graph, Node, ops
 from convchain.ir.dims import substitute
 from convchain.ir.window import Window
 
@@ -30,10 +30,13 @@ _CYCLES_THROUGH_L3 = 0.25  # what it adds to write a float beyond the second-lev
 _WIDE_ENOUGH_FOR_INTEGERS = 32  # channels and filters; a chain computes in float32
 
 
-def has_kernel(producer: Group, consumer: Group, machine: Machine, typical_sizes: Mapping[str, int]) -> bool:
-    match producer, consumer:
-        case Group(main=Node(ops.Conv(groups=1)), elementwise=[], producer=None), Group(main=Node(ops.MaxPool() as op)):
-            return op == FUSED_POOL
+def has_kernel(
+    producer: Group, consumer: Group, graph: Graph, machine: Machine, typical_sizes: Mapping[str, int]
+) -> bool:
+    if consumer.main and consumer.main.op == FUSED_POOL:
+        return _takes_pool(producer)
+    if [reader.op for reader in graph.readers[consumer.root]] == [FUSED_POOL] and _takes_pool(consumer):
+        return False  # fusing the pool saves more
     stages = [*producer.stages, consumer]
     return tuple(map(_role, stages)) in _CHAINS and _chain_wins(stages, machine, typical_sizes)
 
@@ -55,11 +58,17 @@ def pool_size(group: Group) -> tuple[int, ...]:
     return FUSED_POOL.window.kernel if group.producer and not is_chain(group) else (1,) * (group.root.rank - 2)
 
 
+def _takes_pool(group: Group) -> bool:
+    return [conv.groups for conv in convolutions(group.stages)] == [1] and not group.elementwise and not group.producer
+
+
 def _chain_wins(stages: Sequence[Group], machine: Machine, sizes: Mapping[str, int]) -> bool:
     """Whether the last stage is better off in one kernel with those before it."""
     *earlier, conv = convs = convolutions(stages)
     batch, channels, height, width = (substitute(dim, sizes) for dim in stages[-2].root.shape)
     between = batch * channels * height * width
+    if earlier and is_depthwise(earlier[-1]) and conv.filters > channels:
+        return False  # as an expansion it can begin the next chain, and keep a larger map in the cache
     if (machine.dot or machine.byte_dot) and any(min(c.weight.shape[:2]) >= _WIDE_ENOUGH_FOR_INTEGERS for c in convs):
         return False
     stays_in_cache = between // machine.cores <= machine.l2 // 4

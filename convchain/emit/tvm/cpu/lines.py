@@ -80,7 +80,7 @@ class DenseLines:
         may_fold = conv.window.taps == 1 and all(isinstance(stride, int) and stride == 1 for stride in strides)
         divisor = math.gcd(conv.filters, conv.weight.shape[1]) if may_fold else 1
         ways = itertools.product(tiles(kernel.machine), [fold for fold in (1, 2, 4) if divisor % fold == 0])
-        self._tile, self._fold = min(ways, key=lambda way: _cycles(conv, line, *way))
+        self._tile, self._fold = min(ways, key=lambda way: _cycles(conv, line, isinstance(x.shape[2], int), *way))
         self._sums, self._steps = conv.filters * self._fold, conv.weight[0].size // self._fold
         packed = in_panels(self._folded_weights(), 1, self._tile)
         self._gate, self._plain_weights = gate, kernel.constant(packed)
@@ -178,7 +178,7 @@ class _Folded(Pointer):
         )
 
 
-def _cycles(conv: ops.Conv, line: int, tile: Tile, fold: int) -> float:
+def _cycles(conv: ops.Conv, line: int, is_fixed: bool, tile: Tile, fold: int) -> float:
     """For a line. A step is bound by its multiply-adds, by their latency or by its loads."""
     whole, rest = divmod(ceil_div(conv.filters * fold, tile.lanes), tile.vectors)
     splits_a_sum = tile.vectors % fold and (whole, rest) != (1, 0)
@@ -190,5 +190,5 @@ def _cycles(conv: ops.Conv, line: int, tile: Tile, fold: int) -> float:
         step = max(rows * vectors / 2, 4.5, (rows + vectors) / 1.3) + 0.02 * rows + 0.05 * vectors
         return (step * conv.weight[0].size / fold + rows * vectors * 0.75 + 8) * (rows * vectors > 0)
 
-    runs = _even_runs(line, tile.rows)
+    runs = _even_runs(line, tile.rows) if is_fixed else [(tile.rows, ceil_div(line, tile.rows))]
     return sum(count * (whole * of_tile(rows, tile.vectors) + of_tile(rows, rest)) for rows, count in runs)

@@ -40,7 +40,7 @@ def prepared(graph: Graph, machine: Machine) -> Graph:
 
 
 def planned(graph: Graph, machine: Machine, typical_sizes: Mapping[str, int] = MappingProxyType({})) -> Plan:
-    return plan(graph, machine.pitch, partial(has_kernel, machine=machine, typical_sizes=typical_sizes))
+    return plan(graph, machine.pitch, partial(has_kernel, graph=graph, machine=machine, typical_sizes=typical_sizes))
 
 
 def _merge_pointwise(node: Node, uses: Uses) -> Node | None:

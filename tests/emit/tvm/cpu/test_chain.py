@@ -117,6 +117,15 @@ def test_a_block_is_fused_only_where_that_wins(channels, expanded, side, cores, 
     assert [name.count("Conv") for name in names] == stages
 
 
+def test_a_layer_joins_what_follows_it_where_that_saves_more():
+    x, machine, window = placeholder(1, 3, 160, 160), MACHINES["avx2"], Window.square(3, pad=1)
+    first = ops.Clip(0, 6)(dense(x, 16, window))
+    pooled = ops.MaxPool(fusion.FUSED_POOL.window)(dense(first, 16))
+    assert step_names(model_of([x], [pooled]), machine) == ["Conv", "Conv+MaxPool"]
+    separable = depthwise(dense(depthwise(first, window), 32), window)
+    assert step_names(model_of([x], [separable]), machine) == ["Conv+Conv", "Conv+Conv"]
+
+
 @pytest.mark.parametrize(("channels", "steps"), [(16, 1), (32, 3)])
 def test_wide_layers_are_left_to_integer_products(channels, steps):
     x = placeholder(1, channels, 80, 80)
