@@ -39,6 +39,7 @@ from convchain.verification.comparison import overall_errors
 
 PHOTO = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
 CANDIDATES = 100
+ON_GPU = ["fp32", "fp16"]
 DETECTING_HEADS = ("boxes", "nms")
 PROCESSES = multiprocessing.get_context("spawn")
 
@@ -166,7 +167,7 @@ def main():
     )
     parser.add_argument("--size", default="416")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--precisions", nargs="+", choices=list(PRECISIONS), default=list(PRECISIONS))
+    parser.add_argument("--precisions", nargs="+", choices=ON_GPU, default=ON_GPU)
     parser.add_argument("--layers", action="store_true", help="also time each layer")
     parser.add_argument("--seconds", type=float, default=0.25, help="for each timing")
     parser.add_argument("--minutes", type=float, default=8, help="after which it stops")

@@ -1,6 +1,5 @@
 """Builds a graph for a GPU, and runs the module on the emulator under AddressSanitizer."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,6 @@ import numpy as np
 from benchmarks import cuda_resources
 from convchain.ir import reference
 from convchain.ir.dims import substitute
-from tests.emit.tvm.cuda.emulator import nvcc
 from tests.support import normal
 
 # As a share of the largest value. Half precision rounds inputs, weights and results to 5e-4 each.
@@ -35,10 +33,10 @@ class Built:
         }
 
     def run(self, emulator, folder, samples, edit=str):
-        """The outputs for each sample. `edit` changes the kernels' source. The file `log` lists the launches."""
+        """The outputs for each sample. `edit` changes the kernels' source. The emulator writes its log to `events`."""
         path = folder / "module.so"
         self.executable.export_library(str(path))
-        (folder / "image").write_bytes(nvcc.compiled(edit(self.source), self.arch, nvcc.SANITIZED, folder))
+        (folder / "image").write_bytes(emulator.compiled(edit(self.source), self.arch))
         files = [folder / f"sample_{number}.npz" for number in range(len(samples))]
         for file, sample in zip(files, samples, strict=True):
             np.savez(file, *sample.values())
@@ -50,7 +48,6 @@ class Built:
         process = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if process.returncode:
             raise DeviceFault(process.stderr[:6000])
-        (folder / "log").write_text("".join(re.findall(r"(?:kernel|graph)\n", (folder / "events").read_text())))
         return [list(np.load(file.with_suffix(".out.npz")).values()) for file in files]
 
     def check(self, emulator, folder, samples=None, edit=str):

@@ -22,6 +22,7 @@ from convchain.ir.dims import symbol
 from convchain.options import Options
 from convchain.runtime import results
 from convchain.runtime.runner import photo_inputs, photo_pixels
+from tests.emit.tvm.cuda.real_gpu import IS_REAL
 from tests.support import model_of, normal, placeholder
 
 CUDA = ctypes.CDLL("libcudart.so.13")
@@ -36,7 +37,7 @@ DETECTOR = """
 
 @contextmanager
 def logged():
-    """The driver's events in the block, once it ends."""
+    """The driver's events in the block, once it ends. A real driver tells none."""
     events, log = [], Path(os.environ["EMULATOR_LOG"])
     log.write_text("")
     yield events
@@ -92,11 +93,12 @@ def threads():
     shared = Runner(fixed)
 
     # The emulator does hold NVIDIA's rule: TVM's own way to record fails beside such a thread, and makes it fail.
-    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(tripling("stock.so"))), tvm.cuda())["main"]
-    x = tvm.runtime.tensor(ONES["x"], tvm.cuda())
-    with another_user_of_cuda() as errors, pytest.raises(RuntimeError, match="while capturing"):
-        main(x)
-    assert errors
+    if not IS_REAL:  # whose recording is over too soon
+        main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(tripling("stock.so"))), tvm.cuda())["main"]
+        x = tvm.runtime.tensor(ONES["x"], tvm.cuda())
+        with another_user_of_cuda() as errors, pytest.raises(RuntimeError, match="while capturing"):
+            main(x)
+        assert errors
 
     def work(number):
         inputs = {"x": np.full(4, number, "f4")}
@@ -121,7 +123,7 @@ def lifetimes():
         assert third.run(ONES)["y0"][0] == 3
         del third
     assert earlier.tolist() == [3] * 4
-    assert events.count("allocate") == events.count("free") > 0
+    assert IS_REAL or events.count("allocate") == events.count("free") > 0
 
 
 def steady_calls():
@@ -135,6 +137,8 @@ def steady_calls():
             runner.run(inputs)
         with logged() as detect:
             runner.detect(pixels, conf=0.6)
+        if IS_REAL:
+            continue
 
         launches = set() if "size" in options else {"graph"}
         assert set(kinds(run + detect)) == {"upload", "kernel", "download", "synchronise"} | launches
@@ -169,7 +173,7 @@ def photos():
                 with logged() as events:
                     got = runner.run_photo(picture, **options)["y0"]
                 np.testing.assert_allclose(got, want, rtol=0, atol=1e-6 * 255 * max(how.scale), strict=True)
-                assert (f"upload {want.nbytes}" in events) == bool(how.mean_image)
+                assert IS_REAL or (f"upload {want.nbytes}" in events) == bool(how.mean_image)
 
 
 def candidates():
@@ -185,7 +189,7 @@ def candidates():
                 found = runner.detect(pixels, conf=rule.conf)
             assert found == list(results.detections(outputs, metadata, rule, (32, 24), placement, (50, 30)))
             assert bool(found) == bool(count)
-            assert events.count("synchronise") == 1 + (np.count_nonzero(scores > scores[count]) > 4096)
+            assert IS_REAL or events.count("synchronise") == 1 + (np.count_nonzero(scores > scores[count]) > 4096)
 
 
 def layers():

@@ -9,8 +9,11 @@ import pytest
 from convchain.emit.tvm.cuda import conv, tiles
 from convchain.ir.window import Window
 from tests.emit.tvm.cuda.harness import DeviceFault
+from tests.emit.tvm.cuda.real_gpu import only_emulated
 from tests.emit.tvm.cuda.variants import built_with, convolution
 from tests.support import graph_of, placeholder
+
+pytestmark = only_emulated
 
 
 @cache

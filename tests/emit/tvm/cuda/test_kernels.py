@@ -1,5 +1,7 @@
 """The generated device code, run against the reference with its real launches, under AddressSanitizer."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import convchain
 from convchain.ir import Window, ops
 from tests.emit.tvm.cuda import variants
 from tests.emit.tvm.cuda.harness import Built
+from tests.emit.tvm.cuda.real_gpu import IS_REAL
 from tests.support import SHAPES, normal, placeholder
 
 
@@ -81,4 +84,6 @@ def test_a_whole_detector_replays_as_one_graph(emulator, tmp_path):
     assert all(model.run(sample)["detections"][0, 0, 4] > 0 for sample in samples)
     built.check(emulator, tmp_path, samples)
     first_call = ["kernel"] * (len(built.labels) + 2)
-    assert (tmp_path / "log").read_text().split() == [*first_call, "kernel", "graph", "kernel"]
+    if not IS_REAL:
+        launches = re.findall(r"(kernel|graph)\n", (tmp_path / "events").read_text())
+        assert launches == [*first_call, "kernel", "graph", "kernel"]

@@ -1,5 +1,6 @@
-"""Runners and commands on emulated GPUs."""
+"""Runners and commands on GPUs."""
 
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from convchain import ConvchainError, Runner
 from convchain.runtime.runner import read_metadata
+from tests.emit.tvm.cuda.real_gpu import only_emulated
 from tests.support import ROOT, write_classifier
 
 # As much of PyTorch as importing TVM touches. Like the real one, it starts CUDA to see whether there is a GPU.
@@ -26,8 +28,10 @@ def __getattr__(name):
 
 @pytest.fixture
 def python(emulator, tmp_path):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+
     def run(archs, *arguments, **variables):
-        settings = {"EMULATOR_FLAGS": "-O0", "EMULATOR_LOG": "log", "MALLOC_PERTURB_": "165", "PYTHONPATH": str(ROOT)}
+        settings = {"EMULATOR_FLAGS": "-O0", "EMULATOR_LOG": "log", "MALLOC_PERTURB_": "165", "PYTHONPATH": path}
         environment = emulator.environment(archs, sanitized=False) | settings | variables
         command = [sys.executable, "-m", *arguments]
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=False)
@@ -41,8 +45,8 @@ def python(emulator, tmp_path):
         ("threads", "86"),
         ("lifetimes candidates heads layers", "86"),
         ("steady_calls photos", "90"),
-        ("two_gpus", "86,90"),
-        ("later_gpu", "90,130"),
+        pytest.param("two_gpus", "86,90", marks=only_emulated),
+        pytest.param("later_gpu", "90,130", marks=only_emulated),
     ],
 )
 def test_runner(python, checks, archs):
@@ -51,6 +55,7 @@ def test_runner(python, checks, archs):
     assert not process.returncode and not process.stderr, process.stderr
 
 
+@only_emulated
 def test_a_command_converts_for_the_chosen_gpu_and_verifies_there(python, tmp_path):
     (tmp_path / "torch.py").write_text(PYTORCH)
     command = ["convchain", "darknet", write_classifier(tmp_path), "--target", "cuda", "-o", "m.so", "--device"]

@@ -33,6 +33,9 @@ class Emulator:
         (folder / "nvcc").write_text(_NVCC.format(compiler=compiler))
         (folder / "nvcc").chmod(0o755)
 
+    def compiled(self, source: str, arch: int) -> bytes:
+        return nvcc.compiled(source, arch, nvcc.SANITIZED, self.folder)
+
     def environment(self, arch: int | str, sanitized: bool) -> dict[str, str]:
         """For a process that is to find this GPU, or several such as "86,90"."""
         preloaded = [*map(_system_library, ["libasan.so", "libstdc++.so"] * sanitized), self.folder / "libcudart.so.13"]
