@@ -88,7 +88,7 @@ class Tracing:
     def __init__(self, path: Path) -> None:
         import onnx
 
-        self._path, self._model = path, onnx.load(path, load_external_data=False)
+        self._path, self._model = path, onnx.load(path, "protobuf", load_external_data=False)
 
     def names(self, layers: Collection[str] = (), operators: Collection[str] = ()) -> list[str]:
         """Of what the main graph computes: all, or only in some layers, or only with some operators."""

@@ -124,9 +124,8 @@ def _perturb(graph: Graph, strength: float) -> reference.Observer:
 
     def observe(node: Node, value: np.ndarray) -> np.ndarray:
         if any(isinstance(reader.op, ops.Round) for reader in graph.readers[node]):  # exact ties are common there
-            return (value * (1 + rng.uniform(-1, 1, value.shape) * np.copysign(_ROUNDING, strength))).astype(
-                value.dtype
-            )
+            relative = rng.uniform(-1, 1, value.shape) * np.copysign(_ROUNDING, strength)
+            return (value + value * relative).astype(value.dtype)
         feeds_softmax = any(isinstance(reader.op, ops.Softmax) for reader in graph.readers[node])
         if not (feeds_softmax or isinstance(node.op, ops.Linear | ops.MatMul | ops.Exp | ops.Sigmoid | ops.Softmax)):
             return value

@@ -16,8 +16,7 @@ from convchain.ir.layers import layer_results
 from convchain.ir.signature import Arrays, Trace
 from convchain.verification.comparison import overall_errors
 from convchain.verification.divergence import closest
-from convchain.verification.heads import fed_at
-from convchain.verification.outputs import judge
+from convchain.verification.outputs import fed_at, judge
 from convchain.verification.results import Mismatch, Verification, off_by
 from convchain.verification.samples import Sample
 

@@ -12,7 +12,7 @@ from convchain.importers.onnx.operators import quantized
 from convchain.ir import ops
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.verification import Mismatch, verify
-from tests.importers.onnx.files import built
+from tests.importers.onnx.files import built, loaded
 from tests.support import IS_LONG, normal, opened
 
 # The average of four levels is often an exact tie.
@@ -80,3 +80,9 @@ def test_a_small_fault_in_the_artifact_shows(tmp_path):
     artifact = opened(replace(model, graph=map_nodes(model.graph, damaged)), "onnx", tmp_path, verify=False)
     with pytest.raises(Mismatch, match="on its own inputs"):
         verify(model.graph, model.metadata, artifact.run, trace=artifact.trace)
+
+
+def test_weights_alone_are_judged_without_the_rounding_that_onnxruntime_would_add(tmp_path):
+    levels = (normal(128, 64) * 40).clip(-127, 127).astype("i1")
+    proto = built("w = DequantizeLinear(levels, scale) y = MatMul(x, w)", (4, 128), levels=levels, scale=0.01)
+    assert loaded(proto, tmp_path).save(tmp_path / "model.onnx").verification.checked

@@ -54,11 +54,11 @@ def test_any_length_and_batch(name, tmp_path):
             assert_like_onnxruntime(runner, proto, inputs_for(model, steps, batch))
 
 
+@pytest.mark.parametrize("width", [37, 1, 128] if IS_LONG else [37])
 @pytest.mark.parametrize("name", LAYERS if IS_LONG else ["lstm with everything", "gru"])
-def test_compiled(name, tmp_path):
-    proto = recurrent(name)
+def test_compiled(name, width, tmp_path):
+    proto = recurrent(name, width=width)
     model = loaded(proto, tmp_path)
-    model.metadata.default_sizes["batch"] = 8  # for tiles of several rows
     module = opened(model, "tvm", tmp_path)
     for steps, batch in ((1, 1), (6, 9), (3, 101)):
         assert_like_onnxruntime(module, proto, inputs_for(model, steps, batch))

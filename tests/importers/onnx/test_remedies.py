@@ -179,3 +179,15 @@ def test_relay_takes_the_boxes_of_a_model_whose_nms_it_lacks(tmp_path):
     with pytest.raises(ConvchainError, match="Use --head boxes"):
         convchain.load(cfg, weights, head="nms").to_relay(tmp_path / "model.relay")
     assert convchain.load(cfg, weights, head="boxes").save(tmp_path / "model.relay").verification.errors
+
+
+def test_the_refusal_of_nms_names_the_boxes_and_scores_of_every_class(tmp_path):
+    classes = range(20)
+    body = "boxes = Relu(x) " + " ".join(
+        f"s{c} = Gather<axis = 2>(boxes, zero) scores{c} = Transpose<perm = [0, 2, 1]>(s{c}) "
+        f"kept{c} = NonMaxSuppression(boxes, scores{c})"
+        for c in classes
+    )
+    proto = built(body, (1, 5, 4), outputs=" ".join(f"kept{c}" for c in classes), zero=[0])
+    (names,) = re.findall(r"how many boxes .* use --outputs (\S+)\.$", refusal(proto, tmp_path))
+    assert set(loaded(proto, tmp_path, outputs=names).outputs) == {"boxes", *(f"scores{c}" for c in classes)}

@@ -18,6 +18,7 @@ from convchain.ir.dims import ceil_div, static_volume
 from convchain.ir.rewrites.driver import Uses
 
 _MOST_ROWS = 48  # sequences that advance together, and so share each pass over the weights
+_ROWS_FOR_ANY_BATCH = 3  # such a tile is still wide enough for a lone sequence
 
 
 def project_first(node: Node, uses: Uses) -> Node | None:
@@ -31,7 +32,8 @@ def write(kernel: CpuKernel, op: ops.Recurrence) -> None:
     x, *others = map(kernel.tensor, kernel.step.main_inputs)
     y = kernel.tensor(kernel.step.out)
     typical_steps, typical_batch, _ = map(kernel.typical, kernel.step.main_inputs[0].shape)
-    fitting = (tile for tile in tiles(kernel.machine) if tile.rows <= typical_batch)
+    rows = typical_batch if isinstance(x.shape[1], int) else max(typical_batch, _ROWS_FOR_ANY_BATCH)
+    fitting = (tile for tile in tiles(kernel.machine) if tile.rows <= rows)
     tile = min(fitting, key=lambda tile: 1 / tile.rows + 1 / tile.vectors)  # the fewest loads for each product
     steps = [_Step(kernel, op, direction, tile) for direction in range(len(op.backward))]
 

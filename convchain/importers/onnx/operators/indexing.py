@@ -97,7 +97,7 @@ def gather(call: Call) -> Value:
     x, indices = call.value(), call.value(1)
     axis = call.axis(len(x.shape), 0)
     extent, flat = x.shape[axis], reshaped(indices, [volume(indices.shape)])
-    if isinstance(flat, np.ndarray) and flat.size == 1:
+    if isinstance(flat, np.ndarray) and flat.size == 1 and flat.dtype.kind != "f":
         index = flat.item()
         picked = _cells(x, axis, index + extent if is_negative(index) else index, 1)
     else:

@@ -13,10 +13,10 @@ from onnx import TensorProto
 from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import OPERATORS, Call, Unsupported, operator
 from convchain.importers.onnx.file import dtype_of
-from convchain.importers.onnx.values import Value, as_node, computed, depends_on_data
+from convchain.importers.onnx.values import Value, as_node, computed, is_plain
 from convchain.ir import Node, constant, ops
 from convchain.ir.build import along, cast, reshape, take
-from convchain.ir.dims import is_static, volume
+from convchain.ir.dims import volume
 
 _ORT = "com.microsoft."  # the domain of what onnxruntime's quantiser adds
 _LEVELS = ("int8", "uint8", "int16", "uint16")
@@ -79,10 +79,18 @@ def _dequantized(call: Call, index: int, axis: int = 1, block: int = 0) -> Node:
     return x * _parameter(call, index + 1, x, axis, block)
 
 
-def _in_floats(call: Call, name: str, inputs: Sequence[Node]) -> Node:
-    """The plain operator, with this node's attributes. Inputs that are made of constants become weights."""
-    values: list[Value] = [x if depends_on_data(x) or not is_static(x.shape) else computed(x) for x in inputs]
-    result: Any = OPERATORS[name](replace(call, step=replace(call.step, operator=name), inputs=values))
+def _settled(call: Call, x: Node, *sources: int) -> Value:
+    """As weights, if the inputs at `sources`, from which `x` was computed, are constants."""
+    return computed(x) if all(is_plain(call.value(index)) for index in sources if call.has(index)) else x
+
+
+def _operand(call: Call, index: int, axis: int = 1) -> Value:
+    return _settled(call, _dequantized(call, index, axis), index, index + 1, index + 2)
+
+
+def _in_floats(call: Call, name: str, inputs: Sequence[Value]) -> Node:
+    """The plain operator, with this node's attributes."""
+    result: Any = OPERATORS[name](replace(call, step=replace(call.step, operator=name), inputs=inputs))
     return as_node(result)
 
 
@@ -122,7 +130,7 @@ def quantize_dynamically(call: Call) -> list[Node]:
 def integer_product(call: Call) -> Node:
     """Float32 holds the sums exactly up to 2^24, and to seven digits beyond."""
     name = call.step.operator.removesuffix("Integer")
-    factors = [_centred(call, index, index + 2, axis) for index, axis in enumerate(_FACTOR_AXES[name])]
+    factors = [_settled(call, _centred(call, i, i + 2, axis), i, i + 2) for i, axis in enumerate(_FACTOR_AXES[name])]
     sums = _in_floats(call, name, factors)
     # Only where they are read as integers must the error of a fast convolution be rounded away.
     levels = cast(ops.Round()(sums), "int32")
@@ -133,21 +141,23 @@ def integer_product(call: Call) -> Node:
 @operator("QLinearConv", "QLinearMatMul")
 def quantized_product(call: Call) -> Node:
     name = call.step.operator.removeprefix("QLinear")
-    factors = [_dequantized(call, 3 * index, axis) for index, axis in enumerate(_FACTOR_AXES[name])]
+    factors = [_operand(call, 3 * index, axis) for index, axis in enumerate(_FACTOR_AXES[name])]
     return _quantized(call, _in_floats(call, name, factors + _bias(call, 8)), 6, call.node().dtype)
 
 
 @operator(f"{_ORT}QGemm")
 def quantized_gemm(call: Call) -> Node:
     """Alpha also scales the bias. Without a scale for it, the result stays in floats."""
-    factors = [_dequantized(call, 0), _dequantized(call, 3, 0 if call.integer("transB", 0) else 1)]
-    y = _in_floats(call, "Gemm", factors + [bias * call.real("alpha", 1) for bias in _bias(call, 6)])
+    factors = [_operand(call, 0), _operand(call, 3, 0 if call.integer("transB", 0) else 1)]
+    y = _in_floats(call, "Gemm", factors + _bias(call, 6, call.real("alpha", 1)))
     return _quantized(call, y, 7, call.node().dtype) if call.has(7) else y
 
 
-def _bias(call: Call, index: int) -> list[Node]:
+def _bias(call: Call, index: int, alpha: float = 1) -> list[Value]:
     """It is in the scale of the products."""
-    return [cast(call.node(index), "float32") * (call.node(1) * call.node(4))] if call.has(index) else []
+    if not call.has(index):
+        return []
+    return [_settled(call, cast(call.node(index), "float32") * (call.node(1) * call.node(4) * alpha), index, 1, 4)]
 
 
 # onnxruntime's operators that are a plain one between dequantising and quantising, with their numbers of tensors.
@@ -159,12 +169,12 @@ def wrapped(call: Call) -> Node:
     name = call.step.operator.removeprefix(f"{_ORT}QLinear")
     if call.integer("channels_last", 0):
         raise Unsupported("channels_last comes from optimising for one machine. Convert the model from before that.")
-    inputs = [_dequantized(call, 3 * index) for index in range(_WRAPPED[name])]
+    inputs = [_operand(call, 3 * index) for index in range(_WRAPPED[name])]
     y = _in_floats(replace(call, version=call.integer("opset", call.version)), name, inputs)
     return _quantized(call, y, 3 * len(inputs), call.node().dtype)
 
 
 @operator(f"{_ORT}QLinearConcat")
 def quantized_concat(call: Call) -> Node:
-    parts = [_dequantized(call, index) for index in range(2, len(call.inputs), 3)]
+    parts = [_operand(call, index) for index in range(2, len(call.inputs), 3)]
     return _quantized(call, _in_floats(call, "Concat", parts), 0, call.node(2).dtype)

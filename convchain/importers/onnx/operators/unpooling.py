@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from convchain.importers.onnx.assumptions import require
+from convchain.importers.onnx.assumptions import NeedsFixedShape, require
 from convchain.importers.onnx.call import Call, Unpooler, Unsupported, operator
 from convchain.importers.onnx.operators.windows import declared_window
 from convchain.importers.onnx.values import check_growth, computed, depends_on_data, is_plain
@@ -49,9 +49,9 @@ def _unpooler(call: Call, indices: Node) -> Unpooler:
         match indices:
             case Node(ops.Reshape(), [x]):
                 indices = x
-            case Node(ops.Add() | ops.Sub() as op, [x, y]) if is_static(x.shape) and x.shape == indices.shape:
-                if depends_on_data(y):
-                    break
+            case Node(ops.Add() | ops.Sub() as op, [x, y]) if x.shape == indices.shape and not depends_on_data(y):
+                if not is_static(x.shape):
+                    raise NeedsFixedShape("what is added to its indices")
                 offsets, indices = offsets + np.broadcast_to(computed(op(0, y)), static(x.shape)).ravel(), x
             case _:
                 break
