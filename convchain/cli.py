@@ -6,10 +6,12 @@ from typing import Annotated, Any
 import typer
 
 import convchain
+from convchain.artifact.c_interface import HEADER
 from convchain.artifact.formats import FORMATS, format_options, runnable_suffixes
 from convchain.artifact.precisions import precision_options
 from convchain.importers import IMPORTERS
 from convchain.options import EVALUATION_OPTIONS, NMS_OPTIONS, OPTIONS, PHOTO_OPTIONS, Options
+from convchain.system.staging import staged
 from convchain.terminal import accuracy, display, reports
 from convchain.terminal.parameters import SAVING, AsJson, Quiet, Threads, Weights, argument, option, taking
 from convchain.terminal.parsing import Command, Group
@@ -209,6 +211,15 @@ def zoo(
     reports.show_zoo(report)
     if report.failures:
         raise typer.Exit(1)
+
+
+@app.command(cls=Command)
+@taking()
+def header(output: Annotated[Path, option("By default convchain.h.", "-o", "--output")] = Path(HEADER.name)) -> None:
+    """Write the header for calling CPU modules from C."""
+    with staged(output, [HEADER]) as place:
+        place.write_bytes(HEADER.read_bytes())
+    display.tell(f"Wrote {output}.")
 
 
 def _convert(model: Path, **options: Any) -> None:

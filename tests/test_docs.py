@@ -29,7 +29,7 @@ from convchain.options import MAX_DETECTIONS
 from tests.doc_tables import TABLES, with_current_tables
 from tests.support import MODELS, ROOT
 
-WITH_EXAMPLES = ["api", "architecture", "commands", "deploying", "evaluation", "verification", "zoo"]
+WITH_EXAMPLES = ["api", "architecture", "c", "commands", "deploying", "evaluation", "verification", "zoo"]
 
 
 def text_of(name):
@@ -54,6 +54,9 @@ def test_examples(page, command, tmp_path, monkeypatch):
             assert ending.code == 0, f"{step}\n{ending.err}"
         elif not re.search(r"venv|pip", step):
             subprocess.run(step, shell=True, check=True)
+    for program in blocks(text_of(page), "c"):
+        Path("main.c").write_text(program, encoding="utf-8")
+        subprocess.run("cc -Wall -Werror main.c ./shapes.so && ./a.out", shell=True, check=True)
     if script:
         Path("page.py").write_text("\n".join(script), encoding="utf-8")
         subprocess.run([sys.executable, "page.py"], check=True)

@@ -44,9 +44,9 @@ typedef enum convchain_fit { CONVCHAIN_AS_RECORDED = 0, CONVCHAIN_STRETCH = 1, C
 /* 8 bits for each channel. */
 typedef struct convchain_photo {
     const uint8_t *pixels; /* the top left one */
-    int32_t width, height;
-    int64_t stride; /* bytes from one row to the next, negative if they lie bottom up; 0 if they have no gaps */
-    int32_t format; /* a convchain_format */
+    int32_t width, height; /* from 1 to 2^24 */
+    int64_t stride;        /* bytes from one row to the next, negative if they lie bottom up; 0 if they have no gaps */
+    int32_t format;        /* a convchain_format */
 } convchain_photo;
 
 /* Start from a copy of `convchain_describe()->options`. A null pointer stands for those. */

@@ -1,16 +1,18 @@
 """Runs an ONNX file in onnxruntime."""
 
+import ctypes
 import json
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from weakref import WeakSet
 
 import numpy as np
-import onnxruntime
 
 from convchain.artifact.metadata import ONNX_KEY, Metadata
 from convchain.artifact.ultralytics import Export
@@ -19,6 +21,7 @@ from convchain.ir import TensorType
 from convchain.ir.dims import symbol
 from convchain.ir.signature import Arrays, Trace
 from convchain.runtime.photos import Resize
+from convchain.system.onnx_runtime import onnxruntime
 
 _FATAL_ONLY = 4  # errors come back as exceptions
 _PROFILED_RUNS = 7
@@ -144,7 +147,18 @@ def _reconciled(stored: Metadata, bare: Metadata) -> Metadata:
 
 def _session(model: Path | bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     options.log_severity_level = _FATAL_ONLY
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    _kept_by_forks().add(session)
+    return session
+
+
+@cache
+def _kept_by_forks() -> WeakSet[onnxruntime.InferenceSession]:
+    """A forked child can run these, on one thread. It must never free one, which would wait for the other threads."""
+    sessions: WeakSet[onnxruntime.InferenceSession] = WeakSet()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: [ctypes.pythonapi.Py_IncRef(ctypes.py_object(x)) for x in sessions])
+    return sessions
 
 
 @contextmanager

@@ -85,7 +85,8 @@ class RoundingSession:
 
     def _computed(self, inputs: Arrays, names: list[str]) -> Trace:
         import onnx
-        import onnxruntime
+
+        from convchain.system.onnx_runtime import onnxruntime
 
         del self._model.graph.output[:]
         self._model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

@@ -15,7 +15,6 @@ from convchain.ir import Graph
 from convchain.ir.rewrites import simplify
 from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.options import Options
-from convchain.runtime.onnx_engine import Tracing
 from convchain.runtime.runner import Runner
 from convchain.verification.checking import as_traced, shapes
 from convchain.verification.outputs import judge
@@ -71,6 +70,8 @@ def check_import_as_declared(source: Path, graph: Graph, metadata: Metadata, sam
 
 def _exact_trace(source: Path) -> Callable[[Arrays], Trace] | None:
     """For a file that is quantised, or that rounds."""
+    from convchain.runtime.onnx_engine import Tracing
+
     tracing = Tracing(source)
     return tracing.showing(tracing.names(), exact_integers=True) if tracing.names(operators=_ROUNDING) else None
 

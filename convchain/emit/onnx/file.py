@@ -67,7 +67,7 @@ def _chosen_opset(graph: Graph, opset: int | None) -> int:
 
 
 def _newest_opset() -> int:
-    import onnxruntime
+    from convchain.system.onnx_runtime import onnxruntime
 
     value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
     for opset in range(onnx.defs.onnx_opset_version(), _LOADED_BY_EVERY_ONNXRUNTIME, -1):

@@ -27,13 +27,13 @@ typedef struct convchain_program {
                   int64_t threads);
 
     /* photos.py and findings.py. They are null where the model cannot do that. */
-    int (*measure_photo)(const int64_t *photo, int64_t fit, int64_t width, int64_t height, int64_t *sizes, int64_t *scratch_bytes);
+    int (*measure_photo)(const int64_t *photo, int64_t fit, int64_t width, int64_t height, int64_t *sizes,
+                         int64_t *scratch_bytes);
     int (*fit)(const int64_t *sizes, const int64_t *photo, int64_t fit, const void *weights, void *scratch,
                void *sample, float *placement);
-    int (*detect)(const int64_t *sizes, const convchain_buffer *outputs, const float *placement, float conf,
-                      float iou, void *scratch, int *count, void *found);
-    int (*classify)(const convchain_buffer *outputs, const void *weights, void *scratch, int *count,
-                        void *found);
+    int (*detect)(const int64_t *sizes, const convchain_buffer *outputs, const float *placement, float conf, float iou,
+                  void *scratch, int *count, void *found);
+    int (*classify)(const convchain_buffer *outputs, const void *weights, void *scratch, int *count, void *found);
     int64_t channels; /* of the input */
 } convchain_program;
 

@@ -60,7 +60,8 @@ struct convchain_context {
     double *clock;
     convchain_viewer *viewer;
     /* The job. It stays as it is while any of its pieces is unfinished. */
-    int64_t kernel, phase, pieces; /* the last in each share */
+    int64_t kernel, phase;
+    int pieces; /* in each share */
     const int64_t *arguments;
     atomic_bool closing;
     _Alignas(CACHE_LINES) atomic_int unfinished;
@@ -87,7 +88,7 @@ static int within_quota(int cores) {
         char *path = strchr(line, '/');
         bool is_unified = strstr(line, "::/"), is_cpu = strstr(line, "cpu,") || strstr(line, "cpu:");
         if (!path || !(is_unified || is_cpu)) continue;
-        for (char *end = path + strcspn(path, "\n"); end; end = strrchr(path, '/')) {
+        for (char *end = strchr(path, '\n'); end; end = strrchr(path, '/')) {
             *end = 0;
             (void)snprintf(folder, sizeof folder, "/sys/fs/cgroup%s%s", is_unified ? "" : "/cpu", path);
             double quota = number_in(folder, is_unified ? "cpu.max" : "cpu.cfs_quota_us", 0);
@@ -119,7 +120,7 @@ static int physical_cores(void) {
 
 static int default_threads(void) {
     const char *setting = getenv("TVM_NUM_THREADS");
-    double wanted = setting && !setting[strspn(setting, "0123456789")] ? strtod(setting, NULL) : 0;
+    double wanted = setting && strspn(setting, "0123456789") == strlen(setting) ? strtod(setting, NULL) : 0;
     if (wanted < 1) wanted = within_quota(physical_cores());
     return wanted < 1 ? 1 : wanted > MAX_THREADS ? MAX_THREADS : (int)wanted;
 }
@@ -161,7 +162,7 @@ static void take_pieces(convchain_context *c, int me) {
         for (int left = c->seats[share].left; left > 0;) {
             if (!atomic_compare_exchange_weak(&c->seats[share].left, &left, left - 1)) continue;
             program->kernel(c->kernel, c->arguments, c->scratch + (me * program->scratch_bytes), c->phase,
-                            ((share + 1) * c->pieces) - left, c->threads * c->pieces, c->threads);
+                            ((share + 1) * c->pieces) - left, (int64_t)c->threads * c->pieces, c->threads);
             done++;
             left--;
         }
@@ -207,8 +208,8 @@ int convchain_spread(convchain_context *c, int64_t kernel, const int64_t *argume
         c->kernel = kernel;
         c->arguments = arguments;
         c->phase = phase;
-        c->pieces = pieces / c->threads < MAX_PIECES ? (pieces / c->threads) + 1 : MAX_PIECES;
-        c->unfinished = c->threads * (int)c->pieces;
+        c->pieces = pieces / c->threads < MAX_PIECES ? (int)(pieces / c->threads) + 1 : MAX_PIECES;
+        c->unfinished = c->threads * c->pieces;
         for (int n = 0; n < c->threads; n++) atomic_store_explicit(&c->seats[n].left, c->pieces, memory_order_release);
         atomic_thread_fence(memory_order_seq_cst); /* a thread now either sees its share, or is seen to be asleep */
         for (int n = 1; n < c->seated; n++) wake(&c->seats[n]);
@@ -253,8 +254,7 @@ const char *convchain_message(convchain_status status) {
         [CONVCHAIN_BAD_ARGUMENT] = "An argument is null or out of range. Threads may be from 0 to 1024.",
         [CONVCHAIN_OUT_OF_MEMORY] = "There is not enough memory. Try a smaller size or batch.",
         [CONVCHAIN_BUSY] = "Another thread is using this context. Open one for each thread.",
-        [CONVCHAIN_BAD_PHOTO] = "A photo needs pixels, a known format that has the model's channels, sides from 1 to "
-                                "16777216, and a stride no shorter than a row.",
+        [CONVCHAIN_BAD_PHOTO] = "The photo has no pixels, or a size, stride or format that the model cannot take.",
     };
     if ((unsigned)status > CONVCHAIN_CANNOT_CLASSIFY) return "This is no status of convchain's.";
     return general[status] ? general[status] : program->messages[status];
@@ -287,7 +287,9 @@ void convchain_close(convchain_context *context) {
 static convchain_status enter(convchain_context *c) {
     pid_t me = getpid();
     if (!c) return CONVCHAIN_BAD_ARGUMENT;
-    if (atomic_exchange(&c->user, me) == me) return CONVCHAIN_BUSY;
+    pid_t user = atomic_exchange(&c->user, me);
+    if (user == me) return CONVCHAIN_BUSY;
+    if (user) c->workspace = c->photo_memory = (memory){0}; /* that call may have been replacing them */
     if (c->owner != me) c->seated = 0;
     c->owner = me;
     c->clock = NULL;
@@ -302,13 +304,15 @@ static convchain_status leave(convchain_context *c, convchain_status status) {
 
 /* Tensors. They are numbered with the inputs first, as they lie in the model's table. */
 
+static int tensor_count(void) { return model->input_count + model->output_count; }
+
 /* Stores the extents of all tensors, and each one's size in bytes. Returns that of the workspace, or -1. */
 static int64_t measure(const int64_t *sizes, int64_t *extents, int64_t *bytes) {
     for (int n = 0; n < model->size_count; n++)
         if (sizes[n] < 0 || sizes[n] > MAX_BYTES) return -1;
     int64_t workspace;
     program->measure(sizes, extents, &workspace);
-    for (int n = 0; n < model->input_count + model->output_count; n++) {
+    for (int n = 0; n < tensor_count(); n++) {
         bytes[n] = model->inputs[n].item_size;
         for (int axis = 0; axis < model->inputs[n].rank; axis++)
             if (__builtin_mul_overflow(bytes[n], *extents++, &bytes[n]) || bytes[n] > MAX_BYTES) return -1;
@@ -317,11 +321,10 @@ static int64_t measure(const int64_t *sizes, int64_t *extents, int64_t *bytes) {
 }
 
 convchain_status convchain_shape(const convchain_tensor *tensor, const int64_t *sizes, int64_t *shape) {
-    int count = model->input_count + model->output_count;
-    int64_t extents[program->extent_count + 1], bytes[count];
+    int64_t extents[program->extent_count + 1], bytes[tensor_count()];
     if (!program->runs_here()) return CONVCHAIN_WRONG_PROCESSOR;
     if (measure(sizes ? sizes : model->default_sizes, extents, bytes) < 0) return CONVCHAIN_BAD_SIZE;
-    for (int n = 0, first = 0; shape && n < count; first += model->inputs[n++].rank) {
+    for (int n = 0, first = 0; shape && n < tensor_count(); first += model->inputs[n++].rank) {
         if (tensor != &model->inputs[n]) continue;
         memcpy(shape, extents + first, tensor->rank * sizeof *shape);
         return CONVCHAIN_OK;
@@ -335,14 +338,15 @@ static bool holds(const convchain_buffer *buffer, int64_t bytes, int item_size) 
 
 static convchain_status run(convchain_context *c, const int64_t *sizes, const convchain_buffer *inputs,
                             const convchain_buffer *outputs) {
-    int first_output = model->input_count, count = first_output + model->output_count;
-    int64_t extents[program->extent_count + 1], bytes[count];
+    int first_output = model->input_count;
+    int64_t extents[program->extent_count + 1], bytes[tensor_count()];
     if ((first_output && !inputs) || !outputs) return CONVCHAIN_BAD_ARGUMENT;
     if (!sizes) sizes = model->default_sizes;
     int64_t workspace = measure(sizes, extents, bytes);
     if (workspace < 0) return CONVCHAIN_BAD_SIZE;
-    for (int n = 0; n < count; n++) {
+    for (int n = 0; n < tensor_count(); n++) {
         const convchain_buffer *buffer = n < first_output ? &inputs[n] : &outputs[n - first_output];
+        /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): it cannot see that the model never changes */
         if (!holds(buffer, bytes[n], model->inputs[n].item_size)) return CONVCHAIN_BAD_BUFFER;
     }
     if (!reserve(&c->workspace, workspace + (c->threads * program->scratch_bytes))) return CONVCHAIN_OUT_OF_MEMORY;
@@ -402,7 +406,7 @@ typedef enum { PREPARE, DETECT, CLASSIFY } task;
 /* `result` is the sample's buffer, or else has room for `*count` findings. */
 static convchain_status take_photo(convchain_context *c, task task, const convchain_photo *photo,
                                    const convchain_options *options, void *result, int *count) {
-    int tensors = 1 + model->output_count;
+    int tensors = tensor_count();
     int64_t layout[PHOTO_FIELDS], sizes[model->size_count + 1], extents[program->extent_count], bytes[tensors];
     if (!lay_out(photo, layout)) return CONVCHAIN_BAD_PHOTO;
     if (!result || (unsigned)options->fit > CONVCHAIN_LETTERBOX) return CONVCHAIN_BAD_ARGUMENT;
