@@ -12,7 +12,7 @@ from convchain.emit.tvm.codegen.epilogue import Epilogue
 from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor
 from convchain.emit.tvm.cpu.fusion import convolutions
 from convchain.emit.tvm.cpu.kernel import CpuKernel
-from convchain.emit.tvm.cpu.lines import Columns, DenseLines, DepthwiseLines
+from convchain.emit.tvm.cpu.lines import Columns, DenseLines, DepthwiseLines, NextLine
 from convchain.emit.tvm.planning.fusion import Group
 from convchain.emit.tvm.planning.prepare import is_depthwise
 from convchain.emit.tvm.planning.views import View
@@ -50,61 +50,64 @@ class _Chain:
 
     def __init__(self, kernel: CpuKernel) -> None:
         x, *gates = (kernel.tensor(view.channels_last()) for view in kernel.step.main_inputs)
-        stages, convs = kernel.step.group.stages[len(gates) :], convolutions(kernel.step.group.stages)
-        self._kernel, self._early = kernel, next((n for n, conv in enumerate(convs) if is_depthwise(conv)), 0)
-        self._window = convs[self._early].window if self._early else Window.square(1)
-        self._x = x
+        stages = kernel.step.group.stages[len(gates) :]
+        self._kernel, self._x, self._convs = kernel, x, convolutions(stages)
+        self._early = next((number for number, conv in enumerate(self._convs) if is_depthwise(conv)), 0)
+        self._window = self._convs[self._early].window if self._early else Window.square(1)
         self.epilogue = kernel.epilogue([view.channels_last() for view in kernel.step.results])
 
-        def floats_in_rings(columns: int) -> int:
-            return sum(self._lines(n) * self._width(n, columns) * conv.filters for n, conv in enumerate(convs[:-1]))
-
-        width = kernel.step.out.shape[3]
-        fitting = max(
-            _NARROWEST_STRIP * kernel.machine.l2 // 2 // max(floats_in_rings(_NARROWEST_STRIP), 1), _NARROWEST_STRIP
-        )
+        width, fitting = kernel.step.out.shape[3], self._columns_that_fit()
         typical = ceil_div(kernel.typical(width), ceil_div(kernel.typical(width), fitting))
         self.widest_strip = typical if isinstance(width, int) else fitting
         self._into_rings = [self._into_ring(number, stage) for number, stage in enumerate(stages[:-1])]
-        self._writers: list[DenseLines | DepthwiseLines] = []
-        for number, (stage, conv) in enumerate(zip(stages, convs, strict=True)):
+        self._depthwise: DepthwiseLines | None = None
+        self._dense: dict[int, DenseLines] = {}  # by the number of the stage
+        for number, (stage, conv) in enumerate(zip(stages, self._convs, strict=True)):
             line = min(self._width(number, typical), kernel.typical(stage.root.shape[3]))
-            source = self._into_rings[number - 1].out if number else x
             if is_depthwise(conv):
-                self._writers.append(DepthwiseLines(kernel, conv, line))
+                self._depthwise = DepthwiseLines(kernel, conv, line)
             else:
-                self._writers.append(DenseLines(kernel, conv, line, source, *gates))
-            kernel.cycles += (
-                kernel.typical(volume(stage.root.shape)) * (conv.weight[0].size + 4) / 2 / kernel.machine.lanes
-            )
-        kernel.method = f" (by lines, in tiles of {', '.join(map(str, self._writers))})"
+                source = self._into_rings[number - 1].out if number else x
+                self._dense[number] = DenseLines(kernel, conv, line, source, *gates)
+            vectors = kernel.typical(volume(stage.root.shape)) / kernel.machine.lanes
+            kernel.cycles += vectors * (conv.weight[0].size + 4) / 2
+        kernel.method = f" (by lines, in tiles of {', '.join(map(str, self._dense.values()))})"
 
     def write_strip(self, photo: Index, begin: Index, end: Index, outputs: Columns) -> None:
         """The output's rows from `begin` to `end`."""
-        window, early = self._window, self._early
+        window, early, out = self._window, self._early, self.epilogue.out
         (down, across), (tall, _), ((top, _), (left, _)) = window.strides, window.spans, window.pads
         covered = Columns(tir.let(outputs.first * across - left), tir.let(self._width(early - 1, outputs.count)))
         epilogues = [_from_column(into, covered if n < early else outputs) for n, into in enumerate(self._into_rings)]
         epilogues.append(self.epilogue)
         sources = [self._x, *(epilogue.out for epilogue in epilogues)]
 
-        def write_lines(numbers: range, row: Index, columns: Columns) -> None:
-            for n in numbers:
-                self._writers[n].write(sources[n], epilogues[n], photo, row, columns)
-
-        if isinstance(self._writers[0], DenseLines):
-            self._writers[0].start_photo(photo)
-        if early:
+        def write_early_stages(row: Index) -> None:
+            """For the lines that the windows of `row` cover, and that the ring does not hold yet."""
             _, height, width, _ = sources[early].shape
-            inputs = covered.inside(width)
-            self._clear_padding(sources[early], covered, inputs)
+            start = tir.let(row * down - top)
+            kept = tir.select(row > begin, tir.index(max(tall - down, 0)), tir.index(0))
+            ahead = None if early + 1 in self._dense else NextLine(out.at([photo, row, 0, 0]), out.strides[2], across)
+            for line in tir.loop(tir.let(tir.larger(start + kept, 0)), tir.smaller(start + tall, height)):
+                for n in range(early):
+                    arguments = sources[n], epilogues[n], photo, line, covered.inside(width)
+                    self._dense[n].write(*arguments, ahead if n == early - 1 else None)
+
+        self._dense[0].start_photo(photo)
+        if self._depthwise:
+            self._clear_padding(sources[early], covered)
         for row in tir.loop(begin, end):
-            if early:
-                start = tir.let(row * down - top)
-                kept = tir.select(row > begin, tir.index(max(tall - down, 0)), tir.index(0))
-                for new_row in tir.loop(tir.let(tir.larger(start + kept, 0)), tir.smaller(start + tall, height)):
-                    write_lines(range(early), new_row, inputs)
-            write_lines(range(early, len(self._writers)), row, outputs)
+            if self._depthwise:
+                write_early_stages(row)
+                self._depthwise.write(sources[early], epilogues[early], photo, row, outputs)
+            for n in (n for n in self._dense if n >= early):
+                self._dense[n].write(sources[n], epilogues[n], photo, row, outputs)
+
+    def _columns_that_fit(self) -> int:
+        """Of the output, with the rings in three quarters of the second-level cache."""
+        into_rings = enumerate(self._convs[:-1])
+        floats = sum(self._lines(n) * self._width(n, _NARROWEST_STRIP) * conv.filters for n, conv in into_rings)
+        return max(_NARROWEST_STRIP * (self._kernel.machine.l2 * 3 // 4) // max(floats, 1), _NARROWEST_STRIP)
 
     def _lines(self, stage: int) -> int:
         """How many lines of the stage's result are kept."""
@@ -123,8 +126,9 @@ class _Chain:
         constants = [View.of(node.op.value) for node in stage.operands if isinstance(node.op, ops.Constant)]
         return Epilogue(stage, ring, [kernel.tensor(c.broadcast(stage.root.shape).channels_last()) for c in constants])
 
-    def _clear_padding(self, ring: Tensor, covered: Columns, inputs: Columns) -> None:
+    def _clear_padding(self, ring: Tensor, covered: Columns) -> None:
         """With zeros to the left and right of the inputs, the depthwise stage needs no code for the edges."""
+        inputs = covered.inside(ring.shape[2])
         for line, number in tir.grid([self._window.spans[0], covered.count - inputs.count]):
             column = covered.first + number
             column = tir.let(column + tir.select(column < inputs.first, tir.index(0), tir.index(inputs.count)))

@@ -14,7 +14,8 @@ from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.cpu.depthwise import WindowWriter
 from convchain.emit.tvm.cpu.direct import Taps
 from convchain.emit.tvm.cpu.gemm import UNROLL, Accumulators, Tile, in_panels, panel_range, tiles
-from convchain.emit.tvm.cpu.kernel import CpuKernel
+from convchain.emit.tvm.cpu.kernel import CpuKernel, prefetch
+from convchain.emit.tvm.cpu.machine import LINE
 from convchain.ir import ops
 from convchain.ir.dims import ceil_div
 
@@ -51,14 +52,26 @@ def _even_runs(count: int, longest: int) -> list[tuple[int, int]]:
     return [(length + 1, longer), (length, runs - longer)]
 
 
+@dataclass(frozen=True)
+class NextLine:
+    """Where a depthwise stage is about to store. It has too little arithmetic to hide the wait for that memory."""
+
+    start: Pointer
+    pitch: Index
+    stride: int
+
+    def prefetch(self, column: Index, done: Index, floats: int) -> None:
+        """As much as `floats` of its inputs give, which come `done` floats after the beginning of `column`."""
+        first = self.start + tir.let(tir.quotient(column * self.pitch + done, self.stride))
+        for offset in range(0, ceil_div(floats, self.stride), LINE):
+            prefetch(first + offset)
+
+
 class DepthwiseLines:
     """Its input must hold the padding to the left and right."""
 
     def __init__(self, kernel: CpuKernel, conv: ops.Conv, line: int) -> None:
         self._writer = WindowWriter(kernel, conv, line)
-
-    def __str__(self) -> str:
-        return f"{self._writer.run}x{self._writer.lanes}"
 
     def write(self, x: Tensor, epilogue: Epilogue, photo: Index, row: Index, columns: Columns) -> None:
         for start, count in columns.runs(self._writer.run):
@@ -103,7 +116,9 @@ class DenseLines:
                 at, factor = biases + (step + 1) * tile.panel, factors + step * self._fold * self._gate.strides[3]
                 (self._weights + at).store((self._plain_weights + at).load(tile.lanes) * factor.load(tile.lanes))
 
-    def write(self, x: Tensor, epilogue: Epilogue, photo: Index, row: Index, columns: Columns) -> None:
+    def write(
+        self, x: Tensor, epilogue: Epilogue, photo: Index, row: Index, columns: Columns, ahead: NextLine | None = None
+    ) -> None:
         def runs() -> Iterator[tuple[Index, int]]:
             return columns.runs(self._tile.rows)
 
@@ -118,6 +133,8 @@ class DenseLines:
             acc = Accumulators(replace(self._tile, rows=pixels), count)
             self._accumulate(acc, x, [photo, row, start], panel)
             lanes, fold = self._tile.lanes, self._fold
+            if ahead:
+                ahead.prefetch(start, panel * pixels * (self._tile.panel // fold), pixels * count // fold)
             for pixel, column in itertools.product(range(pixels), range(0, count, fold * lanes)):
                 width = min(lanes, (count - column) // fold)
                 vectors = [acc[pixel, at] for at in range(column, column + fold * width, lanes)]
@@ -171,11 +188,9 @@ class _Folded(Pointer):
 
     def load(self, width: int = 1, stride: Index = 1) -> Value:
         values = super().load(self.fold)
-        return (
-            tir.splat(values, width)
-            if self.fold == 1
-            else tirx.Shuffle([values] * (width // self.fold), list(range(width)))
-        )
+        if self.fold == 1:
+            return tir.splat(values, width)
+        return tirx.Shuffle([values] * (width // self.fold), list(range(width)))
 
 
 def _cycles(conv: ops.Conv, line: int, is_fixed: bool, tile: Tile, fold: int) -> float:

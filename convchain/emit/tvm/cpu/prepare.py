@@ -51,7 +51,9 @@ def _merge_pointwise(node: Node, uses: Uses) -> Node | None:
             if is_pointwise(first) and is_pointwise(second) and is_cheaper:
                 mixing = second.weight[..., 0, 0].astype(np.float64)
                 weight, bias = np.tensordot(mixing, first.weight, 1), mixing @ first.bias + second.bias
-                return replace(second, weight=weight.astype(np.float32), bias=bias.astype(np.float32))(x)
+                return replace(second, weight=weight.astype(second.weight.dtype), bias=bias.astype(second.bias.dtype))(
+                    x
+                )
     return None
 
 
