@@ -90,7 +90,7 @@ def _assembled(path: Path, chosen: Options, format: str | None, progress: Progre
     whole = simplify(whole)
     if chosen.random_weights and for_numbers:
         progress("Scaling random weights", 0, 0)
-        whole = calibrated(whole, metadata.default_sizes)
+        whole = calibrated(whole, metadata)
 
     def part(names: Sequence[str], metadata: Metadata) -> tuple[Graph, Metadata]:
         graph = Graph(whole.inputs, {name: whole.outputs[name] for name in names})

@@ -1,10 +1,10 @@
 """Seeded stand-ins for trained weights."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
+from convchain.artifact.metadata import Metadata
 from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.rewrites.driver import map_nodes, with_inputs
 from convchain.ir.samples import sample_inputs
@@ -26,7 +26,7 @@ class RandomWeights:
         return values
 
 
-def calibrated(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+def calibrated(graph: Graph, metadata: Metadata) -> Graph:
     """Rescale each layer so that its outputs are near 1. No formula does that across shortcuts and gates."""
     gains: dict[Node, np.ndarray] = {}
 
@@ -40,5 +40,8 @@ def calibrated(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     def rescale(node: Node, inputs: tuple[Node, ...]) -> Node:
         return node.op.scaled(gains[node])(*inputs) if isinstance(node.op, ops.Linear) else with_inputs(node, inputs)
 
-    reference.run(graph, sample_inputs(graph, sizes), normalise)
+    # On photos of another range, a Faster R-CNN's boxes would overflow.
+    is_rcnn = metadata.preprocessing and metadata.preprocessing.fit == "short_side"
+    inputs = sample_inputs(graph, metadata.default_sizes, span=(-128, 127) if is_rcnn else (0, 1))
+    reference.run(graph, inputs, normalise)
     return map_nodes(graph, rescale)

@@ -133,7 +133,8 @@ def _perturb(graph: Graph, strength: float) -> reference.Observer:
         # Results of exp span many magnitudes, and each is rounded on its own scale.
         scale = typical if isinstance(node.op, ops.Linear | ops.MatMul) else value
         noise = rng.uniform(-1, 1, value.shape)
-        perturbed = value + noise * strength * scale
+        with np.errstate(invalid="ignore"):  # an exp may have overflowed
+            perturbed = value + noise * strength * scale
         if isinstance(node.op, ops.Sigmoid):
             perturbed = (perturbed + (1 + noise) * np.copysign(SIGMOID_ERROR, strength)).clip(0)
         return perturbed.astype(value.dtype)

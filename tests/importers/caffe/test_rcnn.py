@@ -73,6 +73,11 @@ def test_unused_rows_find_nothing(tmp_path, options):
     np.testing.assert_allclose(outputs["cls_prob"].sum(axis=1), np.arange(300) < used, atol=1e-6)
 
 
+def test_random_weights_suit_photos(tmp_path):
+    outputs = load(tmp_path, *faster_rcnn()[0], random_weights=True).run(inputs_of(96, 64))
+    assert 0.2 < np.abs(outputs["bbox_pred"]).max() < 10
+
+
 def test_classes_and_thresholds_are_recorded(tmp_path):
     model = loaded(tmp_path, faster_rcnn(), conf=0.5)
     assert model.metadata.known_class_count == CLASSES
