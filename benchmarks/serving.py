@@ -10,6 +10,7 @@ Models that come without weights get seeded ones. A photo other than PPM needs s
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -73,6 +74,7 @@ def busy_ms(module):
 
 def start_up_ms(module, photo):
     """Of whole processes: the C example, and the command."""
+    compileall.compile_dir(ROOT / "convchain", quiet=1)  # as installing does
     program = module.with_name("detect")
     subprocess.run(
         ["cc", "-O2", f"-I{HEADER.parent}", ROOT / "examples/detect.c", module, "-lm", "-o", program], check=True

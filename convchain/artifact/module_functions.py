@@ -1,6 +1,7 @@
 """The functions of a compiled module, which emit/tvm/ writes and runtime/ calls. Stored modules hold these names."""
 
 # Relax functions, which TVM's virtual machine runs. Each of these three takes the inputs in order.
+# A CPU module with the C interface has only the first, and nothing else that is named here.
 MAIN = "main"  # returns the output, or a tuple of them
 PROFILE = "profile"  # returns a timestamp for each kernel's start and for the end, and the kernels' labels as JSON
 TRACE = "trace"  # like MAIN, but also passes each layer's result to SHOW_RESULT

@@ -2,8 +2,9 @@
 
 import copy
 import json
+import struct
 from collections.abc import Collection, Sequence
-from ctypes import byref, c_int, c_int64, c_size_t
+from ctypes import byref, c_int, c_int64
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,15 @@ from convchain.runtime.photos import Fitting, Resize
 from convchain.system import processor
 
 _REMEMBERED_SHAPES = 16
+_BUFFER = struct.Struct("PN")
+# Runner has checked the photo and the options, so the last three mean that they pass a limit of the module's.
 _BEYOND_THE_MODULE = (
     Status.CANNOT_PREPARE,
     Status.CANNOT_DETECT,
     Status.CANNOT_CLASSIFY,
     Status.BAD_SIZE,
     Status.BAD_PHOTO,
+    Status.BAD_THRESHOLD,
 )
 
 
@@ -146,5 +150,6 @@ def _in_rows(pixels: np.ndarray) -> tuple[np.ndarray, PixelFormat]:
     return pixels.copy(), formats[channels, 1]
 
 
-def _buffers(arrays: Sequence[np.ndarray]) -> Any:
-    return (c_size_t * (2 * len(arrays)))(*[field for x in arrays for field in (x.ctypes.data, x.nbytes)])
+def _buffers(arrays: Sequence[np.ndarray]) -> bytes:
+    """An array of `convchain_buffer`."""
+    return b"".join([_BUFFER.pack(x.ctypes.data, x.nbytes) for x in arrays])

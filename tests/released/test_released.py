@@ -3,6 +3,7 @@
 import json
 import platform
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,10 @@ YOLO, SSD = RELEASE / "sources/yolo/model.cfg", RELEASE / "sources/ssd/model.pro
 FILES = {
     file.parent.name: file for file in RELEASE.glob("artifacts/*/model.*") if file.suffix not in (".npz", ".caffemodel")
 }
-LOADED_TVM = pytest.param(
-    "tvm",
-    marks=pytest.mark.skipif(
-        (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="the module is for x86-64 Linux"
-    ),
+on_x86_linux = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="the module is for x86-64 Linux"
 )
+LOADED_TVM = pytest.param("tvm", marks=on_x86_linux)
 
 
 @pytest.mark.parametrize("name", ["onnx", "nms", "ssd", LOADED_TVM])
@@ -60,6 +59,20 @@ def test_verify_passes(name, command):
     ending = command("verify", SSD if name == "ssd" else YOLO, "--against", FILES[name])
     assert ending.code == 0, ending.err
     assert "Verified against the reference" in ending.out + ending.err
+
+
+@on_x86_linux
+def test_a_module_from_before_the_c_interface_runs_on_tvm(monkeypatch):
+    path = RELEASE.with_name("c74d2ba") / "model.so"
+    runner, inputs = convchain.Runner(path, threads=2), dict(np.load(YOLO.with_name("input.npz")))
+    (want,) = json.loads(FILES["tvm"].with_name("found.json").read_text())["photos"].values()
+    for result in runner.detect_many([SAMPLE] * 9):
+        assert_close(np.array([item.box for item in result.found]), np.array([item["box"] for item in want]))
+    assert any("Conv" in label for label, _ in runner.time_layers(inputs))
+    assert any(layer.startswith("conv") for layer, _ in runner.trace(inputs))
+    monkeypatch.setitem(sys.modules, "tvm", None)
+    with pytest.raises(convchain.ConvchainError, match="needs TVM"):
+        convchain.Runner(path)
 
 
 def test_thresholds_that_the_ssd_never_applied_are_noted():

@@ -1,4 +1,4 @@
-"""Loading and running compiled modules."""
+"""Loading and running CPU modules."""
 
 import multiprocessing
 import shutil
@@ -103,12 +103,6 @@ libraries = [ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in sys.argv[1:]]
 print(*(convchain.Runner(path).run({"x": [[1.0] * 4]})["y0"].sum() for path in sys.argv[1:]))
 """
     assert subprocess.check_output([sys.executable, "-c", code, *paths], text=True) == "6.0 12.0\n"
-
-
-def test_running_needs_no_compiler(shapes_so):
-    code = "import convchain, sys; convchain.Runner(sys.argv[1]).detect(sys.argv[2]); print('tvm' in sys.modules)"
-    printed = subprocess.check_output([sys.executable, "-c", code, shapes_so, SAMPLE], text=True)
-    assert printed.strip() == "False"
 
 
 def test_a_module_that_this_cpu_cannot_execute_is_refused(shapes_so, monkeypatch):

@@ -138,16 +138,17 @@ static bool has_work(seat *me) { return me->left > 0 || me->context->closing; }
 
 static bool has_finished(seat *me) { return me->context->unfinished == 0; }
 
+/* It spins again after each sleep, since a thread that wakes too late for one layer is in time for the next. */
 static void wait_until(bool (*is_due)(seat *), seat *me) {
-    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; !is_due(me) && nanoseconds() < end;) {
+    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; !is_due(me);) {
 #ifdef __x86_64__
         __builtin_ia32_pause();
 #endif
-    }
-    while (!is_due(me)) {
+        if (nanoseconds() < end) continue;
         me->asleep = true;
         if (!is_due(me)) sem_wait(&me->bell);
         me->asleep = false;
+        end = nanoseconds() + SPIN_NANOSECONDS;
     }
 }
 
@@ -356,7 +357,8 @@ static convchain_status run(convchain_context *c, const int64_t *sizes, const co
     return CONVCHAIN_OK;
 }
 
-/* For `Runner`. The clock gets the seconds at the start and after each kernel, and the viewer each layer's result. */
+/* This and the next are for `Runner`, which calls them in stored modules too.
+ * The clock gets the seconds at the start and after each kernel, and the viewer each layer's result. */
 EXPORTED convchain_status convchain_run_observed(convchain_context *context, const int64_t *sizes,
                                                  const convchain_buffer *inputs, const convchain_buffer *outputs,
                                                  double *clock, convchain_viewer *viewer) {
@@ -397,8 +399,9 @@ static bool lay_out(const convchain_photo *photo, int64_t *layout) {
 
 static bool has_valid_thresholds(const convchain_options *o) {
     const convchain_options *own = &program->limits;
-    if (!(o->conf >= 0 && o->conf <= 1 && o->iou >= 0 && o->iou <= 1 && o->max_det >= 1)) return false;
-    return !program->has_nms || (o->conf >= own->conf && o->iou == own->iou && o->max_det <= own->max_det);
+    if (o->max_det < 1 || o->conf > 1) return false;
+    if (program->has_nms) return o->conf >= own->conf && o->iou == own->iou && o->max_det <= own->max_det;
+    return o->conf >= 0 && o->iou >= 0 && o->iou <= 1;
 }
 
 typedef enum { PREPARE, DETECT, CLASSIFY } task;

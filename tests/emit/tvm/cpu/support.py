@@ -46,4 +46,6 @@ class Compiled:
         return self._run(inputs, threads)
 
     def _run(self, inputs, threads):
-        return list(self._runners[threads].run({name: before_a_gap(x) for name, x in inputs.items()}).values())
+        """The outputs too end at a gap, as a C program's may."""
+        with mock.patch.object(np, "empty", lambda shape, dtype: before_a_gap(np.ones(shape, dtype))):
+            return list(self._runners[threads].run({name: before_a_gap(x) for name, x in inputs.items()}).values())
