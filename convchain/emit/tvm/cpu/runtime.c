@@ -24,7 +24,8 @@
 enum {
     MAX_THREADS = 1024,
     MAX_PIECES = 8, /* of one thread's share */
-    SPIN_NANOSECONDS = 300000,
+    YIELD_NANOSECONDS = 20000, /* an idle thread then offers its core to others */
+    SPIN_NANOSECONDS = 300000, /* and then sleeps */
     CACHE_LINES = 128, /* bytes in two, which processors fetch together */
     ALIGNMENT = 256,
     HUGE_PAGE = 2 << 20,
@@ -140,15 +141,18 @@ static bool has_finished(seat *me) { return me->context->unfinished == 0; }
 
 /* It spins again after each sleep, since a thread that wakes too late for one layer is in time for the next. */
 static void wait_until(bool (*is_due)(seat *), seat *me) {
-    for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; !is_due(me);) {
+    for (int64_t start = nanoseconds(); !is_due(me);) {
 #ifdef __x86_64__
         __builtin_ia32_pause();
 #endif
-        if (nanoseconds() < end) continue;
+        int64_t waited = nanoseconds() - start;
+        /* The caller never yields, since another program would keep its core for a whole time slice. */
+        if (waited > YIELD_NANOSECONDS && me != me->context->seats) sched_yield();
+        if (waited < SPIN_NANOSECONDS) continue;
         me->asleep = true;
         if (!is_due(me)) sem_wait(&me->bell);
         me->asleep = false;
-        end = nanoseconds() + SPIN_NANOSECONDS;
+        start = nanoseconds();
     }
 }
 
