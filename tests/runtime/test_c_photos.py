@@ -1,17 +1,19 @@
 """A CPU module prepares photos, and reads its outputs, as NumPy does for other artifacts."""
 
+from ctypes import byref, c_int
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from convchain import Runner
+from convchain.artifact.c_interface import Status
 from convchain.artifact.preprocessing import MeanImage, Preprocessing
 from convchain.ir import ops
 from convchain.ir.detection import NmsRule
 from convchain.ir.dims import symbol
 from convchain.options import Options
-from convchain.runtime import photos, results
+from convchain.runtime import c_library, photos, results
 from convchain.runtime.photos import read_photo
 from convchain.runtime.runner import photo_inputs
 from tests.support import before_a_gap, model_of, normal, placeholder
@@ -115,3 +117,15 @@ def test_scores_become_the_same_classes(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "predictions", pytest.fail)
     assert runner.classify(RGB, top=3) == want[:3]
     assert [x.class_id for x in runner.classify(RGB, top=10**12)] == [x.class_id for x in want]
+
+
+def test_a_module_with_a_second_input_says_why_it_takes_no_photos(tmp_path):
+    x, info = placeholder(1, 3, 12, 14), placeholder(1, 3, name="im_info")
+    model = model_of([x, info], [x, info])
+    model = replace(model, metadata=replace(model.metadata, preprocessing=Preprocessing()))
+    runner = Runner(model.to_tvm(tmp_path / "m.so", verify=False))
+    assert runner.run_photo(RGB)["y1"][0, :2].tolist() == [12, 14]
+    functions = c_library.Library(runner.path).functions
+    assert functions["prepare"](None, None, None, None) == Status.CANNOT_PREPARE
+    assert functions["detect"](None, None, None, None, 1, byref(c_int())) == Status.CANNOT_DETECT
+    assert b"its input is not one image" in functions["message"](Status.CANNOT_DETECT)

@@ -1,6 +1,6 @@
 """Generates what turns a photo into a CPU module's input. runtime/photos.py does the same with NumPy and Pillow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -22,6 +22,9 @@ from convchain.ir.images import channels_first, is_channels_last
 # Pillow's fixed-point numbers, which give its results to the last bit.
 _LUMA, _LUMA_BITS = (19595, 38470, 7471), 16
 _FILTER_BITS = 22
+
+# Takes a row and a column of the input, and the pixel's channels as values up to 255.
+type _Store = Callable[[Index, Index, Sequence[Value]], None]
 
 
 def _as_type(value: Value, dtype: str) -> Value:
@@ -62,10 +65,13 @@ def why_not(storage: Storage, metadata: Metadata) -> str | None:
         return "its input is not one image of 1, 3 or 4 channels"
     if how is None:
         return "the model does not say how to prepare one, as --mean, --scale and --channel-order would"
+    counts = {len(how.mean), len(how.scale), how.mean_image.shape[0] if how.mean_image else 1}
+    if not counts <= {1, channels_first(inputs[0].shape)[1]}:
+        return "its mean or scale is for another number of channels"
     if how.fit not in ("stretch", "letterbox", "crop"):
         return "its size follows the photo's"
     if (dtype := np.dtype(inputs[0].dtype)).kind != "f":
-        extremes = how.normalise(np.tile(np.array([0, 255], "f4"), (max(len(how.mean), len(how.scale)), 1, 1))).round()
+        extremes = how.normalise(np.tile(np.array([0, 255], "f4"), (max(counts), 1, 1))).round()
         if how.mean_image or not np.array_equal(extremes, extremes.astype(dtype)):
             return f"its input is {dtype}, which may not hold the values that its mean and scale give"
     return None
@@ -104,7 +110,7 @@ class PhotoWriter:
         """Fills one sample. For mapping boxes back it stores the `Placement`, and then the photo's width and height."""
         sizes, photo, fit = takes.sizes(self._storage), _Photo.given(takes), takes.number()
         constant, scratch = takes.constants(self._storage), takes.scratch()
-        room, how = self._room(sizes), self._how
+        room = self._room(sizes)
         sample, placement = self._sample(takes.array(self._input.dtype), room), takes.array("float32")
 
         across, down = axes = self._axes(photo, fit, room)
@@ -112,34 +118,33 @@ class PhotoWriter:
         for number, value in enumerate((left, top, width, height, *photo.size)):
             (placement + number).store(value)
 
-        memory = self._memory(photo, axes, scratch)
-        if how.sampling == "antialias":
+        memory, store = self._memory(photo, axes, scratch), self._normalising(sample, constant)
+        if self._how.sampling == "antialias":
             source, target = (_in_pillows_order(x, axes) for x in (photo.pixels, memory["smooth"]))
             _antialias(source, 1, memory["half way"], memory["filter"].pointer)
             _antialias(memory["half way"], 0, target, memory["filter"].pointer)
-            photo = replace(photo, pixels=memory["smooth"])
-            axes = [replace(axis, old=axis.new) for axis in axes]
+            photo, axes = replace(photo, pixels=memory["smooth"]), [replace(axis, old=axis.new) for axis in axes]
         if self._channels == 1:
             photo = replace(photo, pixels=_in_grey(photo, memory["grey"]))
-        (left, width), (top, height) = (
-            _store_taps(axis, memory[name], memory[f"{name} weights"])
-            for axis, name in zip(axes, ("columns", "rows"), strict=True)
-        )
+        self._draw_bars(axes, store)
+        self._draw_photo(photo, axes, memory, store)
 
-        store = self._normalising(sample, constant)
-        for y in tir.loop(room[1]):
+    def _draw_bars(self, axes: Sequence[Axis], store: _Store) -> None:
+        """On all that the photo leaves bare."""
+        (_, left, width), (_, top, height) = (axis.shown for axis in axes)
+        grey = [tirx.const(self._how.letterbox_grey, "float32")] * self._channels
+        for y in tir.loop(axes[1].room):
             gap = tir.select(tir.within(y - top, height), width, tir.index(0))
-            for number in tir.loop(room[0] - gap):
-                bar = [tirx.const(how.letterbox_grey, "float32")] * self._channels
-                store(y, tir.select(number < left, number, number + gap), bar)
+            for number in tir.loop(axes[0].room - gap):
+                store(y, tir.select(number < left, number, number + gap), grey)
 
-        (_, photo_width, step), (stride, *_) = photo.pixels.shape, photo.pixels.strides
-        line_length = tir.let((photo_width - 1) * step + tir.smaller(step, self._channels))
+    def _draw_photo(self, photo: _Photo, axes: Sequence[Axis], memory: Mapping[str, Tensor], store: _Store) -> None:
         taps = [memory[name] for name in ("rows", "rows weights", "columns", "columns weights")]
-        is_reversed = tir.let(tirx.Not(photo.is_bgr) if how.channel_order == "bgr" else photo.is_bgr)
-        for y, x, pixel in resized_pixels(
-            photo.pixels.pointer, stride, line_length, step, taps, memory["line"].pointer
-        ):
+        top, left = _store_taps(axes[1], *taps[:2]), _store_taps(axes[0], *taps[2:])
+        (_, width, step), start, stride = photo.pixels.shape, photo.pixels.pointer, photo.pixels.strides[0]
+        line_length = tir.let((width - 1) * step + tir.smaller(step, self._channels))
+        is_reversed = tir.let(tirx.Not(photo.is_bgr) if self._how.channel_order == "bgr" else photo.is_bgr)
+        for y, x, pixel in resized_pixels(start, stride, line_length, step, taps, memory["line"].pointer):
             if self._channels > 1:
                 in_order = tir.select(is_reversed, tir.lanes(pixel, [2, 1, 0, 3]), pixel)
                 pixel = tir.select(step < 3, tir.lanes(pixel, [0] * PIXEL), in_order)
@@ -159,9 +164,8 @@ class PhotoWriter:
         new = Pointer.local(2, "int64")
         for number, letterbox in enumerate(FITS):
             for _ in tir.when(tirx.EQ(fit, tir.index(number))):
-                for axis, side in enumerate(
-                    fitted_size(photo.size, room, self._how.with_letterbox(letterbox), _IN_TIR)
-                ):
+                how = self._how.with_letterbox(letterbox)
+                for axis, side in enumerate(fitted_size(photo.size, room, how, _IN_TIR)):
                     (new + axis).store(side)
         return [Axis(photo.size[n], (new + n).load(), room[n], self._how.sampling, n == 1, _IN_TIR) for n in (0, 1)]
 
@@ -181,10 +185,7 @@ class PhotoWriter:
             memory |= {name: scratch.tensor(shape, "int64"), f"{name} weights": scratch.tensor(shape, "float32")}
         return memory | {"line": scratch.tensor([(width + 1) * PIXEL], "float32")}
 
-    def _normalising(
-        self, sample: Tensor, constant: Callable[[np.ndarray], Pointer]
-    ) -> Callable[[Index, Index, Sequence[Value]], None]:
-        """Gives a function that stores one pixel, from its channels' values up to 255."""
+    def _normalising(self, sample: Tensor, constant: Callable[[np.ndarray], Pointer]) -> _Store:
         how, (channels, height, width) = self._how, sample.shape
         image = how.mean_image
         means = np.broadcast_to(np.ravel(image.at_size(0, 0) if image else how.mean), channels).tolist()
@@ -208,14 +209,14 @@ class PhotoWriter:
         return store
 
 
-def _store_taps(axis: Axis, sources: Tensor, weights: Tensor) -> tuple[Index, Index]:
-    """Gives the place in the input where those cells begin, and their count."""
+def _store_taps(axis: Axis, sources: Tensor, weights: Tensor) -> Index:
+    """Those of the cells that the input shows. Gives the place where they begin there."""
     first, start, count = axis.shown
     for cell in tir.loop(count):
         for table, pair in zip((sources, weights), axis.taps(first + cell), strict=True):
             for tap, value in enumerate(pair):
                 table.store([tap, cell], value)
-    return start, count
+    return start
 
 
 def _in_grey(photo: _Photo, grey: Tensor) -> Tensor:
