@@ -10,7 +10,7 @@ from convchain.ir import Graph, Node, ops, reference
 from convchain.ir.layers import backbone, before_nms, before_thresholds, head_inputs, head_layers
 from convchain.ir.signature import Arrays, Trace
 from convchain.verification.comparison import overall_errors, own_scale_errors
-from convchain.verification.divergence import closest, first_divergence
+from convchain.verification.divergence import Match, closest, first_divergence
 from convchain.verification.outputs import fed_at, judge
 from convchain.verification.regions import first_stage
 from convchain.verification.results import Coverage, Mismatch, off_by
@@ -66,7 +66,7 @@ def _check_before_nms(graph: Graph, inputs: Arrays, tensors: Trace, tolerance: f
 def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arrays, tensors: Trace) -> str | None:
     """Runs the reference's head on what the artifact's head was given. Gives what stood in the way, if anything."""
     tolerance, roots = PRECISIONS[metadata.precision].tolerance, head_inputs(graph)
-    matches = {node: closest(value, tensors) for node, value in _values(graph, inputs, roots).items()}
+    matches = _head_matches(graph, inputs, tensors, tolerance)
     if lacking := [node.origin.layer for node, match in matches.items() if not match]:
         return f"the artifact keeps no result of {', '.join(lacking)}"
     theirs = {node: match.value for node, match in matches.items() if match}
@@ -92,6 +92,22 @@ def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arra
         cause = f"The layers with weights match, so the fault lies after them, in fp32.{where}"
         raise Mismatch(mismatch.finding, list(graph.outputs.values()), inputs, cause) from None
     return None
+
+
+def _head_matches(graph: Graph, inputs: Arrays, tensors: Trace, tolerance: float) -> dict[Node, Match | None]:
+    """The artifact's tensors that its head reads. It may keep a last layer's result only after its activation."""
+    chains = [[root] for root in head_inputs(graph)]
+    for chain in chains:
+        while graph.uses(chain[-1]) == 1 and (readers := graph.readers[chain[-1]]):
+            if not isinstance(readers[0].op, ops.Elementwise):
+                break
+            chain.append(readers[0])
+    values, matches = _values(graph, inputs, list(dict.fromkeys(x for chain in chains for x in chain))), {}
+    for chain in chains:
+        tried = [(node, closest(values[node], tensors)) for node in chain]
+        node, match = next((pair for pair in tried if pair[1] and pair[1].error <= tolerance), tried[0])
+        matches[node] = match
+    return matches
 
 
 def _head_alone(graph: Graph, given: Mapping[Node, np.ndarray]) -> tuple[Graph, Arrays]:

@@ -12,7 +12,7 @@ from convchain.emit.tvm import cpu, parsed_target, targets
 from convchain.emit.tvm.cpu.dot_products import of_bytes
 from convchain.errors import CannotRunHere
 from convchain.ir import Graph, ops, reference
-from convchain.ir.layers import layer_results
+from convchain.ir.layers import backbone, layer_results
 from convchain.ir.signature import Arrays, Trace
 from convchain.quantization.layers import last_layers, up_to_last_layers
 from convchain.quantization.module_choice import choose
@@ -80,6 +80,7 @@ def check_arithmetic(graph: Graph, metadata: Metadata, path: Path, samples: Sequ
     def trace(inputs: Arrays, layers: Collection[str]) -> Trace | None:
         return runner.trace(own(inputs), layers)
 
-    in_int16, tail_samples = replace(metadata, precision="int16"), [Sample.of(tail, x) for x in tails]
-    found = verify(tail, in_int16, lambda inputs: runner.run(own(inputs)), tail_samples, trace, by_layer=False)
+    rest = replace(metadata, precision="int16" if backbone(tail) else "fp32")
+    tail_samples = [Sample.of(tail, x) for x in tails]
+    found = verify(tail, rest, lambda inputs: runner.run(own(inputs)), tail_samples, trace, by_layer=False)
     return replace(check.coverage.added_to(found), reference="a model of its int8 arithmetic")

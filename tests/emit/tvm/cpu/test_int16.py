@@ -119,6 +119,16 @@ def test_a_small_fault_in_a_kernel_stops_the_conversion(tmp_path, monkeypatch, f
     assert not list(tmp_path.iterdir())
 
 
+def test_a_head_whose_last_layer_has_an_activation_is_checked(tmp_path):
+    """As in YOLOv7. The module keeps that layer's result only after the sigmoid."""
+    (tmp_path / "net.cfg").write_text(
+        "[net]\nwidth=8\nheight=8\nchannels=3\n[convolutional]\nfilters=7\nsize=1\nactivation=logistic\n"
+        "[yolo]\nmask=0\nanchors=3,3\nnum=1\nclasses=2\nnew_coords=1\n"
+    )
+    model = convchain.load(tmp_path / "net.cfg", random_weights=True, head="nms")
+    assert "box decoding to 1e-04" in model.save(tmp_path / "m.so", precision="int16").verification.checked
+
+
 def test_a_layer_with_a_fused_result_and_a_kept_one_is_not_refused(tmp_path):
     x = placeholder(1, 8, 6, 6)
     with at(Origin("both")):
