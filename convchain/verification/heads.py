@@ -12,7 +12,7 @@ from convchain.ir.signature import Arrays, Trace
 from convchain.verification.comparison import overall_errors, own_scale_errors
 from convchain.verification.divergence import Match, closest, first_divergence
 from convchain.verification.outputs import fed_at, judge
-from convchain.verification.regions import first_stage
+from convchain.verification.regions import first_stage, unordered_outputs
 from convchain.verification.results import Coverage, Mismatch, off_by
 from convchain.verification.samples import Sample
 
@@ -75,19 +75,21 @@ def _check_apart(graph: Graph, metadata: Metadata, inputs: Arrays, outputs: Arra
         raise Mismatch(f"a tensor before the NMS {off_by(worst, tolerance)}", roots, inputs)
 
     head, fed = _head_alone(graph, theirs)
+    # Proposals are cut to the image, so none is huge, and an edge near 0 has the rounding of the pixels it came from.
+    measure = overall_errors if unordered_outputs(graph) else _strict_errors
     try:
         judge(head, metadata, outputs, Sample.of(head, inputs | fed), DECODING_TOLERANCE)
         for node, value in _values(head, inputs | fed, before_nms(head)).items():
             # If the artifact has fused this tensor away, one of another layer may still have its size.
             own = [(name, x) for name, x in tensors if node.origin.layer in (name, name.rpartition("/")[0])]
-            if not (match := closest(value, own or tensors, _strict_errors)):
+            if not (match := closest(value, own or tensors, measure)):
                 return "the artifact does not keep them"
             if match.error > DECODING_TOLERANCE:
                 raise Mismatch(f"a tensor before the NMS {off_by(match.error, DECODING_TOLERANCE)}", [node], inputs)
     except Mismatch as mismatch:
         if worst > tolerance:  # so these may not be the tensors that its head reads
             return "rounding has changed the last layers' results too much"
-        found = first_divergence(head, inputs | fed, tensors, mismatch.nodes, DECODING_TOLERANCE, _strict_errors)
+        found = first_divergence(head, inputs | fed, tensors, mismatch.nodes, DECODING_TOLERANCE, measure)
         where = f" The first layer that diverges: {found.origin}." if found.origin and str(found.origin) else ""
         cause = f"The layers with weights match, so the fault lies after them, in fp32.{where}"
         raise Mismatch(mismatch.finding, list(graph.outputs.values()), inputs, cause) from None
