@@ -37,7 +37,7 @@ def without_placeholders(
             continue
         shape = list(node.shape)
         size = tuple(substitute(dim, sizes) for dim in shape[2:])
-        if shape[1:2] == [3] and size in _PLACEHOLDERS and not isinstance(options.size, tuple):
+        if shape[1:2] in ([1], [3]) and size in _PLACEHOLDERS and not isinstance(options.size, tuple):
             shape[2:], sizes = (symbol("height"), symbol("width")), sizes | _TYPICAL_SIZE
         elif name in regions and shape[:1] == [1] and options.batch is None:
             shape[0], sizes = symbol("regions"), sizes | {"regions": _TYPICAL_REGIONS}
