@@ -55,7 +55,9 @@ OTHERS = {
     # The sanitizers' shadow memory may clash with addresses that are chosen at random.
     "address": Toolchain("cc -g -fsanitize=address,undefined -fno-sanitize-recover=all", "setarch -R"),
     "thread": Toolchain("cc -g -fsanitize=thread -Wno-tsan", "setarch -R"),
-    "aarch64": Toolchain("aarch64-linux-gnu-gcc", "qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu", "aarch64"),
+    "aarch64": Toolchain(
+        "aarch64-linux-gnu-gcc", "qemu-aarch64 -cpu cortex-a72 -L /usr/aarch64-linux-gnu", "cortex-a72"
+    ),
 }
 TOOLCHAINS = {"native": NATIVE} | (OTHERS if IS_THOROUGH else {})
 
