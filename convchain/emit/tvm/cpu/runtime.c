@@ -23,10 +23,10 @@
 
 enum {
     MAX_THREADS = 1024,
-    MAX_PIECES = 8, /* of one thread's share */
+    MAX_PIECES = 8,            /* of one thread's share */
     YIELD_NANOSECONDS = 20000, /* an idle thread then offers its core to others */
     SPIN_NANOSECONDS = 300000, /* and then sleeps */
-    CACHE_LINES = 128, /* bytes in two, which processors fetch together */
+    CACHE_LINES = 128,         /* bytes in two, which processors fetch together */
     ALIGNMENT = 256,
     HUGE_PAGE = 2 << 20,
     MAX_PHOTO = 1 << 24, /* pixels along a side, beyond which a float cannot tell them apart */
