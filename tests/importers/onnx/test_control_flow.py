@@ -59,16 +59,10 @@ def test_a_branch_that_no_size_takes_is_not_read(tmp_path):
     assert_like_onnxruntime(loaded(proto, tmp_path), proto, {"x": normal(2, 3)})
 
 
-@pytest.mark.parametrize("brightness", [0, 1])
-def test_the_data_may_choose_between_results_of_one_shape(brightness, tmp_path):
-    proto = built(branching(IS_BRIGHT), (2, 9), **NUMBERS)
-    assert_like_onnxruntime(loaded(proto, tmp_path), proto, {"x": normal(2, 9) + brightness})
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (branching(IS_BRIGHT, "Transpose"), "one shape.*--outputs c"),
+        (branching(IS_BRIGHT), "condition is computed from the data.*--outputs c"),
         (f"{IS_BRIGHT} {HALVING.replace('yes', 'c')}", "condition is computed from the data.*--outputs c"),
         (branching("c = Not(yes)", "Acos"), r"\(If\): in its node 'q' \(Acos\): the operator Acos"),
         ("y = SequenceConstruct(x, x)", "its output 'y' is a sequence"),

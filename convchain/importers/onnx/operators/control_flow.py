@@ -8,11 +8,9 @@ import numpy as np
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.assumptions import NeedsFixedShape
 from convchain.importers.onnx.call import Call, Unsupported, operator
-from convchain.importers.onnx.operators.arithmetic import applied
 from convchain.importers.onnx.operators.sequences import stacked
 from convchain.importers.onnx.values import Listed, Value, depends_on_data, is_plain
 from convchain.ir import Node
-from convchain.ir.build import reshape
 
 _BRANCHES = ("then_branch", "else_branch")
 
@@ -21,7 +19,7 @@ def _decided(value: Value | Listed, what: str) -> int:
     if isinstance(value, Listed):
         raise ConvchainError(f"its {what} must be a tensor, not a sequence.")
     if isinstance(value, Node) and depends_on_data(value):
-        raise Unsupported(f"its {what} is computed from the data. A loop is supported where sizes decide its end.")
+        raise Unsupported(f"its {what} is computed from the data. Control flow is supported where sizes decide it.")
     if isinstance(value, Node) or not is_plain(value):
         raise NeedsFixedShape(f"its {what}")
     return value.item()
@@ -29,16 +27,8 @@ def _decided(value: Value | Listed, what: str) -> int:
 
 @operator("If")
 def branch(call: Call) -> list[Value | Listed]:
-    """Where the data decides, both branches are computed, and one result is picked."""
     call.ignore(*_BRANCHES)
-    if not (isinstance(condition := call.input(), Node) and depends_on_data(condition)):
-        return call.body(_BRANCHES[not _decided(condition, "condition")])([])
-    picked: list[Value | Listed] = []
-    for a, b in zip(*(call.body(name)([]) for name in _BRANCHES), strict=True):
-        if isinstance(a, Listed) or isinstance(b, Listed) or a.shape != b.shape:
-            raise Unsupported("its condition is computed from the data, so both branches must give one shape.")
-        picked.append(applied("Where", reshape(condition), a, b))
-    return picked
+    return call.body(_BRANCHES[not _decided(call.input(), "condition")])([])
 
 
 @operator("Loop")
