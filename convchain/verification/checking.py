@@ -24,12 +24,14 @@ def verify(
     trace: Tracer | None = None,
     rounded: Run | None = None,
     by_layer: bool = True,
+    is_onnx: bool = False,
 ) -> Verification:
     """Raises Mismatch if `run` disagrees with `graph` on the samples, which by default are seeded.
 
     `trace` is for an artifact that convchain wrote, whose layers must then match too where its head hides them.
     `rounded` runs an fp16 artifact with true rounding, if `run` does not. `trace` then shows that run.
     `by_layer` is off where the caller has judged a module's integer layers itself.
+    An ONNX file that rounds is judged by its trace alone. Any other artifact must itself give what its trace does.
     """
     precision = PRECISIONS[metadata.precision]
     samples, tolerance = samples or seeded_samples(graph, metadata), precision.tolerance
@@ -39,7 +41,7 @@ def verify(
         for each in filter(None, (run, rounded)):
             outputs = each(sample.inputs)
             if rounds(graph) and not precision.is_reduced and (tensors := trace and trace(sample.inputs, ())):
-                outputs = as_traced(outputs, tensors)
+                outputs = as_traced(outputs, tensors) if is_onnx else outputs
                 result = judge_following(graph, metadata, outputs, sample, tolerance, tensors, named=True)
             else:
                 result = judge(graph, metadata, outputs, sample, tolerance)

@@ -22,7 +22,8 @@ from convchain.verification.results import Coverage
 from convchain.verification.samples import Sample, seeded_samples
 from convchain.verification.ties import judge_following
 
-_ROUNDING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "Round")
+_ROUNDING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Round")
+_BYTE_PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger")
 
 
 def check_import(source: Path, graph: Graph, metadata: Metadata, samples: Sequence[Sample]) -> Coverage:
@@ -73,7 +74,12 @@ def _exact_trace(source: Path) -> Callable[[Arrays], Trace] | None:
     from convchain.runtime.onnx_engine import Tracing
 
     tracing = Tracing(source)
-    return tracing.showing(tracing.names(), exact_integers=True) if tracing.names(operators=_ROUNDING) else None
+    if not tracing.names(operators=_ROUNDING + _BYTE_PRODUCTS):
+        return None
+    try:
+        return tracing.showing(tracing.names(), exact_integers=True)
+    except ConvchainError:  # the exact kernels take no signed inputs, but on those the usual ones do not overflow
+        return tracing.showing(tracing.names())
 
 
 def _outputs(runner: Runner, inputs: Arrays, names: list[str], is_cut: bool) -> Arrays:

@@ -25,4 +25,5 @@ def verify_written(
     opened, rounding = read_back(path), with_true_rounding(path) if precision.is_reduced else None
     exact, rounded = rounding or opened, rounding.run if rounding else None
     coverage = check_range(graph, metadata, exact.run, exact.trace, extremes)
-    return coverage.added_to(verify(graph, metadata, opened.run, samples(), exact.trace, rounded))
+    is_onnx = format_name(path) == "onnx"
+    return coverage.added_to(verify(graph, metadata, opened.run, samples(), exact.trace, rounded, is_onnx=is_onnx))

@@ -40,6 +40,7 @@ class Context:
     tensors: TensorReader
     repairs: Repairs
     rebatched: tuple[int, Dim] | None = None  # the declared batch and the chosen one, if they differ
+    is_resized: bool = False  # the options chose shapes that the model does not declare
     slopes_are_per_channel: bool = False  # some PRelu has shown that this model's exporter meant that
     slopes_were_unclear: bool = False
     measured: list[Node] = field(default_factory=list)  # the tensors whose shapes were read

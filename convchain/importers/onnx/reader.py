@@ -56,8 +56,9 @@ def _imported(model: ModelProto, path: Path, options: Options) -> Imported:
     with at(Origin(file=path.name)):
         inputs = {name: ops.Input(name, x.with_shape(shapes[name]))() for name, x in declared.items()}
     widened = {name: _widened(name, x, repairs) for name, x in inputs.items()}
+    is_resized = not all(_allows(declared[name].shape, shape, {}) for name, shape in shapes.items())
     opsets = possible_opsets(model, steps, repairs)
-    context = Context(opsets, TensorReader(path), repairs, _rebatched(declared, shapes))
+    context = Context(opsets, TensorReader(path), repairs, _rebatched(declared, shapes), is_resized)
     export = None if recorded else Export.of(keys)
     own_sizes = {
         **(recorded.default_sizes if recorded else {}),

@@ -11,7 +11,7 @@ from convchain.errors import ConvchainError
 from convchain.importers.onnx.file import dtype_of, text
 from convchain.importers.onnx.repairs import Repairs
 from convchain.importers.onnx.values import Value, as_node
-from convchain.ir import Graph, Node, Shape, TensorType
+from convchain.ir import Graph, Node, Shape, TensorType, ops
 from convchain.ir.build import cast
 from convchain.ir.dims import Expr, shape_text, symbol
 from convchain.ir.images import is_channels_last
@@ -82,11 +82,17 @@ def check_declared(declared: Iterable[ValueInfoProto], values: Mapping[str, Valu
 def default_sizes(graph: Graph, preferred: Mapping[str, int]) -> dict[str, int]:
     """A value for each symbol at which the network runs. It is what verification and photos use."""
     batches, channels, sides = set[str](), set[str](), set[str]()
+    sequences = {node.inputs[0].shape[:2] for node in graph.nodes if isinstance(node.op, ops.Recurrence)}
     for node in graph.inputs.values():
         channel_axis = 3 if is_channels_last(node.shape) else 1 if node.rank > 2 else None
+        roles = {0: batches, channel_axis: channels}
+        if node.shape[:2] in sequences:  # steps first
+            roles = {1: batches}
+        elif node.shape[1::-1] in sequences:
+            roles = {0: batches}
         for axis, dim in enumerate(node.shape):
             if isinstance(dim, Expr):
-                (batches if axis == 0 else channels if axis == channel_axis else sides).add(str(dim))
+                roles.get(axis, sides).add(str(dim))
     is_image = max((node.rank for node in graph.inputs.values()), default=0) == 4
     groups = ((batches, _COUNTS), (channels, _CHANNEL_COUNTS), (sides, _IMAGE_SIDES if is_image else _OTHER_SIDES))
     for choice in itertools.product(*(options if names else [1] for names, options in groups)):

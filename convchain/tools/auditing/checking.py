@@ -167,8 +167,9 @@ def _verified(
             found = resolve_name(precision.check)(graph, metadata, artifact.path, samples)
             return Coverage(unchecked=["its accuracy against fp32, which `convchain eval` measures"]).added_to(found)
         coverage = check_range(graph, metadata, rounded, artifact.trace, extremes)
+        is_onnx = format_name(artifact.path) == "onnx"
         return coverage.added_to(
-            verify(graph, metadata, run, samples, trace, rounded if precision.is_reduced else None)
+            verify(graph, metadata, run, samples, trace, rounded if precision.is_reduced else None, is_onnx=is_onnx)
         )
     except Mismatch as mismatch:
         progress("Comparing layers", 0, 0)

@@ -1,16 +1,20 @@
 """LSTM, GRU and RNN against onnxruntime, in the reference, written back, unrolled and compiled."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
 import convchain
 from convchain.ir import ops, reference
 from convchain.ir.rewrites import decompose
+from tests.emit.tvm.cpu.support import MACHINES, Compiled
 from tests.importers.onnx.files import assert_like_onnxruntime, built, in_onnxruntime, loaded
 from tests.support import IS_LONG, assert_close, normal, opened
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 BOTH = 'direction="bidirectional"'
+WEIGHTS = {"w": normal(1, 3, 5), "r": normal(1, 3, 3)}
 # Each has its operator, attributes and optional inputs.
 LAYERS = {
     "lstm": ("LSTM", BOTH, "b"),
@@ -55,13 +59,25 @@ def test_any_length_and_batch(name, tmp_path):
 
 
 @pytest.mark.parametrize("width", [37, 1, 128] if IS_LONG else [37])
-@pytest.mark.parametrize("name", LAYERS if IS_LONG else ["lstm with everything", "gru"])
-def test_compiled(name, width, tmp_path):
-    proto = recurrent(name, width=width)
-    model = loaded(proto, tmp_path)
-    module = opened(model, "tvm", tmp_path)
-    for steps, batch in ((1, 1), (6, 9), (3, 101)):
-        assert_like_onnxruntime(module, proto, inputs_for(model, steps, batch))
+@pytest.mark.parametrize(
+    ("name", "machine"),
+    list(product(LAYERS, MACHINES))
+    if IS_LONG
+    else [("lstm with everything", "avx2"), ("gru", "neon"), ("pytorch gru", "avx512")],
+)
+def test_compiled(name, machine, width, tmp_path):
+    model = loaded(proto := recurrent(name, width=width), tmp_path)
+    module = Compiled(model, MACHINES[machine])
+    for steps, batch, threads in ((1, 1, 5), (6, 9, 3), (3, 101, 1)):
+        inputs = inputs_for(model, steps, batch)
+        for got, want in zip(module(inputs, threads), in_onnxruntime(proto, inputs), strict=True):
+            assert_close(got, want)
+
+
+@pytest.mark.parametrize(("layout", "shape"), [(0, ("steps", "batch", 5)), (1, ("batch", "steps", 5))])
+def test_a_dynamic_length_is_verified_and_tuned_over_many_steps(layout, shape, tmp_path):
+    proto = built(f"y = RNN<layout={layout}>(x, w, r)", shape, opset=14, **WEIGHTS)
+    assert loaded(proto, tmp_path).metadata.default_sizes == {"steps": 32, "batch": 1}
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -78,13 +94,19 @@ def test_a_target_without_loops_needs_a_fixed_length(tmp_path):
 
 
 def test_stored_zero_states_follow_the_chosen_batch(tmp_path):
-    weights = {"w": normal(1, 3, 5), "r": normal(1, 3, 3)}
-    proto = built('y = RNN<hidden_size=3>(x, w, r, "", "", h)', (4, 1, 5), h=np.zeros((1, 1, 3), "f4"), **weights)
+    proto = built('y = RNN<hidden_size=3>(x, w, r, "", "", h)', (4, 1, 5), h=np.zeros((1, 1, 3), "f4"), **WEIGHTS)
     model = loaded(proto, tmp_path, input_shapes={"x": (4, 2, 5)})
     assert "fixes the batch at 1" in model.notes[0].finding
     assert_like_onnxruntime(
-        model, built("y = RNN<hidden_size=3>(x, w, r)", (4, 2, 5), **weights), {"x": normal(4, 2, 5)}
+        model, built("y = RNN<hidden_size=3>(x, w, r)", (4, 2, 5), **WEIGHTS), {"x": normal(4, 2, 5)}
     )
+
+
+def test_stored_lengths_do_not_cut_a_longer_sequence_short(tmp_path):
+    proto = built('y = RNN<hidden_size=3>(x, w, r, "", lengths)', (4, 1, 5), lengths=np.array([4], "i4"), **WEIGHTS)
+    with pytest.raises(convchain.ConvchainError, match="sequence_lens are constants"):
+        loaded(proto, tmp_path, input_shapes={"x": (9, 1, 5)})
+    assert loaded(proto, tmp_path, input_shapes={"x": (4, 2, 5)}).outputs["y"].shape == (4, 1, 2, 3)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +114,9 @@ def test_stored_zero_states_follow_the_chosen_batch(tmp_path):
     [
         ('activations=["Softsign"]', "Softsign is none of"),
         (f'{BOTH}, activations=["Relu", "Tanh"]', "same 1 activations"),
+        ("activations=[7]", "7 is none of"),
+        ("clip=0.0", "clip must be above 0"),
+        ("layout=2", "layout must be 0 or 1"),
         ("hidden_size=4", r"an R of \[1, 4, 4\]"),
     ],
 )

@@ -57,3 +57,19 @@ def test_an_odd_size_needs_its_output_shape(tmp_path):
         loaded(built(body, (1, 2, 5, 4)), tmp_path)
     with pytest.raises(ConvchainError, match="cannot take"):
         loaded(built(body, (1, 2, "h", "w")), tmp_path).run(with_ties(1, 2, 5, 4))
+
+
+@pytest.mark.parametrize(
+    ("batch", "first", "message"), [(1, -1, "must be from 0 to 7"), (1, 8, "must be from 0 to 7"), ("n", 0, "--batch")]
+)
+def test_constant_indices_must_name_cells_of_the_result(batch, first, message, tmp_path):
+    with pytest.raises(ConvchainError, match=message):
+        loaded(built(f"y = MaxUnpool<{PAIRS}>(x, i)", (batch, 1, 1, 2), i=[[[[first, 2]]]]), tmp_path)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_window_that_is_masked_out_names_its_first_cell(order, tmp_path):
+    body = f"p, i = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1], storage_order={order}>(x)"
+    proto, x = built(body, (1, 2, 5, 6), outputs="i"), normal(1, 2, 5, 6)
+    x[..., :4] = -np.inf
+    assert_like_onnxruntime(loaded(proto, tmp_path), proto, {"x": x})

@@ -47,7 +47,8 @@ def _indices(call: Call, x: Node, window: Window, by_columns: int) -> Node:
         return reshape(ops.Range(0, volume(x.shape), "int64")(), *x.shape)
     require(_WHOLE_FLOATS - cells)
     planes = reshape(ops.Range(0, volume(x.shape[:2]), "int64")(), *x.shape[:2], *[1] * window.rank)
-    mask = max_mask(x, window, bool(by_columns))
+    found, first_cells = (max_mask(each, window, bool(by_columns)) for each in (x, filled(0, (1, 1, *size))))
+    mask = ops.Max()(found, first_cells)  # a window of only -inf finds nothing
     indices = planes * ops.Range(cells, 1, "int64")() + cast(mask, "int64")
     if not by_columns:
         call.context.unpoolers[indices] = lambda values: unpooled(reshape(values, *mask.shape), mask, window, size)

@@ -19,7 +19,8 @@ from convchain.ir.build import along, cast, reshape, take
 from convchain.ir.dims import volume
 
 _ORT = "com.microsoft."  # the domain of what onnxruntime's quantiser adds
-_LEVELS = ("int8", "uint8", "int16", "uint16")
+BYTES = ("int8", "uint8")
+_LEVELS = (*BYTES, "int16", "uint16")
 # The axis along which each factor of a product may have several scales.
 _FACTOR_AXES = {"Conv": (1, 0), "MatMul": (-2, -1)}
 
@@ -28,7 +29,7 @@ def also_on_bytes(convert: Callable[[Call], Node | list[Node]]) -> Callable[[Cal
     """For operators that only pick among their input's values, which quantisers therefore leave in bytes."""
 
     def converted(call: Call) -> Node | list[Node]:
-        if (x := call.node()).dtype not in ("int8", "uint8"):
+        if (x := call.node()).dtype not in BYTES:
             return convert(call)
         if call.step.operator == "Resize" and call.attribute("mode", "nearest") != "nearest":
             raise Unsupported("runtimes round an interpolation of bytes differently. Quantise in the QDQ form.")
@@ -128,7 +129,7 @@ def quantize_dynamically(call: Call) -> list[Node]:
 
 @operator("ConvInteger", "MatMulInteger")
 def integer_product(call: Call) -> Node:
-    """Float32 holds the sums exactly up to 2^24, and to seven digits beyond."""
+    """The sums are right to float32's precision, so large ones may be off by a few units."""
     name = call.step.operator.removesuffix("Integer")
     factors = [_settled(call, _centred(call, i, i + 2, axis), i, i + 2) for i, axis in enumerate(_FACTOR_AXES[name])]
     sums = _in_floats(call, name, factors)

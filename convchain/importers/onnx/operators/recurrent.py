@@ -1,5 +1,6 @@
 """LSTM, GRU and RNN."""
 
+from dataclasses import replace
 from typing import Any, get_args, get_type_hints
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from convchain.errors import ConvchainError
 from convchain.importers.onnx.call import Call, Unsupported, operator
 from convchain.importers.onnx.file import text
+from convchain.importers.onnx.values import is_plain
 from convchain.ir import Node, ops
 from convchain.ir.build import along, cast, filled, narrow, reshape, transpose
 from convchain.ir.dims import shape_text
@@ -17,10 +19,33 @@ _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, T
 _ACTIVATIONS = {name.lower(): name for name in get_args(get_type_hints(Activation)["name"])}
 
 
+@operator("com.microsoft.DynamicQuantizeLSTM")
+def quantized_lstm(call: Call) -> list[Node]:
+    """onnxruntime rounds the states by their range in each thread's share of the batch, so it has no one result."""
+    call.repair(
+        "onnxruntime rounds its input and states, in a way that depends on its threads", "only its weights are rounded"
+    )
+    weights = [_dequantized(call, 1, "W", 8), _dequantized(call, 2, "R", 10)]
+    inputs = [call.input(), *weights, *call.inputs[3:8]]
+    return recurrence(replace(call, step=replace(call.step, operator="LSTM"), inputs=inputs))
+
+
+def _dequantized(call: Call, index: int, name: str, scale: int) -> np.ndarray:
+    """The levels are transposed. There is a scale and a zero point for each direction, or for each of its rows."""
+    levels = call.known(index, name).swapaxes(1, 2).astype("f4")
+    scales, zero_points = (call.known(i, f"{name}'s scale").reshape(len(levels), -1, 1) for i in (scale, scale + 1))
+    return (levels - zero_points) * scales
+
+
 @operator(*_KINDS)
 def recurrence(call: Call) -> list[Node]:
     call.ignore("output_sequence")  # before opset 7, it said whether Y is given
     kind, batch_first = _KINDS[call.step.operator], call.integer("layout", 0)
+    clip = call.real("clip") if "clip" in call.step.attributes else None
+    if batch_first not in (0, 1):
+        raise ConvchainError(f"its layout must be 0 or 1, not {batch_first}.")
+    if clip is not None and clip <= 0:
+        raise ConvchainError(f"its clip must be above 0, not {clip:g}.")
 
     def time_first(x: Node) -> Node:
         return transpose(x, 1, 0, 2) if batch_first else x
@@ -43,7 +68,7 @@ def recurrence(call: Call) -> list[Node]:
         feedback=feedback,
         backward=backward,
         activations=_activations(call, kind, len(backward)),
-        clip=call.real("clip") if "clip" in call.step.attributes else None,
+        clip=clip,
         marks="is_valid" if markers else None,
         gives_states=any(call.wanted[1:]),
         **_biases_and_variant(call, kind, feedback),
@@ -69,7 +94,16 @@ def _first_state(call: Call, index: int) -> Node:
 
 def _are_whole(call: Call, x: Node) -> bool:
     """Whether `sequence_lens` is known to say that no sequence is padded."""
-    return isinstance(lengths := call.value(4), np.ndarray) and all(each == x.shape[0] for each in lengths.tolist())
+    if not isinstance(lengths := call.value(4), np.ndarray):
+        return False
+    if all(each == x.shape[0] for each in lengths.flat):
+        return True
+    if is_plain(lengths) and call.context.is_resized:
+        raise ConvchainError(
+            "its sequence_lens are constants, which would not follow the chosen shape. "
+            "Keep the shape that the model declares, or export it at the new one."
+        )
+    return False
 
 
 def _valid_steps(call: Call, x: Node) -> Node:
@@ -79,9 +113,9 @@ def _valid_steps(call: Call, x: Node) -> Node:
 
 def _activations(call: Call, kind: type[ops.Recurrence], directions: int) -> tuple[Activation, ...]:
     """Those that take an alpha and a beta use up the two lists in order."""
-    alphas, betas = (list(call.attribute(f"activation_{name}", ())) for name in ("alpha", "beta"))
+    alphas, betas = ([*map(float, call.attribute(f"activation_{name}", ()))] for name in ("alpha", "beta"))
     listed = []
-    for name in map(text, call.attribute("activations", ())):
+    for name in (text(x) if isinstance(x, bytes) else str(x) for x in call.attribute("activations", ())):
         if name.lower() not in _ACTIVATIONS:
             raise Unsupported(f"its activation {name} is none of {', '.join(_ACTIVATIONS.values())}.")
         given = {"slope": alphas, "offset": betas} if name.lower() == "hardsigmoid" else {}

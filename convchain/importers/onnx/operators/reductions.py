@@ -7,6 +7,7 @@ import numpy as np
 
 from convchain.importers.onnx.call import OPERATORS, Call, Unsupported, checked_axes, operator
 from convchain.importers.onnx.operators.arithmetic import applied
+from convchain.importers.onnx.operators.quantized import BYTES
 from convchain.importers.onnx.values import Value, as_node, is_plain, moved, reshaped
 from convchain.ir import Node, ops
 from convchain.ir.build import reverse
@@ -80,7 +81,8 @@ def _kept(call: Call, y: Value, axes: Sequence[int]) -> Value:
 
 @operator("ArgMax", "ArgMin")
 def arg_extreme(call: Call) -> Value:
-    x = call.node() if call.step.operator == "ArgMax" else call.node() * -1
+    x = call.context.as_floats(call.node()) if call.node().dtype in BYTES else call.node()
+    x = x if call.step.operator == "ArgMax" else x * -1
     axis = call.axis(x.rank, 0)
     if not call.integer("select_last_index", 0):
         return _kept(call, ops.TopK(axis, 1)(x), [axis])

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from convchain.errors import ConvchainError
 from convchain.importers.onnx.assumptions import NeedsFixedShape, require
 from convchain.importers.onnx.call import Call, Unpooler, Unsupported, operator
 from convchain.importers.onnx.operators.windows import declared_window
@@ -19,7 +20,9 @@ def max_unpool(call: Call) -> Node:
     window, _ = declared_window(call, x, call.integers("kernel_shape"))
     implied = (*x.shape[:2], *window.transposed_size(x.shape[2:]))
     shape = tuple(call.dims(2, "output_shape", implied))
-    if is_plain(call.value(1)) and is_static(shape):
+    if is_plain(call.value(1)):
+        if not is_static(shape):
+            raise NeedsFixedShape("what its constant indices mean")
         if shape != implied:
             raise Unsupported(
                 "with constant indices, ONNX's own test and onnxruntime fill its output_shape differently."
@@ -62,6 +65,8 @@ def _unpooler(call: Call, indices: Node) -> Unpooler:
 
 def _scattered(x: Node, indices: np.ndarray, shape: tuple[int, ...]) -> Node:
     check_growth(shape)
+    if indices.min() < 0 or indices.max() >= static_volume(shape):
+        raise ConvchainError(f"its indices must be from 0 to {static_volume(shape) - 1:,}.")
     sources = np.zeros(static_volume(shape), np.int64)
     sources[indices.ravel()] = np.arange(static_volume(x.shape)) + 1
     return reshape(take(concat([filled(0, [1]), reshape(x, indices.size)], 0), 0, sources), *shape)
