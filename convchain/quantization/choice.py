@@ -34,9 +34,9 @@ class Workload:
     """The multiply-adds of a graph's layers, at the size of the batches."""
 
     def __init__(self, graph: Graph, batches: Sequence[Arrays]) -> None:
-        _, self.sizes = reference.checked(graph, batches[0])
+        _, sizes = reference.checked(graph, batches[0])
         layers = [node for node in graph.nodes if isinstance(node.op, ops.Linear)]
-        self.work = {node: substitute(multiply_adds(node), self.sizes) for node in layers}
+        self.work = {node: substitute(multiply_adds(node), sizes) for node in layers}
         count = int(_MEASURED_MULTIPLY_ADDS / sum(self.work.values()))
         self.measured = batches[: min(max(count, _FEWEST_MEASURED), _MOST_MEASURED)]  # those for the backward pass
 

@@ -31,11 +31,18 @@ class _Way:
     error: float = 0
 
 
-def choose(graph: Graph, batches: Sequence[Arrays], min_snr: float, machine: Machine, progress: Progress) -> Choice:
-    """The fastest mix that leaves the last layers `min_snr` dB."""
+def choose(
+    graph: Graph,
+    batches: Sequence[Arrays],
+    min_snr: float,
+    machine: Machine,
+    typical_sizes: Mapping[str, int],
+    progress: Progress,
+) -> Choice:
+    """The fastest mix that leaves the last layers `min_snr` dB. `typical_sizes` decide which layers are fused."""
     workload, dot = Workload(graph, batches), machine.byte_dot
     progress("Estimating what int8 saves each layer", 0, 0)
-    gains = int8_gains(graph, _checkable(graph), workload.sizes, machine)
+    gains = int8_gains(graph, _checkable(graph), typical_sizes, machine)
     ways = _measured(up_to_last_layers(graph), gains, dot, workload.measured, progress) if dot and gains else {}
     chosen = _within(ways, 10 ** (-min_snr / 10))
     patches = {node.origin.layer: way.patch for node, way in chosen.items() if way.patch}

@@ -66,9 +66,8 @@ def _show_calibration(conversion: Conversion, found: Calibration, integer_share:
         tell(f"  {'int16':7} {max(integer_share - found.share_of_work, 0):.0%}")
         tell(f"  {'fp32':7} {1 - integer_share:.0%}; `convchain bench --layers` shows each layer's precision")
         tell(f"  {'scales':7} found at run time; the layers were chosen on {found.calibrated_on} photos")
-    tell(
-        f"  {'error':7} {found.snr:.1f} dB against fp32 on {found.held_out} other photos (--min-snr {found.min_snr:g})"
-    )
+    error = f"{found.snr:.1f} dB against fp32 on {found.held_out} other photos{', from int8 alone' * found.is_modelled}"
+    tell(f"  {'error':7} {error} (--min-snr {found.min_snr:g})")
     if found.left_out:
         show_note(f"Calibration left out some of {found.source}: {found.left_out}.")
 

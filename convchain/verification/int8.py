@@ -6,7 +6,6 @@ layer of the reference starts from the file's own integers.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +40,10 @@ def in_int8(
 ) -> Rewritten:
     photos = calibration_photos(graph, metadata, calibrate, progress)
     choice = choose(graph, photos.calibrating, min_snr, symmetric, progress)
-    measured = partial(measure, graph, photos, choice, min_snr, progress, partial(_last_layers, graph))
+
+    def measured(path: Path) -> Calibration:
+        return measure(graph, photos, choice, min_snr, progress, _last_layers(graph, path))
+
     return Rewritten(quantized(graph, choice.quantization), quantization=choice.quantization, measure=measured)
 
 
@@ -65,16 +67,9 @@ def _last_layers(graph: Graph, path: Path) -> LastLayers:
 
 
 def measure(
-    graph: Graph,
-    photos: Photos,
-    choice: Choice,
-    min_snr: float,
-    progress: Progress,
-    opened: Callable[[Path], LastLayers],
-    path: Path,
+    graph: Graph, photos: Photos, choice: Choice, min_snr: float, progress: Progress, run: LastLayers
 ) -> Calibration:
-    run, fp32 = opened(path), up_to_last_layers(graph)
-    spreads, errors = [], []
+    fp32, spreads, errors = up_to_last_layers(graph), [], []
     for done, inputs in enumerate(photos.held_out):
         progress("Comparing with fp32", done, len(photos.held_out))
         expected, tensors = reference.run(fp32, inputs), run(inputs)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from convchain.artifact.metadata import Metadata
@@ -23,7 +22,7 @@ from convchain.verification.checking import verify
 from convchain.verification.heads import fed_at
 from convchain.verification.int8 import LastLayers, calibration_photos, measure, other_layers
 from convchain.verification.layers import LayerCheck
-from convchain.verification.results import Verification
+from convchain.verification.results import Calibration, Verification
 from convchain.verification.samples import Rewritten, Sample
 
 
@@ -33,26 +32,37 @@ def in_int8(
     """The graph stays as it is, and the kernels follow the metadata."""
     machine = cpu.integer_machine_of(parsed_target(target, metadata.precision))
     photos = calibration_photos(graph, metadata, calibrate, progress)
-    choice = choose(graph, photos.calibrating, min_snr, machine, progress)
-    opened = partial(_last_layers, graph, choice.quantization)
-    measured = partial(measure, graph, photos, choice, min_snr, progress, opened)
+    choice = choose(graph, photos.calibrating, min_snr, machine, metadata.default_sizes, progress)
+
+    def measured(path: Path) -> Calibration:
+        shown = _last_layers(graph, path, photos.held_out[0])
+        found = measure(graph, photos, choice, min_snr, progress, shown or _modelled(graph, choice.quantization))
+        return replace(found, is_modelled=not shown)
+
     return Rewritten(graph, quantization=choice.quantization, measure=measured)
 
 
-def _last_layers(graph: Graph, chosen: Quantization, path: Path) -> LastLayers:
-    """From the module. The model of its arithmetic stands in where it cannot run here, or has fused them away."""
-    lasts, model = last_layers(graph), up_to_last_layers(_model(graph, chosen))
+def _last_layers(graph: Graph, path: Path, inputs: Arrays) -> LastLayers | None:
+    """None if the module cannot run here, or has fused one of them away."""
+    lasts, results = last_layers(graph), layer_results(graph)
     names = {node.origin.layer for node in lasts}
+    if not set(results).issuperset(lasts):
+        return None
     try:
-        runner = Runner(path) if set(layer_results(graph)).issuperset(lasts) else None
+        runner = Runner(path)
     except CannotRunHere:
-        runner = None
+        return None
 
     def run(inputs: Arrays) -> Trace:
-        shown = (runner and runner.trace(inputs, names)) or []
-        return shown if names == dict(shown).keys() else list(reference.run(model, inputs).items())
+        return runner.trace(inputs, names) or []
 
-    return run
+    wanted = [node.origin.layer for node in results if node.origin.layer in names]
+    return run if sorted(name for name, _ in run(inputs)) == sorted(wanted) else None
+
+
+def _modelled(graph: Graph, chosen: Quantization) -> LastLayers:
+    model = up_to_last_layers(_model(graph, chosen))
+    return lambda inputs: list(reference.run(model, inputs).items())
 
 
 def _model(graph: Graph, chosen: Quantization) -> Graph:

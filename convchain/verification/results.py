@@ -48,16 +48,20 @@ class Calibration:
     calibrated_on: int
     held_out: int
     left_out: str  # how many photos were unsuitable, and why
+    is_modelled: bool = False  # whether `snr` is that of a model of the int8 layers, which leaves out a module's int16
 
     def checked(self) -> Coverage:
         """Refuses an error far beyond the budget."""
         if self.snr < (limit := self.min_snr - SNR_SHORTFALL):
+            culprit, remedy = "int8", "Give --calibrate more photos, all like those that the model will see"
+            if not self.int8_layers:
+                culprit, remedy = "even int16", "Lower --min-snr"
             raise ConvchainError(
-                f"Verification failed: on the {self.held_out} photos held out, int8 leaves {self.snr:.1f} dB against "
-                f"fp32 (limit {limit:g}). Nothing was written. Give --calibrate more photos, all like those that the "
-                "model will see, or use --precision fp32."
+                f"Verification failed: on the {self.held_out} photos held out, {culprit} leaves {self.snr:.1f} dB "
+                f"against fp32 (limit {limit:g}). Nothing was written. {remedy}, or use --precision fp32."
             )
-        return Coverage([f"at least {limit:g} dB against fp32 on the photos held out"])
+        where = ", in a model of its int8 layers alone" * self.is_modelled
+        return Coverage([f"at least {limit:g} dB against fp32 on the photos held out{where}"])
 
 
 @dataclass

@@ -42,9 +42,12 @@ def chain(size=SHAPE[1:]):
 def test_the_error_is_the_expected_one_and_verify_repeats_the_check(samples, tmp_path):
     model = chain((symbol("height"), symbol("width")))
     conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)), min_snr=10)
-    expected = choose(model.graph, BATCHES, 10, machine_with("avxvnni"), silent).expected_snr
+    expected = choose(
+        model.graph, BATCHES, 10, machine_with("avxvnni"), model.metadata.default_sizes, silent
+    ).expected_snr
     assert conversion.metadata.quantization.layers == ("wide", "narrow")
     assert conversion.calibration.snr == pytest.approx(expected, abs=1.5)
+    assert not conversion.calibration.is_modelled
     assert any("each layer" in line for line in conversion.verification.checked)
     labels = [label for label, _ in convchain.Runner(conversion.path).time_layers(BATCHES[0])]
     assert [label.split()[0] for label in labels if "int8" in label] == ["wide", "narrow"]
@@ -53,7 +56,7 @@ def test_the_error_is_the_expected_one_and_verify_repeats_the_check(samples, tmp
 @pytest.mark.parametrize("min_snr", [30, 35, 40, 80])
 def test_the_budget_holds(min_snr):
     graph, machine = chain().graph, machine_with("avxvnni")
-    choice = choose(graph, BATCHES, min_snr, machine, silent)
+    choice = choose(graph, BATCHES, min_snr, machine, {}, silent)
     assert choice.expected_snr >= min_snr
     assert bool(choice.quantization.layers) == (min_snr < 80)
 
@@ -66,7 +69,8 @@ def test_the_sensitive_layer_stays_out_of_int8():
     with at(Origin("sensitive")):
         y = reader(y)
     model = model_of([x], [conv("last", layer("robust", y, 128))])
-    assert choose(model.graph, BATCHES, 20, machine_with("avxvnni"), silent).quantization.layers == ("spiked", "robust")
+    choice = choose(model.graph, BATCHES, 20, machine_with("avxvnni"), {}, silent)
+    assert choice.quantization.layers == ("spiked", "robust")
 
 
 @pytest.mark.parametrize("fault", ["a scale 1% off", "a lost channel", "rows that round to 126"])
@@ -117,3 +121,56 @@ def test_the_commands_report_the_mix_and_verify_it(command, samples, tmp_path):
 def test_what_a_module_cannot_take_is_refused(tmp_path, options, remedy):
     with pytest.raises(convchain.ConvchainError, match=remedy):
         convchain.load(SHAPES / "shapes.cfg").save(tmp_path / "m.so", precision="int8", **options)
+
+
+def pooled(x, op=ops.MaxPool(Window.square(2, 2))):  # noqa: B008  (ops are frozen)
+    with at(Origin("pool")):
+        return op(x)
+
+
+REORDERED = {
+    "a mean before its 1x1 layer": lambda x: pooled(conv("b", x, 128, size=1), ops.AvgPool(Window.square(2, 2))),
+    "a maximum before its activation": lambda x: pooled(layer("b", x, 128, groups=128)),
+}
+
+
+@pytest.mark.parametrize("block", REORDERED)
+def test_layers_that_the_compiler_reorders_are_not_taken_for_faults(samples, tmp_path, block):
+    x = placeholder(1, *SHAPE)
+    model = model_of([x], [conv("last", layer("after", REORDERED[block](x), 128))])
+    conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)), min_snr=10)
+    assert "after" in conversion.metadata.quantization.layers
+
+
+def test_a_classifier_that_ends_in_a_mean_is_measured(samples, tmp_path):
+    x = placeholder(1, *SHAPE)
+    model = model_of([x], [pooled(conv("last", layer("wide", x, 128), size=1), ops.ReduceMean((2, 3)))])
+    conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)), min_snr=10)
+    assert 20 < conversion.calibration.snr < 50
+
+
+def test_layers_are_chosen_at_the_size_that_the_kernels_are_tuned_for(samples, tmp_path):
+    """There the expansion joins a chain, which has no integers. At the samples' size it would stand alone."""
+    x = placeholder(1, 24, symbol("height"), symbol("width"))
+    y = conv("last", layer("depthwise", layer("expand", x, 192, size=1), 192, groups=192), stride=2, groups=2)
+    model, file = model_of([x], [y], {"height": 200, "width": 200}), samples(x=normal(8, 24, 12, 12))
+    conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=file, min_snr=10, verify=False)
+    labels = [label for label, _ in convchain.Runner(conversion.path).time_layers({"x": normal(1, 24, 12, 12)})]
+    assert "expand Conv+Conv" in " ".join(labels)
+    assert conversion.metadata.quantization.layers == ()
+    at_their_size = [{"x": normal(1, 24, 12, 12)}], 10, machine_with("avxvnni"), {"height": 12, "width": 12}
+    assert choose(model.graph, *at_their_size, silent).quantization.layers == ("expand",)
+
+
+def test_a_budget_beyond_int16_is_refused_with_advice_that_helps(samples, tmp_path):
+    with pytest.raises(convchain.ConvchainError, match=r"int16 leaves .* Lower --min-snr"):
+        chain().save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)), min_snr=100)
+
+
+def test_an_error_that_leaves_out_int16_says_so(samples, tmp_path):
+    """The module shows its last layer only after the activation."""
+    x = placeholder(1, *SHAPE)
+    model = model_of([x], [layer("last", layer("wide", x, 128), 16)])
+    conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)))
+    assert conversion.calibration.is_modelled
+    assert "in a model of its int8 layers alone" in str(conversion.verification)

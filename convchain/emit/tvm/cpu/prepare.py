@@ -10,6 +10,7 @@ import numpy as np
 from convchain.emit.tvm.cpu.dilation import space_to_batch
 from convchain.emit.tvm.cpu.fusion import FUSED_POOL, has_kernel, is_pointwise
 from convchain.emit.tvm.cpu.machine import Machine
+from convchain.emit.tvm.cpu.recurrence import project_first
 from convchain.emit.tvm.planning.plan import FEW_CHANNELS, Plan, plan
 from convchain.emit.tvm.planning.prepare import (
     average_first,
@@ -29,14 +30,13 @@ _OWN_OPS = (ops.Lstm, ops.Gru, ops.Rnn, ops.RoiMaxPool, ops.PsRoiPool)  # which 
 
 
 def in_cpu_ops(graph: Graph) -> Graph:
-    return in_kernel_ops(graph, *_OWN_OPS)
+    return in_kernel_ops(rewrite(graph, [project_first]), *_OWN_OPS)
 
 
 def prepared(graph: Graph, machine: Machine) -> Graph:
-    graph = rewrite(
-        graph, [average_first, _merge_pointwise, _gate_last, trim_pool_padding, _pool_before_activation, separate_pool]
-    )
-    return rewrite(graph, [partial(merge_groups, lanes=machine.lanes), _pad_first_layer, space_to_batch])
+    graph = rewrite(graph, [average_first, _merge_pointwise, _gate_last, trim_pool_padding, separate_pool])
+    merge = partial(merge_groups, lanes=machine.lanes)
+    return rewrite(graph, [merge, _pad_first_layer, space_to_batch, _pool_before_activation])
 
 
 def planned(graph: Graph, machine: Machine, typical_sizes: Mapping[str, int] = MappingProxyType({})) -> Plan:
@@ -66,10 +66,13 @@ def _gate_last(node: Node, uses: Uses) -> Node | None:
 
 
 def _pool_before_activation(node: Node, uses: Uses) -> Node | None:
-    """A monotonic activation commutes with the maximum, which can then fuse with the convolution before it."""
+    """A monotonic activation commutes with the maximum, which can then fuse with the convolution before it.
+
+    It must fuse. Otherwise a trace would show values without their activation as the result of their layer.
+    """
     match node:
-        case Node(op, [Node(ops.LeakyRelu() | ops.Clip() as activation, [x]) as inner]) if op == FUSED_POOL:
-            if uses[inner] == 1 and getattr(activation, "slope", 0) >= 0:
+        case Node(op, [Node(ops.LeakyRelu() | ops.Clip() as activation, [Node(ops.Conv(groups=1)) as x]) as inner]):
+            if op == FUSED_POOL and uses[inner] == uses[x] == 1 and getattr(activation, "slope", 0) >= 0:
                 return activation(op(x))
     return None
 

@@ -15,7 +15,6 @@ from convchain.emit.tvm.cpu.fusion import convolutions
 from convchain.emit.tvm.cpu.kernel import CpuKernel
 from convchain.emit.tvm.cpu.machine import Machine
 from convchain.emit.tvm.cpu.prepare import in_cpu_ops, planned, prepared
-from convchain.emit.tvm.cpu.recurrence import project_first
 from convchain.emit.tvm.planning.memory import aligned
 from convchain.emit.tvm.planning.plan import Step
 from convchain.emit.tvm.planning.views import View
@@ -23,7 +22,6 @@ from convchain.emit.tvm.program import Functions, Storage
 from convchain.ir import Dim, Graph, Node, ops
 from convchain.ir.dims import substitute, volume
 from convchain.ir.layers import before_thresholds
-from convchain.ir.rewrites import rewrite
 from convchain.system.progress import Progress
 
 _WORTH_SHARING = 6000  # cycles; waking the other threads takes about as long
@@ -61,7 +59,7 @@ class CpuProgram:
         progress: Progress,
         int8_patches: Mapping[str, Patch] | None = None,
     ) -> None:
-        lowered = prepared(in_cpu_ops(rewrite(graph, [project_first])), machine)
+        lowered = prepared(in_cpu_ops(graph), machine)
         self.storage = Storage(planned(lowered, machine, typical_sizes), graph.size_rules, typical_sizes)
         self.calls: list[Call] = []
         self.scratch_bytes = 0  # for each thread

@@ -39,13 +39,16 @@ def separate_pool(node: Node, uses: Uses) -> Node | None:
 
 
 def average_first(node: Node, uses: Uses) -> Node | None:
-    """A 1x1 convolution commutes with a mean over pixels, and has fewer pixels after it."""
+    """A 1x1 convolution commutes with a mean over pixels, and has fewer pixels after it.
+
+    Both then belong to the mean's layer, so that a trace shows that layer's true result.
+    """
     match node:
         case Node(mean, [Node(ops.Conv(window=window) as conv, [x]) as inner]) if uses[inner] == 1:
             is_pool = isinstance(mean, ops.AvgPool) and not mean.window.is_padded and max(mean.window.strides) > 1
             is_global = isinstance(mean, ops.ReduceMean) and min(mean.axes) >= 2
             if (is_pool or is_global) and window == Window.square(1, rank=window.rank):
-                return Node(conv, (mean(x),), inner.origin)
+                return conv(mean(x))
     return None
 
 
