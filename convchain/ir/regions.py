@@ -6,7 +6,19 @@ from convchain.ir.dims import static
 from convchain.ir.graph import Node, ShapeError
 from convchain.ir.ops.regions import Maths
 
-_NODES = Maths(ops.Floor(), ops.Max(), ops.Min())
+_COARSE_STEP = 2.0**-12
+
+
+def _divide(length: Node, bins: float) -> Node:
+    """Rounds as a true division even in OpenVINO, which multiplies by the reciprocal and so would move bins' edges.
+
+    The coarse quotient leaves an exact remainder, so small that the error in dividing it is lost in the sum.
+    """
+    coarse = ops.Floor()(length / (bins * _COARSE_STEP)) * _COARSE_STEP
+    return coarse + (length - coarse * bins) / bins
+
+
+_NODES = Maths(ops.Floor(), ops.Max(), ops.Min(), _divide)
 
 
 def refused(op: ops.RoiMaxPool, x: Node, rois: Node) -> Node:

@@ -197,8 +197,8 @@ def _anchor_sizes(
     layer: CaffeLayer, base_size: float, ratios: list[float], scales: list[float], rounded: Callable
 ) -> np.ndarray:
     """For each ratio, then for each scale. The two layers round halves differently."""
-    if not (ratios and scales) or min(*ratios, *scales, base_size) <= 0:
-        raise layer.param.error(None, "it needs at least one ratio and one scale, and all must be above 0.")
+    if not (ratios and scales) or not all(1e-6 < number < 1e6 for number in (*ratios, *scales, base_size)):
+        raise layer.param.error(None, "it needs at least one ratio and one scale, all above 0 and below a million.")
     layer.context.weights.reserve((len(ratios), len(scales), 2))
     widths = rounded(np.sqrt(base_size**2 / np.array(ratios)))
     sizes = np.stack([widths, rounded(widths * ratios)], 1)
@@ -222,8 +222,8 @@ def _settings(param: Message, defaults: dict[str, list[float]]) -> dict[str, lis
         if not all(re.fullmatch(_NUMBER, word) and float(word) < 1e6 for word in value.split()):
             raise param.error("param_str", f"{key} in param_str must hold numbers from 0 to a million. {example}")
         settings[key] = [float(word) for word in value.split()]
-    if len(settings["feat_stride"]) != 1 or len(settings.get("base_size", [0])) != 1:
-        raise param.error("param_str", f"param_str needs one feat_stride, and at most one base_size. {example}")
+    if len(settings["feat_stride"]) != 1 or not settings["feat_stride"][0] or len(settings.get("base_size", [0])) != 1:
+        raise param.error("param_str", f"param_str needs one feat_stride above 0, and at most one base_size. {example}")
     return settings
 
 

@@ -1,5 +1,6 @@
 """Pooling over regions of interest, as the R-CNN family does it."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ class Maths(NamedTuple):
     floor: Callable[[Any], Any]
     maximum: Callable[[Any, Any], Any]
     minimum: Callable[[Any, Any], Any]
+    divide: Callable[[Any, float], Any] = operator.truediv
 
     def rounded(self, x: Any, plus: float = 0.0) -> Any:
         """Halves go away from zero, as in C."""
@@ -90,7 +92,8 @@ class RoiMaxPool(RoiPool):
 
     def cells(self, axis: int, first: Any, last: Any, index: Any, extent: Any, maths: Maths) -> tuple[Any, Any]:
         start = maths.rounded(first * self.scale)
-        size = maths.maximum(maths.rounded(last * self.scale, plus=1.0) - start, 1.0) / float(self.bins[axis])
+        length = maths.maximum(maths.rounded(last * self.scale, plus=1.0) - start, 1.0)
+        size = maths.divide(length, float(self.bins[axis]))
         low, high = start + maths.floor(index * size), start - maths.floor(0.0 - (index + 1.0) * size)
         return maths.within(low, extent), maths.within(high, extent)
 
@@ -116,7 +119,7 @@ class PsRoiPool(RoiPool):
             return maths.maximum(a * b, -1e30)
 
         start, stop = times(maths.rounded(first), self.scale), times(maths.rounded(last, plus=1.0), self.scale)
-        size = maths.maximum(stop - start, 0.1) / float(self.bins[axis])
+        size = maths.divide(maths.maximum(stop - start, 0.1), float(self.bins[axis]))
         low, high = times(index, size) + start, times(index + 1.0, size) + start
         return maths.within(maths.floor(low), extent), maths.within(0.0 - maths.floor(0.0 - high), extent)
 

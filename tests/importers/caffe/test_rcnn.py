@@ -92,6 +92,18 @@ def test_fast_rcnn_takes_any_number_of_regions(tmp_path):
     assert out.ravel().tolist() == [1, 4, 0]
 
 
+def test_openvino_finds_the_same_bins(tmp_path):
+    """It divides by multiplying with the reciprocal. Many edges of bins are whole numbers, which that moves."""
+    core, corners = pytest.importorskip("openvino").Core(), np.random.default_rng(0).integers(0, 100, (500, 2, 2))
+    rois = np.pad(np.sort(corners, 1).reshape(-1, 4), ((0, 0), (1, 0))).astype("f4")
+    inputs = {"data": normal(1, 49, 50, 50), "rois": rois}
+    fields = "psroi_pooling_param { output_dim: 1 group_size: 7 spatial_scale: 0.5 }"
+    pooling = layer("PSROIPooling", "data rois", rest=fields)
+    model = load(tmp_path, *(data(*x.shape, name=name) for name, x in inputs.items()), pooling)
+    compiled = core.compile_model(model.to_onnx(tmp_path / "m.onnx"), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    np.testing.assert_allclose(compiled(inputs)["out"], model.run(inputs)["out"], atol=1e-5)
+
+
 def proposals(folder, settings, anchors=6):
     shapes = {"chances": (1, 2 * anchors, 4, 5), "deltas": (1, 4 * anchors, 4, 5)}
     inputs = [data(*shape, name=name) for name, shape in (shapes | {"im_info": (1, 3)}).items()]
@@ -120,7 +132,8 @@ def test_settings_as_people_write_them(tmp_path, settings):
         ("'scales': [1, 2]", "needs one feat_stride"),
         ("'feat_stride': 16, 'shift': 2", "has the key shift"),
         ("'feat_stride': 16, 'scales': [1, -2]", "scales in param_str must hold numbers"),
-        ("'feat_stride': 16, 'scales': [1, 0]", "must be above 0"),
+        ("'feat_stride': 16, 'scales': [1, 0]", "all above 0"),
+        ("'feat_stride': 0, 'scales': [1, 2]", "one feat_stride above 0"),
         ("16", "cannot be read"),
     ],
 )
