@@ -18,6 +18,8 @@ from convchain.system.arrays import read_arrays
 def read_blobs(given: Mapping[str, Path | ArrayLike], layers: Sequence[Declared]) -> dict[str, np.ndarray]:
     names = [layer.name for layer in layers]
     for name in given:
+        if any(layer.name == name and layer.is_source for layer in layers):
+            raise ConvchainError(f"--blob names {name!r}, but that is an input, which has no weights.")
         if name not in names:
             raise ConvchainError(f"--blob names {name!r}, but inference runs no such layer.{did_you_mean(name, names)}")
     return {name: _as_floats(name, source) for name, source in given.items()}

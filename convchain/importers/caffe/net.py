@@ -1,6 +1,7 @@
 """From a prototxt's tree to the layers that inference runs."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from convchain.importers.caffe import vendors
@@ -13,6 +14,7 @@ from convchain.ir import Origin
 _NET_FIELDS = "name layer layers input input_dim input_shape state force_backward debug_info mem_param"
 _SOLVER_FIELDS = ("net", "train_net", "test_net", "net_param", "base_lr", "lr_policy", "max_iter", "solver_mode")
 _PHASES = ("TRAIN", "TEST")
+_WEIGHTED = ("Convolution", "Deconvolution", "InnerProduct")
 _JUDGING_NAME = re.compile(r"(Loss|Accuracy|Eval|Evaluate|Evaluation|HDF5Output)(?![a-z])")
 
 
@@ -60,7 +62,8 @@ class Net:
     training_blobs: frozenset[str]  # an input among these is a label, which inference does without
 
 
-def inference_net(net: Message) -> Net:
+def inference_net(net: Message, inputs: Collection[str]) -> Net:
+    """`inputs` are blobs that the user has given a shape, so they are no labels."""
     for key in _SOLVER_FIELDS:
         if key in net:
             raise net.error(key, f"{key} belongs in a solver file, not a network. Give the prototxt with the layers.")
@@ -75,7 +78,8 @@ def inference_net(net: Message) -> Net:
     if "input" not in net and all("bottom" in message for message in kept):
         # A net that is only ever trained. Its data layers still say what it takes.
         kept = [message for message in messages if "bottom" not in message] + kept
-    return _without_training([_declared(message) for message in (kept if "layer" in net else upgraded(kept))])
+    layers = [_declared(message) for message in (kept if "layer" in net else upgraded(kept))]
+    return _without_training(layers, inputs)
 
 
 def _declared(message: Message) -> Declared:
@@ -108,25 +112,37 @@ def _holds(rule: Message, stages: set[str]) -> bool:
     return rule.choice("phase", _PHASES, "TEST") == "TEST" and lowest <= 0 <= highest and in_stages
 
 
-def _without_training(layers: list[Declared]) -> Net:
+def _in_front_of_weights(layers: list[Declared]) -> set[str]:
+    """The blobs from which the input of a convolution or an inner product is computed."""
+    blobs: set[str] = set()
+    for layer in reversed(layers):
+        if layer.type in _WEIGHTED or not blobs.isdisjoint(layer.tops):
+            blobs.update(layer.bottoms)
+    return blobs
+
+
+def _without_training(layers: list[Declared], inputs: Collection[str]) -> Net:
     """Drops losses and evaluations, what is computed from them, and what only prepares their labels."""
+    features = _in_front_of_weights(layers)
     from_losses: set[str] = set()
     from_labels: set[str] = set()
     judges, others = [], []
     for layer in layers:
-        if layer.is_judge or not from_losses.isdisjoint(layer.bottoms):
+        if (layer.is_judge and features.isdisjoint(layer.tops)) or not from_losses.isdisjoint(layer.bottoms):
             from_losses.update(layer.tops)
             judges.append(layer)
             continue
         if layer.is_data:
-            from_labels.update(layer.tops[1:])
+            photos = [top for top in layer.tops if top in features][:1] or layer.tops[:1]
+            from_labels.update(set(layer.tops).difference(photos, inputs))
         elif layer.bottoms and from_labels.issuperset(layer.bottoms):
             from_labels.update(layer.tops)
         others.append(layer)
 
     # Labels may also have a data layer of their own, after that of the photos.
     loaded = [top for layer in others if layer.is_data for top in layer.tops]
-    truths, raw = from_labels.union(loaded[1:]), set(loaded)
+    from_data = [top for top in loaded if top not in from_labels]
+    truths, raw = from_labels.union(from_data[1:]).difference(inputs), set(loaded)
     needed: set[str] = set()
     kept = []
     for layer in reversed(others):

@@ -40,7 +40,7 @@ def read(path: Path, options: Options) -> Imported:
     # A byte that is not UTF-8 becomes an escape sequence, which a quoted string decodes to that byte.
     text = read_text(path, "prototxt", errors="backslashreplace")
     root = parse(text, path.name)
-    net = inference_net(root)
+    net = inference_net(root, options.input_shapes)
     if not options.outputs and (refusal := unsupported(net.layers)):
         raise refusal
     sources, sizes = rcnn_net.without_placeholders(*source_nodes(root, net, options), net.layers, options)

@@ -41,17 +41,14 @@ def upsampled(layer: CaffeLayer, x: Node, like: Node | None) -> Node:
     return ops.Upsample((int(scale),) * 2)(x)
 
 
-@kind("DeephiResize", "deephi_resize_param", "scale_h scale_w new_height new_width resize_type", fork="Xilinx")
+@kind("DeephiResize", "deephi_resize_param", "scale_h scale_w new_height new_width resize_type use_dpu", fork="Xilinx")
 def deephi_resize(layer: CaffeLayer, x: Node) -> Node:
-    """As OpenCV's `resize`, nearest or bilinear."""
+    """As OpenCV's `resize`, nearest by default, or bilinear."""
     param = layer.param
     size = _new_size(param, x, ("new_height", "new_width"), ("scale_h", "scale_w"))
-    if "resize_type" not in param:
-        raise param.error(
-            None,
-            "it does not say how to resize. Add resize_type: NEAREST, as for Darknet's [upsample], or BILINEAR.",
-        )
-    if param.choice("resize_type", ("BILINEAR", "NEAREST")) == "BILINEAR":
+    if param.flag("use_dpu"):
+        raise param.error("use_dpu", "use_dpu imitates an FPGA in 8-bit integers. Remove it to resize in fp32.")
+    if param.choice("resize_type", ("BILINEAR", "NEAREST"), "NEAREST") == "BILINEAR":
         return ops.Resize(size, "linear", "half_pixel")(x)
     # OpenCV multiplies by a reciprocal in float64, which can fall just short of a whole number.
     return _nearest(x, size, lambda cells, old, new: np.floor(cells * (1 / (new / old))))
@@ -97,7 +94,7 @@ def zooming_layers(layers: Sequence[Declared]) -> list[Declared]:
 
 def _new_size(param: Message, x: Node, size_keys: tuple[str, str], scale_keys: tuple[str, str]) -> Shape:
     """The height and width that the fields give, or else those of `x` times their scales, rounded down."""
-    if all(key in param for key in size_keys):
+    if any(key in param for key in size_keys):
         return tuple(param.integer(key, least=1) for key in size_keys)
     size = []
     for key, extent in zip(scale_keys, image(x)[2:], strict=True):

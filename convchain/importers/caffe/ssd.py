@@ -8,9 +8,9 @@ from convchain.importers.caffe.message import Message
 from convchain.importers.caffe.rcnn import is_unused
 from convchain.importers.caffe.suppression import UNUSED, rows, suppressed
 from convchain.ir import Dim, Node, ShapeError, constant, ops
-from convchain.ir.build import along, concat, flatten, narrow, reshape, take, transpose
+from convchain.ir.build import along, concat, flatten, narrow, reshape, transpose
 from convchain.ir.detection import NmsRule, corners
-from convchain.ir.dims import exact_quotient, shape_text, volume
+from convchain.ir.dims import exact_quotient, shape_text, static, volume
 
 
 @kind(
@@ -47,7 +47,7 @@ def detection_output(
     if unused:
         scores = ops.Where()(unused, UNUSED, scores)
     layer.context.weights.reserve([classes])
-    labels = np.setdiff1d(np.arange(classes), [param.integer("background_label_id", 0, least=-1)])
+    background = param.integer("background_label_id", 0, least=-1)
     # In SSD's own fork a fourth bottom is the photo, which is only there to be drawn on.
     if objectness and (refinement or objectness.rank != 4 or "objectness_score" in param):
         scores = _without_rejected(param, scores, objectness)
@@ -57,14 +57,26 @@ def detection_output(
         require_shape(flatten(refinement).shape, (batch, 4 * count))
         anchors = _decoded(param, reshape(refinement, batch, 1, count, 4), anchors, variances)
     moves = transpose(reshape(offsets, batch, count, 1 if is_shared else classes, 4), 0, 2, 1, 3)
-    boxes = _decoded(param, moves if is_shared else take(moves, 1, labels), anchors, variances)
+    boxes = _decoded(param, moves if is_shared else _without_class(moves, background), anchors, variances)
     if param.flag("clip"):
         boxes = ops.Clip(0, 1)(boxes)
 
     above, top_k = param.number("confidence_threshold", UNUSED), nms.integer("top_k", -1, least=-1)
-    boxes, scores = suppressed(layer, boxes, take(scores, 1, labels), above, top_k, iou, eta)
+    boxes, scores = suppressed(layer, boxes, _without_class(scores, background), above, top_k, iou, eta)
     keep_top_k, rule = param.integer("keep_top_k", -1, least=-1), NmsRule(param.number("confidence_threshold", 0), iou)
-    return rows(layer, boxes, scores, along(constant(labels), 1, 4), keep_top_k, rule, classes)
+    labels = along(constant(np.setdiff1d(np.arange(classes), [background])), 1, 4)
+    return rows(layer, boxes, scores, labels, keep_top_k, rule, classes)
+
+
+def _without_class(x: Node, label: int) -> Node:
+    """By slices, which a module keeps for verification. It would fuse a Gather with the threshold after it."""
+    (classes,) = static(x.shape[1:2])
+    if not 0 <= label < classes:
+        return x
+    if classes == 1:
+        raise ShapeError("its only class is the background. Count that in num_classes, or set background_label_id: -1.")
+    spans = (0, label), (label + 1, classes - label - 1)
+    return concat([narrow(x, 1, start, length) for start, length in spans if length], 1)
 
 
 def _from_regions(param: Message, rois: Node) -> tuple[Node, Node]:
@@ -103,7 +115,7 @@ def _without_rejected(param: Message, scores: Node, objectness: Node) -> Node:
     require_shape(flatten(objectness).shape, (batch, 2 * count))
     is_object = narrow(reshape(objectness, batch, 1, 2 * count), 2, 1, count, step=2)
     only_first = ops.Cast("float32")(ops.Equal()(along(ops.Range(0, classes)(), 1, 3), 0))
-    return ops.Where()(ops.Greater()(param.number("objectness_score"), is_object), only_first, scores)
+    return ops.Where()(ops.Greater()(param.number("objectness_score", 0.01), is_object), only_first, scores)
 
 
 def _decoded(param: Message, moves: Node, anchors: Node, variances: Node) -> Node:

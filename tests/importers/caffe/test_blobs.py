@@ -32,6 +32,7 @@ def test_it_goes_before_the_caffemodel_whose_bias_stays(tmp_path):
     [
         ({"fc": KERNEL}, "runs no such layer"),
         ({"out": KERNEL, "abs": KERNEL}, "layer abs: --blob names it, but it has no weights"),
+        ({"out": KERNEL, "data": KERNEL}, "that is an input"),
         ({"out": KERNEL.ravel()}, r"needs the shape \[2, 3\], but --blob gives \[6\]"),
         ({"out": KERNEL * 1e300}, "beyond float32"),
         ({"out": [["a"]]}, "one array of numbers"),

@@ -88,7 +88,7 @@ def resized(folder, type, fields, x, **options):
     return model.run({"data": x})["out"][0, 0]
 
 
-@pytest.mark.parametrize(("mode", "flag"), [("NEAREST", "INTER_NEAREST"), ("BILINEAR", "INTER_LINEAR")])
+@pytest.mark.parametrize(("mode", "flag"), [("", "INTER_NEAREST"), ("resize_type: BILINEAR", "INTER_LINEAR")])
 @pytest.mark.parametrize(
     ("fields", "size"),
     [
@@ -99,7 +99,7 @@ def resized(folder, type, fields, x, **options):
 )
 def test_xilinx_resizes_as_opencv_does(mode, flag, fields, size, tmp_path):
     cv2, x = pytest.importorskip("cv2"), normal(1, 1, 6, 14)
-    got = resized(tmp_path, "DeephiResize", f"{fields} resize_type: {mode}", x)
+    got = resized(tmp_path, "DeephiResize", f"{fields} {mode}", x)
     np.testing.assert_allclose(got, cv2.resize(x[0, 0], size, interpolation=getattr(cv2, flag)), atol=1e-5)
 
 
@@ -123,7 +123,8 @@ def test_each_forks_upsample(fields, expected, tmp_path):
         ("Upsample", "stride: 2 scale: 2", "some read scale as the size"),
         ("Upsample", "scale: 2 mode: NEAREST", "unknown field scale"),
         ("Upsample", "height: 5 width: 5 mode: NEAREST", "cannot be dynamic"),
-        ("DeephiResize", "scale_h: 2 scale_w: 2", "Add resize_type"),
+        ("DeephiResize", "scale_h: 2 scale_w: 2 use_dpu: true", "8-bit integers"),
+        ("DeephiResize", "scale_h: 2 scale_w: 2 new_height: 5", "needs new_width"),
         ("DeephiResize", "scale_h: 1.5 scale_w: 2 resize_type: BILINEAR", "cannot be dynamic"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import convchain
 from convchain import ConvchainError
 from tests.importers.caffe.nets import data, layer, load
-from tests.support import IS_LONG, ROUTES, SAMPLE, normal, opened
+from tests.support import IS_LONG, MODELS, ROUTES, SAMPLE, normal, opened
 
 ANCHORS = np.array([[2, 3], [4, 2.5], [3, 5], [6, 4]])
 BIASES = f"biases: {ANCHORS.ravel().tolist()}"
@@ -145,8 +145,23 @@ def test_refinedet(bottoms, tmp_path):
         tmp_path, "confidence_threshold: 0.3 objectness_score: 0.5 nms_param { nms_threshold: 0.6 }", bottoms
     )
     assert_rows(model.run(inputs)["out"], [ssd_rows(inputs, n, 0.6, least_objectness=0.5) for n in range(2)])
-    with pytest.raises(ConvchainError, match="needs objectness_score"):
-        ssd(tmp_path, "", bottoms)
+    model, inputs = ssd(tmp_path, "confidence_threshold: 0.3 nms_param { nms_threshold: 0.6 }", bottoms)
+    inputs["arm_conf"] /= 50
+    assert_rows(model.run(inputs)["out"], [ssd_rows(inputs, n, 0.6, least_objectness=0.01) for n in range(2)])
+
+
+def test_a_module_shows_an_ssds_scores_to_verification(tmp_path, command):
+    done = command("caffe", MODELS / "caffe/fork_ssd_detection/model.prototxt", "-o", tmp_path / "ssd.so")
+    assert "Also checked: the boxes and scores before the NMS" in done.out
+
+
+def test_a_background_between_other_classes(tmp_path):
+    def found(background):
+        model, inputs = ssd(tmp_path, f"background_label_id: {background}")
+        return model.run(inputs)["out"][0, 0]
+
+    every, without = found(-1), found(1)
+    np.testing.assert_array_equal(without[without[:, 1] >= 0], every[np.isin(every[:, 1], (0, 2))])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,10 @@ RELU = layer("ReLU")
 SHAPE = {"input_shapes": {"data": "1x2"}}
 
 
+def dense(bottom, top):
+    return layer("InnerProduct", bottom, top, "inner_product_param { num_output: 2 }")
+
+
 @pytest.mark.parametrize(
     "judges",
     [
@@ -36,12 +40,31 @@ def test_an_unknown_loss_is_left_out_and_reported(judges, tmp_path):
         [layer("Cluster", "out", "boxes"), layer("Accuracy", "boxes label", "score")],
         [layer("Engine", "data label", "end")],
         [layer("LossyCodec", "out", "end")],
+        [layer("PolyEval", "out", "curve"), dense("curve", "end")],
     ],
-    ids=["in the middle", "in front of a judge", "the whole net", "only its name"],
+    ids=["in the middle", "in front of a judge", "the whole net", "only its name", "in front of weights"],
 )
 def test_an_unknown_layer_that_inference_may_need_is_refused(rest, tmp_path):
     with pytest.raises(ConvchainError, match="is not supported"):
         load(tmp_path, LOADER, RELU, *rest, **SHAPE)
+
+
+def test_the_label_may_come_first(tmp_path):
+    lines = layer("Python", "", "label data"), dense("data", "out"), layer("HingeLoss", "out label", "loss")
+    with pytest.raises(ConvchainError, match=r"Pass --input-shape data=NxCxHxW\.$"):
+        load(tmp_path, *lines, random_weights=True)
+    model = load(tmp_path, *lines, random_weights=True, **SHAPE)
+    assert (list(model.inputs), list(model.outputs)) == (["data"], ["out"])
+
+
+def test_a_top_that_is_given_a_shape_is_no_label(tmp_path):
+    loader, shapes = layer("Python", "", "data twin label"), {"data": "1x2", "twin": "1x2"}
+    loss = layer("ContrastiveLoss", "out other label", "loss")
+    model = load(tmp_path, loader, RELU, layer("AbsVal", "twin", "other"), loss, input_shapes=shapes)
+    outputs = model.run({"data": [[-1.0, 2]], "twin": [[-3.0, 4]]})
+    assert {name: y.tolist() for name, y in outputs.items()} == {"other": [[3, 4]], "out": [[0, 2]]}
+    with pytest.raises(ConvchainError, match="Warp is not supported"):
+        load(tmp_path, loader, RELU, layer("Warp", "out twin", "other"), loss, input_shapes=shapes)
 
 
 def test_every_missing_shape_is_asked_for_at_once(tmp_path):
