@@ -80,7 +80,7 @@ def _fixed_extents(graph: Graph, samples: Sequence[Sample]) -> Iterator[str]:
         str(dim): {sample.inputs[name].shape[axis] for sample in samples}
         for name, node in graph.inputs.items()
         for axis, dim in enumerate(node.shape)
-        if not isinstance(dim, int)
+        if str(dim) in graph.symbols  # a graph that was cut also has inputs whose sizes follow from these
     }
     if fixed := [f"{symbol} {min(extents)}" for symbol, extents in tried.items() if len(extents) == 1]:
         yield f"other sizes than {', '.join(fixed)}"

@@ -11,6 +11,8 @@ from convchain.ir.dims import symbol
 from convchain.quantization.module_choice import choose
 from convchain.system import processor
 from convchain.system.progress import silent
+from convchain.verification import Sample
+from convchain.verification.int8_module import check_arithmetic
 from tests.emit.tvm.cpu.integers import machine_with
 from tests.quantization.nets import conv
 from tests.support import SHAPES, model_of, normal, placeholder
@@ -174,3 +176,11 @@ def test_an_error_that_leaves_out_int16_says_so(samples, tmp_path):
     conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)))
     assert conversion.calibration.is_modelled
     assert "in a model of its int8 layers alone" in str(conversion.verification)
+
+
+def test_only_the_inputs_sizes_are_listed_as_untried(samples, tmp_path):
+    x = placeholder(1, SHAPE[0], symbol("height"), symbol("width"))
+    model = model_of([x], [conv("last", layer("wide", x, 128), stride=2)], {"height": 12, "width": 12})
+    conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)), verify=False)
+    found = check_arithmetic(model.graph, conversion.metadata, conversion.path, [Sample.of(model.graph, BATCHES[0])])
+    assert found.unchecked == ("other sizes than height 12, width 12",)
