@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import convchain
+from convchain.system.onnx_runtime import onnxruntime
+from convchain.system.processor import extensions
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,6 @@ def open_convchain(path, threads):
 
 
 def open_onnxruntime(path, threads):
-    import onnxruntime
-
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -55,8 +55,6 @@ def quantise_with_nncf(source, path, batches):
 def quantise_with_onnxruntime(source, path, batches):
     """Without VNNI its kernels saturate on weights of 8 bits, so it gets 7 there, as its manual advises."""
     from onnxruntime import quantization
-
-    from convchain.system.processor import extensions
 
     class Batches(quantization.CalibrationDataReader):
         get_next = staticmethod(partial(next, iter(batches), None))

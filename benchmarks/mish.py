@@ -9,8 +9,9 @@ import time
 import cv2
 import numpy as np
 import onnx
-import onnxruntime
 import openvino
+
+from convchain.system.onnx_runtime import onnxruntime
 
 # Each computes y from x. Names that start with t are temporary.
 FORMS = {

@@ -43,7 +43,7 @@ def own_or_seeded_inputs(shapes: dict[str, list[Any]]) -> Arrays:
 
 
 def in_onnxruntime() -> Info:
-    import onnxruntime
+    from convchain.system.onnx_runtime import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

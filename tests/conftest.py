@@ -8,6 +8,7 @@ import pytest
 
 import convchain
 from convchain import cli
+from convchain.system import onnx_runtime  # noqa: F401  (imported before any test does so, with its telemetry off)
 from convchain.terminal import display
 from tests.support import SHAPES
 

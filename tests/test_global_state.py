@@ -8,6 +8,7 @@ from tests.support import ROOT
 # The libraries come first, since what they set is not ours to answer for.
 CHECK = """
 import importlib, locale, logging, os, pkgutil, signal, sys, tempfile, threading, warnings
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import numpy, onnx, onnxruntime, PIL.Image, PIL.ImageFile, pytest, rich.console, tvm.relax, tvm.s_tir.dlight, typer
 import tvm.backend.cuda.op, tvm.support.nvcc, tvm_ffi
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP
