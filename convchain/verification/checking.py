@@ -57,7 +57,9 @@ def verify(
     if not done:
         return coverage.added_to(results[0][1])
 
-    coverage.unchecked += [f"inputs of {shapes(sample)}: {no.not_run}" for sample, no in results if no.not_run]
+    coverage.unchecked += [
+        f"inputs of {shapes(sample, metadata)}: {no.not_run}" for sample, no in results if no.not_run
+    ]
     coverage.unchecked += _fixed_extents(graph, samples)
     coverage.unchecked += _blind_spots(graph, metadata, [sample for sample, _ in done])
     errors = {name: max(result.errors[name] for _, result in done) for name in graph.outputs}
@@ -70,8 +72,9 @@ def as_traced(outputs: Arrays, trace: Trace) -> Arrays:
     return outputs | {name: x for name, x in trace if types.get(name) == (x.shape, x.dtype)}
 
 
-def shapes(sample: Sample) -> str:
-    return " and ".join(shape_text(x.shape) for x in sample.inputs.values())
+def shapes(sample: Sample, metadata: Metadata) -> str:
+    """Of the model's own inputs. A graph that was cut has more."""
+    return " and ".join(shape_text(x.shape) for name, x in sample.inputs.items() if name in metadata.inputs)
 
 
 def _fixed_extents(graph: Graph, samples: Sequence[Sample]) -> Iterator[str]:

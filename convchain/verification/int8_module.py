@@ -39,7 +39,9 @@ def in_int8(
         found = measure(graph, photos, choice, min_snr, progress, shown or _modelled(graph, choice.quantization))
         return replace(found, is_modelled=not shown)
 
-    return Rewritten(graph, quantization=choice.quantization, measure=measured)
+    # Rounding may drop the few weak detections that noise gives, and an NMS would then have nothing to show.
+    with_objects = [Sample.of(graph, photos.held_out[0])] if metadata.layout.has_nms else []
+    return Rewritten(graph, extremes=with_objects, quantization=choice.quantization, measure=measured)
 
 
 def _last_layers(graph: Graph, path: Path, inputs: Arrays) -> LastLayers | None:

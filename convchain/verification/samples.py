@@ -49,7 +49,7 @@ class Rewritten:
 
     graph: Graph
     kept_in_fp32: Sequence[Node] = ()  # the nodes whose values that precision cannot hold
-    extremes: Sequence[Sample] = ()  # on which the artifact must not overflow
+    extremes: Sequence[Sample] = ()  # that reach what seeded ones do not: the limits of fp16, or detections in int8
     quantization: Quantization | None = None
     measure: Callable[[Path], Calibration] | None = None  # compares the written file with fp32
 

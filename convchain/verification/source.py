@@ -42,7 +42,7 @@ def check_import(source: Path, graph: Graph, metadata: Metadata, samples: Sequen
         else:
             judged = partial(judge_following, trace=tensors, named=False) if tensors else judge
             obstacle = judged(graph, metadata, as_traced(outputs, tensors), sample, tolerance).not_run or ""
-        obstacles[shapes(sample)] = obstacle
+        obstacles[shapes(sample, metadata)] = obstacle
     checked = [f"the import against onnxruntime, at {size}" for size, why in obstacles.items() if not why]
     return Coverage(checked, [f"the import at {size}, since {why}" for size, why in obstacles.items() if why])
 

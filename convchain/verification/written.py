@@ -18,10 +18,10 @@ from convchain.verification.samples import Sample
 def verify_written(
     graph: Graph, metadata: Metadata, path: Path, samples: Callable[[], list[Sample]], extremes: Sequence[Sample] = ()
 ) -> Verification:
-    """Raises Mismatch, or CannotRunHere. The file must not overflow on the `extremes`."""
+    """Raises Mismatch, or CannotRunHere. `extremes` are those of the precision's rewrite."""
     precision = PRECISIONS[metadata.precision].in_format(format_name(path))
     if precision.check:
-        return resolve_name(precision.check)(graph, metadata, path, samples())
+        return resolve_name(precision.check)(graph, metadata, path, [*samples(), *extremes])
     opened, rounding = read_back(path), with_true_rounding(path) if precision.is_reduced else None
     exact, rounded = rounding or opened, rounding.run if rounding else None
     coverage = check_range(graph, metadata, exact.run, exact.trace, extremes)

@@ -184,3 +184,16 @@ def test_only_the_inputs_sizes_are_listed_as_untried(samples, tmp_path):
     conversion = model.save(tmp_path / "m.so", precision="int8", calibrate=samples(x=normal(8, *SHAPE)), verify=False)
     found = check_arithmetic(model.graph, conversion.metadata, conversion.path, [Sample.of(model.graph, BATCHES[0])])
     assert found.unchecked == ("other sizes than height 12, width 12",)
+
+
+def test_an_nms_that_finds_nothing_in_noise_is_verified_on_a_photo(samples, tmp_path, monkeypatch):
+    model, (photo,) = (
+        convchain.load(SHAPES / "shapes.cfg", head="nms", size="96x64"),
+        np.load(SHAPES / "input.npz").values(),
+    )
+    grey = Sample.of(model.graph, {name: np.full_like(photo, 0.5) for name in model.inputs})
+    monkeypatch.setattr("convchain.model.seeded_samples", lambda *_: [grey])
+    file = samples(x=np.concatenate([np.roll(photo, shift, -1) for shift in range(8)]))
+    found = model.save(tmp_path / "m.so", precision="int8", calibrate=file).verification
+    assert not found.not_run
+    assert "inputs of [1, 3, 64, 96]: the network gives nothing to compare on these inputs" in found.unchecked
