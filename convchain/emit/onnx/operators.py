@@ -9,6 +9,7 @@ import numpy as np
 
 from convchain.emit.dispatch import has_emitter
 from convchain.emit.onnx.writer import Writer, element_type
+from convchain.errors import ConvchainError
 from convchain.ir import Node, Op, Window, ops
 from convchain.ir.graph import ancestors
 from convchain.ir.ops.linear import swap_filters_and_channels
@@ -163,6 +164,8 @@ def _avg_pool(op: ops.AvgPool, node: Node, w: Writer, x: str) -> str:
 
 @emit.register
 def _roi_max_pool(op: ops.RoiMaxPool, node: Node, w: Writer, x: str, rois: str) -> str:
+    if w.opset > 21:
+        raise ConvchainError(f"{node.origin}: onnxruntime has MaxRoiPool only up to opset 21. Give --opset 21 or less.")
     return w.add("MaxRoiPool", x, rois, pooled_shape=op.bins, spatial_scale=float(op.scale))
 
 

@@ -149,7 +149,7 @@ def _by_anchor(chances: Node, deltas: Node, anchors: int, width: int) -> tuple[N
     """A row for each cell and anchor: its chance of holding an object, and its `width` deltas."""
     batch, _, rows, columns = image(chances)
     if batch != 1:
-        raise ShapeError(f"it takes one image at a time, not {batch}. Use --batch 1.")
+        raise ShapeError("it takes one image at a time. Use --batch 1.")
     if (channels(chances), channels(deltas)) != (2 * anchors, width * anchors):
         raise ShapeError(
             f"its {anchors} anchors need bottoms of {2 * anchors} and {width * anchors} channels, not "

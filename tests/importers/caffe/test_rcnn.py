@@ -178,6 +178,13 @@ def test_targets_without_roi_pooling_refuse(tmp_path, options, monkeypatch):
         loaded(tmp_path, faster_rcnn()).save(**options)
 
 
+def test_the_last_opset_with_roi_pooling(tmp_path):
+    model = loaded(tmp_path, faster_rcnn())
+    with pytest.raises(ConvchainError, match=r"layer pooled: .* Give --opset 21 or less"):
+        model.to_onnx(tmp_path / "m.onnx", opset=22)
+    assert model.to_onnx(tmp_path / "m.onnx", opset=21).exists()
+
+
 def test_verification_allows_for_reordered_regions_but_for_no_fault(tmp_path):
     model = loaded(tmp_path, faster_rcnn())
 
