@@ -71,6 +71,9 @@ def preprocessing(
         return Preprocessing(channel_order="bgr") if is_stated else None, []
 
     transform = _transform(holder)
+    if all(_yolo_size(transform)):
+        as_darknet = Preprocessing(sampling="darknet", scale=(1 / 255,))
+        return as_darknet.with_letterbox(transform.flag("use_letterbox_resize", True)), []
     crop = transform.integer("crop_size", 0)
     how = Preprocessing(
         fit="crop" if crop else "stretch",
@@ -130,6 +133,11 @@ def _resized_to(layer: Declared) -> tuple[int, int]:
     return sizes.pop() if len(sizes) == 1 else (0, 0)
 
 
+def _yolo_size(transform: Message) -> tuple[int, int]:
+    """Given both, Xilinx's fork prepares a photo as Darknet does, and passes over the other fields."""
+    return transform.integer("yolo_height", 0), transform.integer("yolo_width", 0)
+
+
 def _states_a_transform(layer: Declared) -> bool:
     return layer.type in ("Data", "ImageData") or "transform_param" in layer.message or "mean_file" in _reading(layer)
 
@@ -178,6 +186,8 @@ def _batch_shape(layer: Declared, options: Options) -> tuple[int, ...] | None:
         return tuple(block.integer(key, least=1) for key in ("batch_size", "channels", "height", "width"))
     reading, transform = _reading(layer), _transform(layer)
     height, width = (transform.integer("crop_size", 0) or extent for extent in _resized_to(layer))
+    if all(_yolo_size(transform)):
+        height, width = _yolo_size(transform)
     if isinstance(options.size, tuple):
         width, height = options.size
     means = len(transform.numbers("mean_value"))

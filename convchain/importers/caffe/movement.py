@@ -119,5 +119,7 @@ def _divided(total: Dim, parts: Dim) -> Dim:
     if quotient is not None:
         return quotient
     if isinstance(total, int) or not isinstance(parts, int):
-        raise ShapeError(f"{total} values cannot be divided evenly by {parts}. Check that and the input's size.")
+        raise ShapeError(
+            f"{total} values cannot be divided evenly by {parts}. Check its fields and the sizes in front."
+        )
     return total // parts

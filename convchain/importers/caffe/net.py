@@ -141,8 +141,8 @@ def _without_training(layers: list[Declared], inputs: Collection[str]) -> Net:
 
     # Labels may also have a data layer of their own, after that of the photos.
     loaded = [top for layer in others if layer.is_data for top in layer.tops]
-    from_data = [top for top in loaded if top not in from_labels]
-    truths, raw = from_labels.union(from_data[1:]).difference(inputs), set(loaded)
+    labels_apart = [top for top in loaded if top not in from_labels][1:]
+    truths, raw = from_labels.union(labels_apart).difference(inputs), set(loaded)
     needed: set[str] = set()
     kept = []
     for layer in reversed(others):

@@ -1,9 +1,11 @@
 """Nets as they were trained: their data layers become inputs, and their losses are left out."""
 
+import numpy as np
 import pytest
 
 from convchain import ConvchainError
 from tests.importers.caffe.nets import data, layer, load, run
+from tests.support import opened
 
 LOADER = layer("Python", "", "data label", 'python_param { module: "m" layer: "Loader" }', name="load")
 RELU = layer("ReLU")
@@ -85,6 +87,15 @@ def test_resize_param_gives_the_size_and_the_fit(fields, fit, grey, tmp_path):
     model = load(tmp_path, annotated(f"height: 4 width: 6 {fields}"), RELU, layer("Yolov3", "out label", "loss"))
     how = model.metadata.preprocessing
     assert (model.inputs["data"].shape, how.fit, how.letterbox_grey) == ((1, 3, 4, 6), fit, grey)
+
+
+@pytest.mark.parametrize(("field", "bar"), [("", [0.5] * 3), ("use_letterbox_resize: false", [1, 0, 0.2])])
+def test_xilinx_prepares_a_yolos_photos_as_darknet_does(field, bar, tmp_path):
+    transform = f"transform_param {{ yolo_height: 4 yolo_width: 8 {field} }} include {{ phase: TRAIN }}"
+    runner = opened(load(tmp_path, layer("ImageData", "", "data label", transform), RELU), "onnx", tmp_path)
+    (planes,) = runner.run_photo(np.full((2, 2, 3), (255, 0, 51), np.uint8))["out"]
+    assert planes.shape == (3, 4, 8)
+    np.testing.assert_allclose(planes[:, 0, [0, 4]].T, [bar, [1, 0, 0.2]], atol=1e-6)
 
 
 def test_a_net_that_is_only_trained_at_several_sizes(tmp_path):
