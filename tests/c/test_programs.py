@@ -113,6 +113,11 @@ def test_a_module_needs_only_the_c_library(detector, toolchain):
     assert {"libc"} <= needed <= {"libc", "libm", "libpthread", "libdl"} | sanitizers
 
 
+def test_a_module_suits_an_older_c_library(detector):
+    versions = re.findall(r"Name: GLIBC_2\.(\d+)", subprocess.check_output(["readelf", "-V", detector], text=True))
+    assert max(map(int, versions)) <= 17
+
+
 def test_two_modules_in_one_program_refuse_each_mistake(toolchain, detector, tmp_path):
     names = ["convchain-metadata:{}", '"};*/ \\ ??/ 猫', *"abcde"]
     model = convchain.load(write_classifier(tmp_path), size="dynamic", names=names)

@@ -38,8 +38,21 @@ NAME: .incbin "{symbol}"
 """
 _RUNTIME = Path(__file__).parent / "cpu/runtime.c"
 _AS_C = ["-x", "c", "-std=gnu11", "-fPIC", "-fvisibility=hidden", f"-I{HEADER.parent}", f"-I{_RUNTIME.parent}"]
+_IS_ELF = sys.platform != "darwin"
 # A module calls its own functions, though others in the program have the same names, and needs no C++ library.
-_ELF_OPTIONS = ["-Wl,-Bsymbolic", "-Wl,--as-needed"] * (sys.platform != "darwin")
+_ELF_OPTIONS = ["-Wl,-Bsymbolic", "-Wl,--as-needed"]
+# glibc 2.34 moved these into libc under a new version, which older systems lack. So a module is linked against
+# stand-ins for their former homes, which give them no version. Every glibc still has files of those names.
+_FORMER_HOMES = {
+    "libpthread.so.0": "pthread_create pthread_join pthread_sigmask sem_destroy sem_init sem_post sem_wait",
+    "libdl.so.2": "dlsym",
+}
+_STAND_IN = """\
+#include <limits.h>
+#ifdef __GLIBC__
+{functions}
+#endif
+"""
 
 
 @dataclass(frozen=True)
@@ -92,8 +105,10 @@ def export(compiled: Compiled, metadata: Metadata, path: Path, linker: str) -> N
         if compiled.description:
             (folder / "model.c").write_text(compiled.description)
             with _linking(linker, path.name):
-                (folder / "runtime.o").write_bytes(_runtime_object(linker))
-            c_parts = [*_ELF_OPTIONS, "runtime.o", *_AS_C, "model.c", "-pthread", "-ldl"]
+                files = _runtime_files(linker)
+            for file, content in files.items():
+                (folder / file).write_bytes(content)
+            c_parts = [*_ELF_OPTIONS * _IS_ELF, *files, *_AS_C, "model.c", "-pthread", "-ldl"]
         # LLVM ends the process if the disk fills while it writes, so we find out first.
         (folder / "room").write_bytes(bytes(_ROOM_FOR_CODE))
         (folder / "room").unlink()
@@ -103,11 +118,17 @@ def export(compiled: Compiled, metadata: Metadata, path: Path, linker: str) -> N
 
 
 @cache
-def _runtime_object(compiler: str) -> bytes:
-    """It is the same for every model."""
+def _runtime_files(compiler: str) -> dict[str, bytes]:
+    """What every CPU module is linked with, by name."""
+    homes = _FORMER_HOMES if _IS_ELF else {}
     with tempfile.TemporaryDirectory() as folder:
         cc.create_executable(f"{folder}/runtime.o", [str(_RUNTIME)], ["-c", "-O1", *_AS_C], cc=compiler)
-        return Path(folder, "runtime.o").read_bytes()
+        for home, names in homes.items():
+            source = Path(folder, "stand_in.c")
+            source.write_text(_STAND_IN.format(functions="\n".join(f"void {x}(void) {{}}" for x in names.split())))
+            options = ["-nostdlib", f"-Wl,-soname,{home}"]
+            cc.create_shared(f"{folder}/{home}", ["-x", "c", "-w", str(source)], options, cc=compiler)
+        return {name: Path(folder, name).read_bytes() for name in ("runtime.o", *homes)}
 
 
 @contextmanager
