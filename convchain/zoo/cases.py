@@ -106,9 +106,16 @@ class Case:
         return load(self.model_file, **self.options | options)
 
     def without_fillers(self, outputs: Arrays) -> Arrays:
-        """Where the framework's row count depends on the data, an artifact's unused rows follow the recorded ones."""
-        counts = {name: len(y) for name, y in self.expected.items()} if self.info.get("filler_rows") else {}
-        return {name: y[: counts[name]] if name in counts else y for name, y in outputs.items()}
+        """Where the framework's row count depends on the data, an artifact has rows of zeros after the recorded ones.
+
+        Earlier releases refused such models, so their cases have `may_refuse` and no `filler_rows`.
+        """
+        if not self.info.get("filler_rows", self.info.get("may_refuse") is True):
+            return outputs
+        counts = {
+            name: len(y) for name, y in self.expected.items() if name in outputs and y.ndim and outputs[name].ndim
+        }
+        return outputs | {name: outputs[name][:n] for name, n in counts.items() if not outputs[name][n:].any()}
 
     def may_refuse(self, route: str) -> bool:
         allowed = self.info.get("may_refuse", False)
