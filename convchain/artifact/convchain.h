@@ -109,7 +109,7 @@ const char *convchain_message(convchain_status status);
  * cores that the process may use. */
 convchain_status convchain_open(int threads, convchain_context **context);
 
-/* Ends its threads and frees its memory. No call may be using it. A null pointer does no harm. */
+/* Ends its threads and frees its memory. It does nothing with a null pointer, or while a call is using it. */
 void convchain_close(convchain_context *context);
 
 /* Finds the objects in a photo, and stores the best `capacity` or fewer, best first. */

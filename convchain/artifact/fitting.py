@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from convchain.artifact.preprocessing import Preprocessing
+from convchain.artifact.preprocessing import LONG_SIDE, SHORT_SIDE, Preprocessing
 
 type Number = Any
 
@@ -58,6 +58,15 @@ class Axis:
         if self.sampling == "darknet" and self.is_vertical:  # its last row omits that term, even where it is most of it
             second = xp.where(cell < self.new - 1, beyond, xp.asarray(0, "float32"))
         return (below, xp.minimum(below + 1, last)), (1 - beyond, second)
+
+
+def own_size(photo: tuple[Number, ...], how: Preprocessing, xp: Any = np) -> list[Number] | None:
+    """The width and height of the input that the fit chooses for a photo, if it chooses any."""
+    if how.fit != "short_side":
+        return None
+    sides = [xp.asarray(side, "float64") for side in photo]
+    scale = xp.minimum(SHORT_SIDE / xp.minimum(*sides), LONG_SIDE / xp.maximum(*sides))
+    return [xp.maximum(xp.asarray(xp.rint(side * scale), "int64"), 1) for side in sides]
 
 
 def fitted_size(photo: tuple[Number, ...], room: tuple[Number, ...], how: Preprocessing, xp: Any = np) -> list[Number]:

@@ -59,11 +59,6 @@ class Preprocessing:
             return replace(self, fit="letterbox", crop_fraction=(1.0, 1.0))
         return self if letterbox is None or self.fit == "short_side" else replace(self, fit="stretch")
 
-    def own_size(self, width: int, height: int) -> tuple[int, int] | None:
-        """The width and height of the input that it chooses for a photo, if it chooses any."""
-        scale = min(SHORT_SIDE / min(width, height), LONG_SIDE / max(width, height))
-        return (round(width * scale) or 1, round(height * scale) or 1) if self.fit == "short_side" else None
-
     def with_mean_image(self, mean: np.ndarray, height: int, width: int) -> Preprocessing:
         """As Caffe's data layer: photos have the size of `mean`, and the centre of both is cut to the given size."""
         _, full_height, full_width = mean.shape

@@ -1,6 +1,7 @@
 """The two layouts of an image input: [N, C, H, W], and Keras's [N, H, W, C]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,11 @@ def is_image_info(name: str, shape: Shape) -> bool:
 
 
 def image_info(shape: Shape, height: int, width: int, down: float = 1, across: float = 1) -> np.ndarray:
-    """`down` and `across` are the photo's enlargement. py-faster-rcnn takes one number for both, and PVANet pairs."""
-    length = static_volume(shape)
-    scales = [(down * across) ** 0.5] if length == 3 else np.resize([down, across], length - 2)
-    return np.array([height, width, *scales], "f4").reshape(static(shape))
+    """`down` and `across` are the photo's enlargement."""
+    return np.array([height, width, *info_scales(shape, down, across)], "f4").reshape(static(shape))
+
+
+def info_scales(shape: Shape, down: Any, across: Any, sqrt: Callable[[Any], Any] = np.sqrt) -> list[Any]:
+    """What follows the height and width. py-faster-rcnn takes one number for both axes, and PVANet pairs."""
+    count = static_volume(shape) - 2
+    return [sqrt(down * across)] if count == 1 else ([down, across] * count)[:count]

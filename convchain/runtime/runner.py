@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convchain.artifact import c_interface
+from convchain.artifact.fitting import own_size
 from convchain.artifact.formats import format_of, runnable_suffixes
 from convchain.artifact.metadata import Described, Metadata, check_within_graph_nms
 from convchain.errors import CannotRunHere, ConvchainError, file_errors
@@ -390,8 +391,8 @@ def _photo_shape(
         raise ConvchainError("--size must be numbers here, such as 608x352.")
     batch, channels, height, width = map(str, declared)
     sizes = {channels: 3, height: photo_size[1], width: photo_size[0], **metadata.default_sizes, batch: 1}
-    if own := metadata.preprocessing and metadata.preprocessing.own_size(*photo_size):
-        sizes |= zip((width, height), own, strict=True)
+    if own := metadata.preprocessing and own_size(photo_size, metadata.preprocessing):
+        sizes |= zip((width, height), map(int, own), strict=True)
     sizes = {str(dim): sizes[str(dim)] for dim in declared if not isinstance(dim, int)}
     if isinstance(size, tuple):
         sizes |= {name: extent for name, extent in zip((width, height), size, strict=True) if name in sizes}

@@ -2,6 +2,8 @@
 #define SYSTEM_ROOT "."
 #include "runtime.c"
 
+#include <sys/wait.h>
+
 #include "check.h"
 
 enum { THREADS = 4, PIECES = THREADS * MAX_PIECES, COUNTING = 0, STALLING = 1, CHAIN = 2000 };
@@ -50,6 +52,7 @@ static void each_piece_runs_once(void) {
             for (int piece = 0; piece < PIECES; piece++)
                 CHECK((rounds[piece] == round_now + 2) == (piece < each * threads));
         }
+        leave(c, CONVCHAIN_OK);
         convchain_close(c);
     }
 }
@@ -62,7 +65,23 @@ static void a_stalled_thread_holds_one_piece(void) {
         convchain_spread(c, STALLING, &is_caller, 1, PIECES);
         CHECK(finished == PIECES - 1);
     }
-    CHECK(enter(c) == CONVCHAIN_BUSY);
+    leave(c, CONVCHAIN_OK);
+    convchain_close(c);
+}
+
+/* The parent is in a call, and has just unmapped its workspace. In the child, something else lies at that address. */
+static void a_call_keeps_its_context(void) {
+    convchain_context *c = opened(THREADS);
+    memory other = {0};
+    CHECK(reserve(&other, 1));
+    c->workspace = other;
+    int status = 0;
+    pid_t child = fork();
+    convchain_close(c);
+    other.start[0] = 1;
+    if (!child) _exit(0);
+    CHECK(waitpid(child, &status, 0) == child && status == 0 && enter(c) == CONVCHAIN_BUSY);
+    leave(c, CONVCHAIN_OK);
     convchain_close(c);
 }
 
@@ -72,6 +91,8 @@ int main(int argc, char **argv) {
         each_piece_runs_once();
     else if (strcmp(argv[1], "stall") == 0)
         a_stalled_thread_holds_one_piece();
+    else if (strcmp(argv[1], "close") == 0)
+        a_call_keeps_its_context();
     else if (strcmp(argv[1], "threads") == 0)
         printf("%d\n", default_threads());
     else

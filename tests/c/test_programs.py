@@ -138,7 +138,7 @@ def test_a_processor_that_lacks_instructions_gets_an_error(target, launcher, sha
     assert f"built for {target}, and this processor lacks" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("check", ["pieces", "stall"])
+@pytest.mark.parametrize("check", ["pieces", "stall", "close"])
 def test_the_pool(toolchain, pool, check):
     assert toolchain.run(pool, check) == ""
 

@@ -119,13 +119,31 @@ def test_scores_become_the_same_classes(tmp_path, monkeypatch):
     assert [x.class_id for x in runner.classify(RGB, top=10**12)] == [x.class_id for x in want]
 
 
+@pytest.mark.parametrize("length", [3, 6])
+def test_c_gives_an_rcnn_its_size_and_its_second_input(length, tmp_path):
+    """The only box spells out `im_info`."""
+    x, info = placeholder(1, 3, HEIGHT, WIDTH), placeholder(1, length, name="im_info")
+    columns = [1, 0, 2, length - 1, 2, 2]
+    row = ops.Reshape((1, 1, 6))(ops.Gather(axis=1)(info, ops.Constant(np.array(columns))()))
+    model = model_of([x, info], [x], {"height": 12, "width": 14})
+    graph = replace(model.graph, outputs={"rois": x, "candidates": row})
+    metadata = replace(model.metadata, head="rcnn", nms=NmsRule(), preprocessing=Preprocessing("short_side"))
+    path = replace(model, graph=graph, metadata=metadata.describing(graph)).to_tvm(tmp_path / "m.so", verify=False)
+    context, found = c_library.Context(c_library.Library(path), 1), np.zeros(1, c_library.DETECTION)
+    for photo, size in [((37, 23), (965, 600)), ((3, 23), (130, 1000))]:
+        pixels = c_library.Photo(RGB.ctypes.data, *photo, RGB.strides[0])
+        assert context.call("detect", byref(pixels), None, found.ctypes.data, 1, byref(c_int())) == Status.OK
+        want = photo_inputs(metadata, RGB[:, : photo[0]], Options())[0]["im_info"][0, columns]
+        assert tuple(want[:2]) == size
+        np.testing.assert_allclose(found["box"][0], want[:4] / (size * 2) * (photo * 2), rtol=1e-6)
+
+
 def test_a_module_with_a_second_input_says_why_it_takes_no_photos(tmp_path):
-    x, info = placeholder(1, 3, 12, 14), placeholder(1, 3, name="im_info")
-    model = model_of([x, info], [x, info])
+    x, other = placeholder(1, 3, 12, 14), placeholder(1, 3, name="other")
+    model = model_of([x, other], [x, other])
     model = replace(model, metadata=replace(model.metadata, preprocessing=Preprocessing()))
-    runner = Runner(model.to_tvm(tmp_path / "m.so", verify=False))
-    assert runner.run_photo(RGB)["y1"][0, :2].tolist() == [12, 14]
-    functions = c_library.Library(runner.path).functions
+    library = c_library.Library(model.to_tvm(tmp_path / "m.so", verify=False))
+    functions = library.functions
     assert functions["prepare"](None, None, None, None) == Status.CANNOT_PREPARE
     assert functions["detect"](None, None, None, None, 1, byref(c_int())) == Status.CANNOT_DETECT
     assert b"its input is not one image" in functions["message"](Status.CANNOT_DETECT)

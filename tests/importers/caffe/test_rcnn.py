@@ -34,12 +34,14 @@ def inputs_of(width, height):
 @pytest.mark.parametrize(
     ("net", "route", "size"), [(faster_rcnn, "onnx", None), (r_fcn, "onnx", "dynamic"), (faster_rcnn, "tvm", "dynamic")]
 )
-def test_detections_are_those_of_the_script(tmp_path, net, route, size):
+def test_detections_are_those_of_the_script(tmp_path, net, route, size, monkeypatch):
     runner = opened(loaded(tmp_path, net(), size=size), route, tmp_path)
     photo = photo_of(64, 48) if size else photo_of(48, 32)
     input_size = (128, 96) if size else None
     outputs = runner.run_photo(photo, size=input_size)
     assert list(outputs) == ["bbox_pred", "cls_prob", "rois", "candidates"]
+    if route == "tvm":
+        monkeypatch.setattr("convchain.runtime.results.detections", pytest.fail)  # the module does it all, as for C
     for iou in (None, 0.8):
         found = runner.detect(photo, conf=0.01, iou=iou, size=input_size)
         want = found_by_script(outputs, 2, photo.shape[1::-1], 0.01, iou or 0.3)

@@ -25,7 +25,7 @@ _EDGES_AND_LABEL = 5
 
 
 def why_no_detections(storage: Storage, metadata: Metadata) -> str | None:
-    if not (metadata.nms and metadata.layout.outputs) or metadata.layout.inclusive:
+    if not (metadata.nms and metadata.layout.outputs):
         return "its outputs are not boxes with scores. For a Darknet detector, convert with --head nms"
     return _why_unreadable(storage)
 
@@ -147,7 +147,7 @@ class DetectionWriter:
         survivors.lay_out()
 
         nms = ops.Nms(per_row, iou, self._rule.distance_power)
-        (x,) = self._storage.plan.inputs.values()
+        x, *_ = self._storage.plan.inputs.values()
         unit = [tir.cast(tir.index(substitute(dim, sizes)), "float32") for dim in channels_first(x.shape)[:1:-1]]
         with ranking.best_first(results.has_room) as number:
             row, place = tir.unravel(number, [scores.shape[0], per_row]) if per_row > 1 else (number, 0)
@@ -160,8 +160,13 @@ class DetectionWriter:
                 else [tir.let(box[n] + half * box[n + 2]) for half in (-0.5, 0.5) for n in (0, 1)]
             )
             box = [tir.let((edge - (left, top)[n % 2]) / (width, height)[n % 2]) for n, edge in enumerate(box)]
-            for _ in [None] if self._head.has_nms else survivors.if_admitted(nms, place, box, label):
+            for _ in (
+                [None] if self._head.has_nms else survivors.if_admitted(nms, place, self._for_nms(box, photo), label)
+            ):
                 results.add([*(edge * photo[n % 2] for n, edge in enumerate(box)), scores.load([row, place])], label)
+
+    def _for_nms(self, box: Sequence[Value], photo: Sequence[Value]) -> Sequence[Value]:
+        return [*box[:2], *(tir.let(box[2 + n] + 1 / photo[n]) for n in (0, 1))] if self._head.inclusive else box
 
     def _columns(self, sizes: Mapping[str, Index], addresses: Mapping[Buffer, Value]) -> dict[Column, Tensor]:
         """The first sample's, each as [rows, its width]."""

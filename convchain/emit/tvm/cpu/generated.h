@@ -30,7 +30,7 @@ typedef struct convchain_program {
     int (*measure_photo)(const int64_t *photo, int64_t fit, int64_t width, int64_t height, int64_t *sizes,
                          int64_t *scratch_bytes);
     int (*fit)(const int64_t *sizes, const int64_t *photo, int64_t fit, const void *weights, void *scratch,
-               void *sample, float *placement);
+               void *sample, void *image_info, float *placement);
     int (*detect)(const int64_t *sizes, const convchain_buffer *outputs, const float *placement, float conf, float iou,
                   void *scratch, int *count, void *found);
     int (*classify)(const convchain_buffer *outputs, const void *weights, void *scratch, int *count, void *found);

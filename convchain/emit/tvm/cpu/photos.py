@@ -8,7 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from convchain.artifact.c_interface import FITS
-from convchain.artifact.fitting import Axis, fitted_size
+from convchain.artifact.fitting import Axis, fitted_size, own_size
 from convchain.artifact.metadata import Metadata
 from convchain.artifact.preprocessing import Preprocessing
 from convchain.emit.tvm.codegen import tir
@@ -17,7 +17,7 @@ from convchain.emit.tvm.codegen.tir import Index, Pointer, Tensor, Value
 from convchain.emit.tvm.cpu.calling import Parameters, Scratch
 from convchain.emit.tvm.program import Storage
 from convchain.ir.dims import substitute
-from convchain.ir.images import channels_first, is_channels_last
+from convchain.ir.images import channels_first, info_scales, is_channels_last
 
 # Pillow's fixed-point numbers, which give its results to the last bit.
 _LUMA, _LUMA_BITS = (19595, 38470, 7471), 16
@@ -61,15 +61,16 @@ class _Photo:
 def why_not(storage: Storage, metadata: Metadata) -> str | None:
     """Why the module cannot prepare photos, if it cannot."""
     how, inputs = metadata.preprocessing, list(storage.plan.inputs.values())
-    if [len(x.shape) for x in inputs] != [4] or channels_first(inputs[0].shape)[1] not in (1, 3, 4):
+    images = list(metadata.photo_inputs.values())
+    if [x.rank for x in images] != [4] or channels_first(images[0].shape)[1] not in (1, 3, 4):
         return "its input is not one image of 1, 3 or 4 channels"
+    if next(iter(metadata.inputs)) not in metadata.photo_inputs:
+        return "its image is not its first input"
     if how is None:
         return "the model does not say how to prepare one, as --mean, --scale and --channel-order would"
     counts = {len(how.mean), len(how.scale), how.mean_image.shape[0] if how.mean_image else 1}
     if not counts <= {1, channels_first(inputs[0].shape)[1]}:
         return "its mean or scale is for another number of channels"
-    if how.fit not in ("stretch", "letterbox", "crop"):
-        return "its size follows the photo's"
     if (dtype := np.dtype(inputs[0].dtype)).kind != "f":
         extremes = how.normalise(np.tile(np.array([0, 255], "f4"), (max(counts), 1, 1))).round()
         if how.mean_image or not np.array_equal(extremes, extremes.astype(dtype)):
@@ -80,7 +81,8 @@ def why_not(storage: Storage, metadata: Metadata) -> str | None:
 class PhotoWriter:
     def __init__(self, storage: Storage, how: Preprocessing) -> None:
         self._storage, self._how = storage, how
-        (self._input,) = storage.plan.inputs.values()
+        self._input, *others = storage.plan.inputs.values()
+        self._info = others[0] if others else None  # an R-CNN's `im_info`
         self._batch, channels, self._height, self._width = channels_first(self._input.shape)
         self._channels = substitute(channels, {})
 
@@ -92,9 +94,11 @@ class PhotoWriter:
         photo, fit, wanted = _Photo.given(takes), takes.number(), [takes.number(), takes.number()]
         stored, scratch_bytes = takes.array("int64"), takes.array("int64")
         sizes: dict[str, Index] = dict(self._storage.typical_sizes)
-        for dim, extent in zip((self._batch, self._width, self._height), (tir.index(1), *wanted), strict=True):
+        own = own_size(photo.size, self._how, _IN_TIR) or self._room(sizes)
+        chosen = [tir.select(extent > 0, extent, usual) for extent, usual in zip(wanted, own, strict=True)]
+        for dim, extent in zip((self._batch, self._width, self._height), (1, *chosen), strict=True):
             if not isinstance(dim, int):
-                sizes[str(dim)] = tir.select(extent > 0, extent, tir.index(sizes[str(dim)]))
+                sizes[str(dim)] = tir.index(extent)
         for number, size in enumerate(sizes.values()):
             (stored + number).store(tir.index(size))
 
@@ -107,16 +111,21 @@ class PhotoWriter:
         scratch_bytes.store(tir.select(tir.both(*fits), tir.index(tir.larger(before.size, after.size)), tir.index(-1)))
 
     def write_fit(self, takes: Parameters) -> None:
-        """Fills one sample. For mapping boxes back it stores the `Placement`, and then the photo's width and height."""
+        """Fills one sample, and `im_info`. For mapping boxes back it stores the `Placement` and the photo's size."""
         sizes, photo, fit = takes.sizes(self._storage), _Photo.given(takes), takes.number()
         constant, scratch = takes.constants(self._storage), takes.scratch()
         room = self._room(sizes)
-        sample, placement = self._sample(takes.array(self._input.dtype), room), takes.array("float32")
+        sample = self._sample(takes.array(self._input.dtype), room)
+        info, placement = takes.array((self._info or self._input).dtype), takes.array("float32")
 
         across, down = axes = self._axes(photo, fit, room)
         (left, width), (top, height) = across.placement, down.placement
         for number, value in enumerate((left, top, width, height, *photo.size)):
             (placement + number).store(value)
+        if self._info:
+            wider, taller = (_as_type(axis.new, "float64") / _as_type(axis.old, "float64") for axis in axes)
+            for number, value in enumerate((*room[::-1], *info_scales(self._info.shape, taller, wider, tirx.sqrt))):
+                (info + number).store(value)
 
         memory, store = self._memory(photo, axes, scratch), self._normalising(sample, constant)
         if self._how.sampling == "antialias":

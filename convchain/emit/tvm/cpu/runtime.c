@@ -276,18 +276,6 @@ convchain_status convchain_open(int threads, convchain_context **context) {
     return CONVCHAIN_OK;
 }
 
-void convchain_close(convchain_context *context) {
-    if (!context) return;
-    int seated = context->owner == getpid() ? context->seated : 0;
-    context->closing = true;
-    for (int n = 1; n < seated; n++) wake(&context->seats[n]);
-    for (int n = 1; n < seated; n++) pthread_join(context->seats[n].thread, NULL);
-    for (int n = 0; n < seated; n++) sem_destroy(&context->seats[n].bell);
-    release(&context->workspace);
-    release(&context->photo_memory);
-    free(context);
-}
-
 /* A forked child has none of its parent's threads, not even one that was in a call. It starts its own. */
 static convchain_status enter(convchain_context *c) {
     pid_t me = getpid();
@@ -305,6 +293,17 @@ static convchain_status enter(convchain_context *c) {
 static convchain_status leave(convchain_context *c, convchain_status status) {
     c->user = 0;
     return status;
+}
+
+void convchain_close(convchain_context *context) {
+    if (enter(context)) return;
+    context->closing = true;
+    for (int n = 1; n < context->seated; n++) wake(&context->seats[n]);
+    for (int n = 1; n < context->seated; n++) pthread_join(context->seats[n].thread, NULL);
+    for (int n = 0; n < context->seated; n++) sem_destroy(&context->seats[n].bell);
+    release(&context->workspace);
+    release(&context->photo_memory);
+    free(context);
 }
 
 /* Tensors. They are numbered with the inputs first, as they lie in the model's table. */
@@ -425,16 +424,16 @@ static convchain_status take_photo(convchain_context *c, task task, const convch
     int64_t starts[tensors], end = 0, sample_bytes = bytes[0] / extents[0];
     for (int n = 0; n < tensors; end += aligned(bytes[n++])) starts[n] = end;
     if (!reserve(&c->photo_memory, end + scratch_bytes)) return CONVCHAIN_OUT_OF_MEMORY;
-    char *input = c->photo_memory.start, *scratch = input + end;
+    char *input = c->photo_memory.start, *image_info = input + aligned(bytes[0]), *scratch = input + end;
     if (task == PREPARE && !holds(result, sample_bytes, model->inputs->item_size)) return CONVCHAIN_BAD_BUFFER;
 
     float placement[6];
     void *sample = task == PREPARE ? ((convchain_buffer *)result)->data : input;
-    program->fit(sizes, layout, options->fit, program->weights, scratch, sample, placement);
+    program->fit(sizes, layout, options->fit, program->weights, scratch, sample, image_info, placement);
     if (task == PREPARE) return CONVCHAIN_OK;
     for (int64_t n = 1; n < extents[0]; n++) memcpy(input + (n * sample_bytes), input, sample_bytes);
 
-    convchain_buffer buffers[tensors], *outputs = buffers + 1;
+    convchain_buffer buffers[tensors], *outputs = buffers + model->input_count;
     for (int n = 0; n < tensors; n++) buffers[n] = (convchain_buffer){input + starts[n], bytes[n]};
     convchain_status status = run(c, sizes, buffers, outputs);
     if (status) return status;
