@@ -58,6 +58,15 @@ def test_a_photo_becomes_the_same_input(shape, dtype, how, tmp_path, monkeypatch
                     np.testing.assert_allclose(got, [want] * shape[0], atol=2e-3 * max(how.scale))
 
 
+def test_only_the_crop_of_a_thin_photo_is_resized(tmp_path, monkeypatch):
+    """All of it would take 200 GB."""
+    x, line = placeholder(1, 3, 224, 224), np.zeros((1, 1_400_000), np.uint8)
+    line[0, 699_998:700_002] = 200
+    runner = compiled(tmp_path, x, [x], preprocessing=Preprocessing("crop", "antialias"))
+    monkeypatch.setattr("convchain.runtime.runner.prepare", pytest.fail)
+    assert (runner.run_photo(line)["y0"] == 200).all()
+
+
 def test_another_preparation_than_the_modules_own_is_followed(shapes_so):
     runner = Runner(shapes_so)
     how = replace(runner.metadata.preprocessing, mean_image=MeanImage.of(normal(3, 2, 2) * 50))

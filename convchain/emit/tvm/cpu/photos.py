@@ -130,9 +130,12 @@ class PhotoWriter:
         memory, store = self._memory(photo, axes, scratch), self._normalising(sample, constant)
         if self._how.sampling == "antialias":
             source, target = (_in_pillows_order(x, axes) for x in (photo.pixels, memory["smooth"]))
-            _antialias(source, 1, memory["half way"], memory["filter"].pointer)
-            _antialias(memory["half way"], 0, target, memory["filter"].pointer)
-            photo, axes = replace(photo, pixels=memory["smooth"]), [replace(axis, old=axis.new) for axis in axes]
+            new = _turned([down.new, across.new], axes)
+            skipped = _turned([down.shown[0], across.shown[0]], axes)
+            _antialias(source, 1, new[1], skipped[1], memory["half way"], memory["filter"].pointer)
+            _antialias(memory["half way"], 0, new[0], skipped[0], target, memory["filter"].pointer)
+            photo = replace(photo, pixels=memory["smooth"])
+            axes = [replace(axis, old=axis.shown[2], new=axis.shown[2]) for axis in axes]
         if self._channels == 1:
             photo = replace(photo, pixels=_in_grey(photo, memory["grey"]))
         self._draw_bars(axes, store)
@@ -183,10 +186,10 @@ class PhotoWriter:
         if self._how.sampling == "antialias":
             colours = tir.smaller(step, max(self._channels, 3))
             memory["filter"] = scratch.tensor([tir.larger(width, height)], "int32")
-            memory["smooth"] = scratch.tensor([down.new, across.new, colours], "uint8")
+            memory["smooth"] = scratch.tensor([down.shown[2], across.shown[2], colours], "uint8")
             source, target = (_in_pillows_order(x, axes) for x in (photo.pixels, memory["smooth"]))
             memory["half way"] = scratch.tensor([source.shape[0], *target.shape[1:]], "uint8")
-            height, width = down.new, across.new
+            height, width, _ = memory["smooth"].shape
         if self._channels == 1:
             memory["grey"] = scratch.tensor([height, width, 1], "uint8")
         for axis, name in ((across, "columns"), (down, "rows")):
@@ -238,24 +241,28 @@ def _in_grey(photo: _Photo, grey: Tensor) -> Tensor:
     return grey
 
 
-def _in_pillows_order(pixels: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """Transposed if Pillow would resize its height before its width. It rounds in between."""
+def _turned(pair: Sequence[Index], axes: Sequence[Axis]) -> list[Index]:
+    """Swapped if Pillow would resize the photo's height before its width. It rounds in between."""
     across, down = (axis.old - axis.new for axis in axes)
     is_turned = tir.let(down > tir.larger(2 * across, 0))
-    shape, strides = (
-        [*(tir.select(is_turned, tir.index(x[1 - n]), tir.index(x[n])) for n in (0, 1)), x[2]]
-        for x in (pixels.shape, pixels.strides)
-    )
+    return [tir.select(is_turned, tir.index(pair[1 - n]), tir.index(pair[n])) for n in (0, 1)]
+
+
+def _in_pillows_order(pixels: Tensor, axes: Sequence[Axis]) -> Tensor:
+    shape, strides = ([*_turned(x[:2], axes), x[2]] for x in (pixels.shape, pixels.strides))
     return Tensor(pixels.pointer, shape, strides)
 
 
-def _antialias(source: Tensor, axis: int, target: Tensor, weights: Pointer) -> None:
-    """Resizes along one axis with a triangular filter, which widens as the photo shrinks."""
-    old, new = (_as_type(x.shape[axis], "float64") for x in (source, target))
+def _antialias(source: Tensor, axis: int, length: Index, skipped: Index, target: Tensor, weights: Pointer) -> None:
+    """Resizes one axis to `length` with a triangular filter, which widens as the photo shrinks.
+
+    `target` gets only the cells that a crop leaves, from `skipped` on. All cells of a thin photo would take gigabytes.
+    """
+    old, new = (_as_type(x, "float64") for x in (source.shape[axis], length))
     scale = tir.let(old / new)
     reach = _IN_TIR.maximum(scale, 1)
     for cell in tir.loop(target.shape[axis]):
-        centre = tir.let((_as_type(cell, "float64") + 0.5) * scale)
+        centre = tir.let((_as_type(skipped + cell, "float64") + 0.5) * scale)
         first = _IN_TIR.maximum(_as_type(centre - reach + 0.5, "int64"), 0)
         count = tir.let(tir.smaller(_as_type(centre + reach + 0.5, "int64"), source.shape[axis]) - first)
 
