@@ -32,7 +32,8 @@ def exiting_cleanly() -> Iterator[None]:
         show_error(str(error))
         sys.exit(1)
     except ModuleNotFoundError as error:  # in the small install, which only runs CPU modules
-        show_error(f"This needs {error.name}, which is not installed. Install convchain with its dependencies.")
+        package = "protobuf" if str(error.name).startswith("google") else error.name
+        show_error(f"This needs {package}, which is not installed. Install convchain with its dependencies.")
         sys.exit(1)
     except MemoryError:
         show_error("Out of memory. Try a smaller --size or --batch.")

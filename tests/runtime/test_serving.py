@@ -15,6 +15,7 @@ import pytest
 import convchain
 from convchain import Runner
 from convchain.emit.tvm import cpu
+from convchain.terminal.process import exiting_cleanly
 from tests.faults import edit
 from tests.support import SAMPLE, write_classifier
 
@@ -139,3 +140,9 @@ def test_stock_tvm_runs_on_the_modules_pool_and_hears_its_errors(tiny, monkeypat
     assert len(threads() - before) == 2
     with pytest.raises(RuntimeError, match="cannot take this size"):
         main(tvm.runtime.tensor(x[:, :, :0].copy()))
+
+
+def test_the_small_install_names_the_package_that_it_lacks(capsys):
+    with pytest.raises(SystemExit), exiting_cleanly():
+        raise ModuleNotFoundError(name="google")
+    assert "This needs protobuf" in capsys.readouterr().err
