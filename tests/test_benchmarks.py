@@ -19,5 +19,6 @@ def test_a_benchmark_imports_no_tests(script):
 
 def test_the_manual_summarises_the_stored_results():
     rows = list(csv.DictReader((ROOT / "benchmarks/cpu_results.csv").read_text(encoding="utf-8").splitlines()))
-    assert list(rows[0]) == list(cpu.row_of("model", "family", dict.fromkeys(cpu.ENGINES, 1.0)))
+    engines = dict.fromkeys(cpu.ENGINES["fp32"], cpu.Result(ms=1.0, decibels=100))
+    assert list(rows[0]) == list(cpu.row_of("model", "family", engines, with_errors=False))
     assert cpu.summary(rows) in (ROOT / "docs/performance.md").read_text(encoding="utf-8")

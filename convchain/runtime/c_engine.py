@@ -134,7 +134,10 @@ def _measure(metadata: Metadata, symbols: Sequence[str], *shapes: tuple[int, ...
     """For inputs of these shapes: the array of sizes, and each output's shape and data type."""
     pairs = zip(metadata.inputs.values(), shapes, strict=True)
     sizes = {str(dim): extent for x, shape in pairs for dim, extent in zip(x.shape, shape, strict=True)}
-    outputs = [(tuple(substitute(dim, sizes) for dim in y.shape), np.dtype(y.dtype)) for y in metadata.outputs.values()]
+    # An extent is negative only at sizes that the module itself refuses.
+    outputs = [
+        (tuple(max(substitute(dim, sizes), 0) for dim in y.shape), np.dtype(y.dtype)) for y in metadata.outputs.values()
+    ]
     return (c_int64 * len(symbols))(*[sizes[name] for name in symbols]), outputs
 
 

@@ -75,7 +75,7 @@ def test_a_signal_ends_the_command_cleanly(workspace, ending):
     script = (
         "import signal, convchain.cli, convchain.model\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler), signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
-        f"convchain.model.verify_artifact = lambda *_: signal.raise_signal({int(ending)})\n"
+        f"convchain.model.verify_written = lambda *_: signal.raise_signal({int(ending)})\n"
         "convchain.cli.main()"
     )
     output = plant_earlier_output("onnx")

@@ -10,7 +10,7 @@ import pytest
 
 import convchain
 from convchain.emit.tvm.cpu.dot_products import of_bytes
-from convchain.ir import reference
+from convchain.ir import ops, reference
 from convchain.quantization.winograd import with_int8_winograd
 from tests.quantization.nets import conv
 from tests.support import model_of, normal, placeholder
@@ -37,7 +37,8 @@ def needs(*programs):
 def converted(target, folder):
     """Its first layer takes Winograd's way, and its second the direct one."""
     x = placeholder(1, *SHAPE)
-    model = model_of([x], [conv("last", conv("narrow", conv("wide", x, 128), 128, size=1), 8, size=1)])
+    narrow = conv("narrow", conv("wide", x, 128), 128, size=1)
+    model = model_of([x], [conv("last", ops.LeakyRelu(0)(narrow), 8, size=1)])
     np.savez(folder / "samples.npz", x=normal(8, *SHAPE))
     options = {"target": target, "precision": "int8", "calibrate": folder / "samples.npz", "min_snr": 10}
     conversion = model.save(folder / "m.so", verify=False, **options)
