@@ -34,7 +34,7 @@ from convchain.artifact.precisions import PRECISIONS
 from convchain.ir.rewrites import half_precision
 from convchain.ir.samples import sample_inputs
 from convchain.options import Options
-from convchain.runtime.runner import photo_inputs
+from convchain.runtime.photo_inputs import photo_inputs
 from convchain.verification.comparison import overall_errors
 
 PHOTO = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)

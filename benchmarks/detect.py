@@ -34,7 +34,7 @@ def time_convchain(job):
 
     from convchain import Runner
     from convchain.options import Options
-    from convchain.runtime.runner import photo_inputs
+    from convchain.runtime.photo_inputs import photo_inputs
 
     runner, pixels = Runner(job["module"], job["threads"]), np.asarray(Image.open(job["photo"]).convert("RGB"))
     inputs, _ = photo_inputs(runner.metadata, pixels, Options())

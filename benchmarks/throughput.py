@@ -77,7 +77,7 @@ def time_network(artifact, photo):
     """For one photo of a batch."""
     from convchain import Runner
     from convchain.options import Options
-    from convchain.runtime.runner import photo_inputs, photo_pixels
+    from convchain.runtime.photo_inputs import photo_inputs, photo_pixels
 
     runner = Runner(artifact, threads=1)
     inputs, _ = photo_inputs(runner.metadata, photo_pixels(runner.metadata, photo), Options())

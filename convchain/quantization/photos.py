@@ -15,7 +15,7 @@ from convchain.errors import ConvchainError, file_errors
 from convchain.ir.images import channels_first
 from convchain.ir.signature import Arrays, checked_inputs
 from convchain.options import Options
-from convchain.runtime.runner import photo_inputs, photo_pixels
+from convchain.runtime.photo_inputs import photo_inputs, photo_pixels
 from convchain.system.arrays import ARRAY_SUFFIXES, read_arrays
 from convchain.system.progress import Progress
 

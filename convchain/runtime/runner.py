@@ -17,20 +17,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from convchain.artifact import c_interface
-from convchain.artifact.fitting import own_size
 from convchain.artifact.formats import format_of, runnable_suffixes
 from convchain.artifact.metadata import Described, Metadata, check_within_graph_nms
 from convchain.errors import CannotRunHere, ConvchainError, file_errors
-from convchain.ir import Shape
 from convchain.ir.detection import NmsRule
-from convchain.ir.dims import substitute
-from convchain.ir.images import IMAGE_INFO, TO_CHANNELS_LAST, channels_first, image_info, is_channels_last
-from convchain.ir.signature import Arrays, Trace, check_sizes, checked_inputs, nearest_allowed
+from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.options import NMS_OPTIONS, Options, Size, StrPath
 from convchain.runtime import results
 from convchain.runtime.batches import PhotoResult, photos_in_a_batch, sample_of
 from convchain.runtime.c_engine import CEngine
-from convchain.runtime.photos import Fitting, Photo, Placement, Resize, fitting_of, prepare, read_photo
+from convchain.runtime.photo_inputs import fitted_inputs, fitted_sample, photo_fitting, photo_pixels
+from convchain.runtime.photos import Fitting, Photo, Resize
 from convchain.runtime.results import Candidates, Detection, Detections, Prediction
 from convchain.system import processor
 from convchain.system.parallel import parallel_map
@@ -90,14 +87,14 @@ class Runner(Described):
             raise ConvchainError(f"--device must be the number of a GPU, counted from 0, not {device!r}.")
         self.path, self._threads = Path(path), threads
         self._engine = _open(self.path, threads, device)
-        self._fitting = lru_cache(_PHOTO_SIZES)(partial(_fitting, self._engine.metadata))
+        self._fitting = lru_cache(_PHOTO_SIZES)(partial(photo_fitting, self._engine.metadata))
         self.metadata = self._engine.metadata
         self._accepted: list[object] | None = None
 
     def with_metadata(self, metadata: Metadata) -> Self:
         """The same network, with other class names or another way to prepare photos."""
         runner = copy.copy(self)
-        runner.metadata, runner._fitting = metadata, lru_cache(_PHOTO_SIZES)(partial(_fitting, metadata))
+        runner.metadata, runner._fitting = metadata, lru_cache(_PHOTO_SIZES)(partial(photo_fitting, metadata))
         return runner
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
@@ -275,7 +272,7 @@ class Runner(Described):
             result, pixels = self._read(photo, keep_pixels)
             if pixels is not None:
                 fitting = self._fitting_for(pixels, task.options)
-                sample = _sample(self.metadata, pixels, fitting, self._engine)
+                sample = fitted_sample(self.metadata, pixels, fitting, self._engine)
                 batches[fitting.shape].append(_Waiting(len(done), fitting, sample))
             done.append(result)
         for shape, batch in batches.items():
@@ -298,7 +295,7 @@ class Runner(Described):
         found = run_on_gpu and run_on_gpu(pixels, fitting, conf)
         if isinstance(found, list):
             found = dict(zip(self.metadata.outputs, found, strict=True))
-        return found or self.run(_fitted(self.metadata, pixels, fitting, self._engine)), fitting
+        return found or self.run(fitted_inputs(self.metadata, pixels, fitting, self._engine)), fitting
 
     def _checked(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """Arrays like the last ones pass at once, since checking takes as long as the smallest networks do."""
@@ -333,76 +330,6 @@ def _many(photos: Iterable[Photo]) -> Iterable[Photo]:
 
 def _traits(arrays: Mapping[str, Any]) -> list[object]:
     return [type(x) is np.ndarray and (name, x.shape, x.strides, x.dtype) for name, x in arrays.items()]
-
-
-def photo_pixels(metadata: Metadata, photo: Photo) -> np.ndarray:
-    """The photo's pixels, with their alpha plane if the model takes four channels."""
-    return read_photo(photo, alpha=[channels_first(x.shape)[1:2] for x in metadata.photo_inputs.values()] == [(4,)])
-
-
-def photo_inputs(metadata: Metadata, pixels: np.ndarray, options: Options) -> tuple[Arrays, Placement]:
-    """The inputs for a photo, prepared as `metadata` says. Each sample of a fixed batch gets the photo."""
-    fitting = _fitting(metadata, pixels.shape[1::-1], options.size, options.letterbox)
-    return _fitted(metadata, pixels, fitting, None), fitting.placement
-
-
-def _fitting(metadata: Metadata, photo_size: tuple[int, ...], size: Size | None, letterbox: bool | None) -> Fitting:
-    if [x.rank for x in metadata.photo_inputs.values()] != [4]:
-        raise ConvchainError("The model does not take one image of [N, C, H, W] or [N, H, W, C]. Give it arrays.")
-    if metadata.preprocessing is None:
-        raise ConvchainError(
-            "The model does not say how to prepare a photo. Convert with --mean, --scale and --channel-order."
-        )
-    (declared,) = metadata.photo_inputs.values()
-    shape = _photo_shape(metadata, channels_first(declared.shape), photo_size, size)
-    return fitting_of(photo_size, shape, metadata.preprocessing.with_letterbox(letterbox))
-
-
-def _fitted(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, engine: Engine | None) -> Arrays:
-    (name,), (batch, _, height, width) = metadata.photo_inputs, fitting.shape
-    sample = _sample(metadata, pixels, fitting, engine)
-    arrays = {name: sample if batch == 1 else np.broadcast_to(sample, (batch, *sample.shape[1:]))}
-    if len(metadata.inputs) > 1:
-        scales = fitting.placement.height * height / pixels.shape[0], fitting.placement.width * width / pixels.shape[1]
-        arrays[IMAGE_INFO] = image_info(metadata.inputs[IMAGE_INFO].shape, height, width, *scales)
-    return arrays
-
-
-def _sample(metadata: Metadata, pixels: np.ndarray, fitting: Fitting, engine: Engine | None) -> np.ndarray:
-    """A batch of one, in the input's layout and data type."""
-    if isinstance(engine, CEngine) and (sample := engine.prepare(pixels, fitting)) is not None:
-        return sample
-    ((name, declared),) = metadata.photo_inputs.items()
-    batch = prepare(pixels, fitting.shape[1:], fitting.how, engine.resize if engine else None)[0][None]
-    if is_channels_last(declared.shape):
-        batch = batch.transpose(TO_CHANNELS_LAST)
-    if np.dtype(declared.dtype).kind != "f":
-        batch = batch.round()
-        if not np.array_equal(batch, batch.astype(declared.dtype)):
-            raise ConvchainError(f"Input {name!r} is {declared.dtype}, which cannot hold this --mean and --scale.")
-    return batch.astype(declared.dtype, copy=False)
-
-
-def _photo_shape(
-    metadata: Metadata, declared: Shape, photo_size: tuple[int, ...], size: Size | None
-) -> tuple[int, ...]:
-    """Where the artifact leaves the size open: the user's, else the model's own, else the photo's."""
-    if size == "dynamic":
-        raise ConvchainError("--size must be numbers here, such as 608x352.")
-    batch, channels, height, width = map(str, declared)
-    sizes = {channels: 3, height: photo_size[1], width: photo_size[0], **metadata.default_sizes, batch: 1}
-    if own := metadata.preprocessing and own_size(photo_size, metadata.preprocessing):
-        sizes |= zip((width, height), map(int, own), strict=True)
-    sizes = {str(dim): sizes[str(dim)] for dim in declared if not isinstance(dim, int)}
-    if isinstance(size, tuple):
-        sizes |= {name: extent for name, extent in zip((width, height), size, strict=True) if name in sizes}
-        check_sizes(sizes, metadata.size_rules)
-    elif not metadata.size_rules.allow(sizes):
-        sizes = nearest_allowed(sizes, metadata.size_rules) or sizes
-    shape = tuple(substitute(dim, sizes) for dim in declared)
-    if size not in (None, (shape[3], shape[2])):
-        raise ConvchainError(f"The model takes only {width}x{height}. Convert with another --size, or dynamic.")
-    return shape
 
 
 def read_metadata(path: Path) -> Metadata:

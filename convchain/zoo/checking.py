@@ -17,7 +17,8 @@ from convchain.ir.signature import Arrays
 from convchain.loading import source_format
 from convchain.model import Model
 from convchain.options import DETECTION_OPTIONS, Options
-from convchain.runtime.runner import Runner, photo_inputs, photo_pixels
+from convchain.runtime.photo_inputs import photo_inputs, photo_pixels
+from convchain.runtime.runner import Runner
 from convchain.system.arrays import write_arrays
 from convchain.system.paths import is_present
 from convchain.system.staging import staged

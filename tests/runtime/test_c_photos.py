@@ -14,8 +14,8 @@ from convchain.ir.detection import NmsRule
 from convchain.ir.dims import symbol
 from convchain.options import Options
 from convchain.runtime import c_library, photos, results
+from convchain.runtime.photo_inputs import photo_inputs
 from convchain.runtime.photos import read_photo
-from convchain.runtime.runner import photo_inputs
 from tests.support import before_a_gap, model_of, normal, placeholder
 
 RGBA = before_a_gap(np.random.default_rng(0).integers(256, size=(23, 37, 4), dtype=np.uint8))
@@ -45,7 +45,7 @@ def compiled(folder, x, outputs, **metadata):
 def test_a_photo_becomes_the_same_input(shape, dtype, how, tmp_path, monkeypatch):
     x = placeholder(*shape, dtype=dtype)
     runner, has_alpha = compiled(tmp_path, x, [x], preprocessing=how), shape[1] == 4
-    monkeypatch.setattr("convchain.runtime.runner.prepare", pytest.fail)
+    monkeypatch.setattr("convchain.runtime.photo_inputs.prepare", pytest.fail)
     for photo in WITH_ALPHA if has_alpha else PHOTOS:
         for size in (None, (37, 23), (61, 50), (1, 7)):
             for letterbox in (None, True, False):
@@ -63,7 +63,7 @@ def test_only_the_crop_of_a_thin_photo_is_resized(tmp_path, monkeypatch):
     x, line = placeholder(1, 3, 224, 224), np.zeros((1, 1_400_000), np.uint8)
     line[0, 699_998:700_002] = 200
     runner = compiled(tmp_path, x, [x], preprocessing=Preprocessing("crop", "antialias"))
-    monkeypatch.setattr("convchain.runtime.runner.prepare", pytest.fail)
+    monkeypatch.setattr("convchain.runtime.photo_inputs.prepare", pytest.fail)
     assert (runner.run_photo(line)["y0"] == 200).all()
 
 

@@ -18,8 +18,8 @@ from convchain.ir.signature import Arrays, Trace, checked_inputs
 from convchain.loading import load, source_format
 from convchain.model import Model
 from convchain.options import DETECTION_OPTIONS, NMS_OPTIONS, Options, StrPath
+from convchain.runtime.photo_inputs import photo_inputs, photo_pixels
 from convchain.runtime.photos import Photo
-from convchain.runtime.runner import photo_inputs, photo_pixels
 from convchain.system.arrays import ARRAY_SUFFIXES, read_inputs
 from convchain.system.progress import Progress, silent
 from convchain.tools.auditing.artifact import Artifact, paired

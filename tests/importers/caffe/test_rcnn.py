@@ -7,7 +7,7 @@ from PIL import Image
 import convchain
 from convchain import ConvchainError
 from convchain.options import Options
-from convchain.runtime.runner import photo_inputs
+from convchain.runtime.photo_inputs import photo_inputs
 from convchain.verification import Mismatch, verify
 from tests.importers.caffe.nets import data, layer, load
 from tests.importers.caffe.rcnn_nets import CLASSES, faster_rcnn, found_by_script, proposing, python_proposal, r_fcn

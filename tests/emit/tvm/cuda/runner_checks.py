@@ -21,7 +21,7 @@ from convchain.errors import CannotRunHere
 from convchain.ir.dims import symbol
 from convchain.options import Options
 from convchain.runtime import results
-from convchain.runtime.runner import photo_inputs, photo_pixels
+from convchain.runtime.photo_inputs import photo_inputs, photo_pixels
 from tests.emit.tvm.cuda.real_gpu import IS_REAL
 from tests.support import model_of, normal, placeholder
 
